@@ -1,0 +1,1 @@
+"""Messages in; reasoning, text and tool calls out."""

@@ -1,0 +1,90 @@
+"""The body of a tool call: JSON for K-EXAONE, XML-like for K-EXAONE 2.0."""
+
+import json
+import re
+from typing import Any, NoReturn
+
+from ..config import Json
+from .events import ToolCall
+
+JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
+FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
+PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+
+
+def inside_value(body: str) -> bool:
+    """Whether a tag that follows `body` is part of an argument."""
+    if body.lstrip().startswith("{"):
+        return '"' in JSON_STRING.sub("", body)
+    return body.rfind("<parameter=") > body.rfind("</parameter>")
+
+
+def parse_call(body: str, tools: list[Json]) -> ToolCall | None:
+    try:
+        if match := FUNCTION.fullmatch(body.strip()):
+            call = _xml_call(match[1], match[2], tools)
+        else:
+            call = _json_call(body)
+        # NaN and lone surrogates parse, but no client could be sent them.
+        json.dumps([call.name, call.arguments], allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return None
+    return call
+
+
+def _malformed(*_: object) -> NoReturn:
+    raise ValueError
+
+
+def _json_call(body: str) -> ToolCall:
+    call = json.loads(body, strict=False)
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        _malformed()
+    arguments = call.get("arguments") or call.get("parameters") or {}
+    arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+    return ToolCall(call["name"], arguments) if isinstance(arguments, dict) else _malformed()
+
+
+def _xml_call(name: str, body: str, tools: list[Json]) -> ToolCall:
+    schema = next((t["function"].get("parameters", {}) for t in tools if t["function"]["name"] == name), {})
+    arguments, position, body = {}, 0, body.strip()
+    while position < len(body):
+        match = PARAMETER.match(body, position) or _malformed()
+        arguments[match[1]] = _typed(match[2], schema_types(properties(schema).get(match[1]), schema))
+        position = match.end()
+    return ToolCall(name, arguments)
+
+
+def properties(schema: Json) -> Json:
+    found = schema.get("properties")
+    return found if isinstance(found, dict) else {}
+
+
+def schema_types(schema: Any, root: Json, depth: int = 0) -> set[str]:
+    """The JSON types that a schema allows; empty if it does not say."""
+    if not isinstance(schema, dict) or depth > 4:
+        return set()
+    if isinstance(reference := schema.get("$ref"), str):
+        target: Any = root
+        for key in reference.split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        return schema_types(target, root, depth + 1)
+
+    def listed(*keys: str) -> list[Any]:
+        values = [schema[key] for key in keys if key in schema]
+        return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+    types = {str(name) for name in listed("type")} or {JSON_TYPES.get(type(v), "string") for v in listed("enum", "const")}
+    return types.union(*(schema_types(option, root, depth + 1) for option in listed("anyOf", "oneOf", "allOf")[:32]))
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Strings are written bare, so only the schema can tell 20 from "20"."""
+    try:
+        value = json.loads(text.lower() if text in ("True", "False") else text, parse_constant=_malformed)
+    except ValueError:
+        return text
+    kind = JSON_TYPES.get(type(value))
+    allowed = kind in types or (kind == "integer" and "number" in types)
+    return value if allowed or "string" not in types else text

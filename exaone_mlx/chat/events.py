@@ -1,0 +1,99 @@
+"""What a reply is made of: the events of a stream, and the result that ends it."""
+
+import secrets
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+from ..engine.request import Logprob
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Of reading the prompt."""
+
+    type: ClassVar[str] = "progress"
+    read: int
+    total: int
+    cached: int
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    type: ClassVar[str] = "reasoning"
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    type: ClassVar[str] = "text"
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    type: ClassVar[str] = "tool_call"
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+
+
+@dataclass
+class Stats:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    reasoning_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    drafted_by_position: list[int] = field(default_factory=list)
+    accepted_by_position: list[int] = field(default_factory=list)
+    time_to_first_token: float = 0.0
+    total_time: float = 0.0
+    prompt_tokens_per_second: float = 0.0
+    tokens_per_second: float = 0.0
+    peak_memory: int = 0
+
+    @property
+    def acceptance(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+    def count_drafts(self, drafted: int, accepted: int) -> None:
+        self.drafted += drafted
+        self.accepted += accepted
+        for counts, count in ((self.drafted_by_position, drafted), (self.accepted_by_position, accepted)):
+            counts += [0] * (drafted - len(counts))
+            counts[:count] = [n + 1 for n in counts[:count]]
+
+
+@dataclass
+class Result:
+    stats: Stats
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # with the one that ended the turn
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: str = ""  # "stop", "length", "tool_calls" or "cancelled"
+    stop_string: str | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text, "reasoning_content": self.reasoning}
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return message | {"tool_calls": calls} if calls else message
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"logprobs": [logprob._asdict() for logprob in self.logprobs]}
+
+
+@dataclass(frozen=True)
+class Done:
+    type: ClassVar[str] = "done"
+    result: Result
+
+
+Event = Progress | Reasoning | Text | ToolCall | Done

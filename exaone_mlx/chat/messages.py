@@ -1,0 +1,100 @@
+"""Conversations and tools as people write them, put into the one form that templates read."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ..config import Json
+from ..errors import InputError, require
+from .events import ToolCall
+from .tokenizer import END_THINK, THINK
+
+Tool = Json | Callable[..., Any]
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def flatten(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    require(isinstance(content, list), f"{where} must be a string or a list of text parts")
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        require(kind in TEXT_PARTS, f"{where} has a part of type {kind!r}; this model reads only text")
+        require(isinstance(part.get("text"), str), f"{where} has a text part without text")
+    return "\n".join(part["text"] for part in content)
+
+
+def normalize_messages(messages: Sequence[Any]) -> list[Json]:
+    require(isinstance(messages, list | tuple) and messages, "messages must be a list with at least one message")
+    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def _message(given: Any, where: str) -> Json:
+    require(isinstance(given, dict), f"{where} must be an object with a role and content")
+    role, content = given.get("role"), given.get("content")
+    require(isinstance(role, str) and role in ROLES, f"{where} has role {role!r}, not one of {', '.join(ROLES)}")
+    parts = isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content)
+    if role == "tool" and not parts and not isinstance(content, str | None):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    message: Json = {"role": ROLES[role], "content": flatten(content, f"{where}.content")}
+    if role != "assistant":
+        return message
+    reasoning = flatten(given.get("reasoning_content") or given.get("reasoning"), f"{where}.reasoning_content")
+    if not reasoning and message["content"].startswith(THINK) and END_THINK in message["content"]:
+        reasoning, message["content"] = message["content"].removeprefix(THINK).split(END_THINK, 1)
+    calls = given.get("tool_calls") or []
+    require(isinstance(calls, list), f"{where}.tool_calls must be a list")
+    return message | {"reasoning_content": reasoning, "tool_calls": [_call(call, where) for call in calls]}
+
+
+def _call(given: Any, where: str) -> Json:
+    given = asdict(given) if isinstance(given, ToolCall) else given
+    function = _function(given, f"a tool call in {where}")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the arguments of a tool call in {where} are not JSON: {error}") from None
+    require(isinstance(arguments, dict), f"the arguments of a tool call in {where} must be an object")
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _function(given: Any, what: str) -> Json:
+    function = given.get("function", given) if isinstance(given, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise InputError(f"{what} must be an object with a name")
+    return function
+
+
+def normalize_tools(tools: Sequence[Tool] | None) -> list[Json]:
+    require(isinstance(tools, list | tuple | None), "tools must be a list")
+    schemas = []
+    for i, tool in enumerate(tools or []):
+        function = _describe(tool) if callable(tool) else _function(tool, f"tools[{i}]")
+        require(isinstance(function.get("parameters") or {}, dict), f"tools[{i}].parameters must be a JSON schema")
+        schemas.append({"type": "function", "function": {k: v for k, v in function.items() if k != "type" and v is not None}})
+    return schemas
+
+
+def _describe(function: Callable[..., Any]) -> Json:
+    """A schema from the signature, and descriptions from the docstring and its `Args:` section."""
+    from pydantic import PydanticUserError, TypeAdapter
+
+    name = getattr(function, "__name__", repr(function))
+    try:
+        parameters = TypeAdapter(function).json_schema()
+    except (PydanticUserError, NameError) as error:
+        raise InputError(f"the parameters of {name} have no JSON schema: {str(error).splitlines()[0]}") from None
+    summary, *sections = re.split(r"^(?:Args|Returns|Raises):", inspect.getdoc(function) or "", flags=re.MULTILINE)
+    described = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: *(.+)", "".join(sections), flags=re.MULTILINE))
+    properties = {
+        key: {k: v for k, v in field.items() if k != "title"} | ({"description": described[key]} if key in described else {})
+        for key, field in parameters.get("properties", {}).items()
+    }
+    schema = {"type": "object", "properties": properties} | {k: parameters[k] for k in ("required", "$defs") if k in parameters}
+    return {"name": name, "description": summary.strip() or None, "parameters": schema}

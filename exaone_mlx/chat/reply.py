@@ -1,0 +1,65 @@
+"""One reply in the making: the engine's updates go in, events come out."""
+
+import time
+from itertools import groupby
+
+import mlx.core as mx
+
+from ..engine.request import Update
+from .events import Done, Event, Progress, Reasoning, Result, Stats, Text, ToolCall
+from .parser import Parser, Piece
+
+
+class Reply:
+    def __init__(self, parser: Parser, prompt_tokens: int) -> None:
+        self.parser = parser
+        self.result = Result(Stats(prompt_tokens))
+        self._pieces: list[Piece] = []
+        self._started = time.perf_counter()
+
+    @property
+    def done(self) -> bool:
+        return bool(self.result.finish_reason)
+
+    def feed(self, update: Update) -> list[Event]:
+        result, stats, parser = self.result, self.result.stats, self.parser
+        events: list[Event] = []
+        if not result.tokens:
+            stats.cached_tokens, stats.time_to_first_token = update.cached, time.perf_counter() - self._started
+            events.append(Progress(update.prompt_read, stats.prompt_tokens, update.cached))
+        pieces: list[Piece] = []
+        taken = 0
+        for token in update.tokens:
+            stats.reasoning_tokens += parser.thinking
+            pieces += parser.feed(token)
+            taken += 1
+            if parser.ended:
+                break
+        result.tokens += update.tokens[:taken]
+        result.logprobs += update.logprobs[:taken]
+        stats.count_drafts(update.drafted, min(update.accepted, taken))
+        reason = "stop" if parser.ended else update.finish_reason
+        pieces = _merged(pieces + parser.finish() if reason else pieces)
+        self._pieces += pieces
+        events += pieces
+        return [*events, self._finish(reason)] if reason else events
+
+    def _finish(self, reason: str) -> Done:
+        result, stats = self.result, self.result.stats
+        result.text = "".join(piece.text for piece in self._pieces if isinstance(piece, Text))
+        result.reasoning = "".join(piece.text for piece in self._pieces if isinstance(piece, Reasoning))
+        result.tool_calls = [piece for piece in self._pieces if isinstance(piece, ToolCall)]
+        result.finish_reason = "tool_calls" if reason == "stop" and result.tool_calls else reason
+        result.stop_string = self.parser.stopped_by
+        stats.generated_tokens, stats.peak_memory = len(result.tokens), mx.get_peak_memory()
+        stats.total_time = time.perf_counter() - self._started
+        stats.prompt_tokens_per_second = (stats.prompt_tokens - stats.cached_tokens) / stats.time_to_first_token
+        stats.tokens_per_second = max(0, len(result.tokens) - 1) / (stats.total_time - stats.time_to_first_token)
+        return Done(result)
+
+
+def _merged(pieces: list[Piece]) -> list[Piece]:
+    merged: list[Piece] = []
+    for kind, run in groupby(pieces, key=type):
+        merged += run if kind is ToolCall else [kind("".join(piece.text for piece in run))]  # type: ignore[union-attr, call-arg]
+    return merged

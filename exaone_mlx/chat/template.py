@@ -1,0 +1,63 @@
+"""The checkpoint's own chat template, rendered as transformers would render it."""
+
+import json
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..checkpoint.files import Files
+from ..config import Json
+from ..errors import CheckpointError, InputError, require
+from .tokenizer import Tokenizer
+
+RESERVED = {"messages", "tools", "add_generation_prompt"}
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class Template:
+    def __init__(self, files: Files, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        settings = files.read_json("tokenizer_config.json", optional=True)
+        self._named_tokens = {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
+        self.source = settings.get("chat_template") or ""
+        if "chat_template.jinja" in files.sizes:
+            self.source = files.read_bytes("chat_template.jinja").decode("utf-8-sig")
+        self.xml_calls = "<function=" in self.source  # K-EXAONE 2.0's tool calls
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        require(self.source and isinstance(self.source, str), "the checkpoint has no chat template; give it a plain prompt")
+        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        try:
+            return environment.from_string(self.source)
+        except jinja2.TemplateSyntaxError as error:
+            raise CheckpointError(f"the chat template is invalid at line {error.lineno}: {error}") from None
+
+    def render(self, messages: list[Json], tools: list[Json], arguments: Json, reply: bool = True) -> str:
+        """Markup for `Tokenizer.encode`, in which all that the caller supplied is shielded."""
+        require(RESERVED.isdisjoint(arguments), f"template arguments cannot set {', '.join(sorted(RESERVED))}")
+        template = self._compiled
+        try:
+            given = self.tokenizer.shield({**arguments, "messages": messages, "tools": tools or None})
+            return template.render(self._named_tokens | given | {"add_generation_prompt": reply})
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"the chat template refused the conversation: {error}") from None
+
+    def encode_up_to_next_turn(self, messages: list[Json], tools: list[Json], arguments: Json) -> list[int]:
+        """How the next prompt will begin, whatever the next message says."""
+        role = "tool" if messages[-1].get("tool_calls") else "user"
+        tokens = self.tokenizer.encode(self.render([*messages, {"role": role, "content": ""}], tools, arguments, False))
+        end = next((i for i in reversed(range(len(tokens))) if tokens[i] in self.tokenizer.boundaries), 0)
+        return tokens[: end + 1]

@@ -1,0 +1,144 @@
+"""The files of a checkpoint: its JSON, and its safetensors headers and byte ranges."""
+
+import hashlib
+import json
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ..config import Config, Json
+from ..errors import CheckpointError, require
+
+DEMO = Path(__file__).parents[1] / "demo"
+INDEX = "model.safetensors.index.json"
+MTP_FILE = "model-mtp.safetensors"
+UNFINISHED = ".unfinished"  # the folder that holds a conversion's state until it is complete
+DTYPES = {
+    "F32": mx.float32,
+    "F16": mx.float16,
+    "BF16": mx.bfloat16,
+    "U32": mx.uint32,
+    "I32": mx.int32,
+    "U8": mx.uint8,
+    "F8_E4M3": mx.uint8,
+}
+MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+
+
+class Entry(NamedTuple):
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].size
+
+
+class Files(ABC):
+    """A checkpoint wherever it is kept. `sizes` lists the files at its top level."""
+
+    name: str
+    sizes: dict[str, int]
+
+    @abstractmethod
+    def read_range(self, file: str, offset: int, size: int) -> bytes: ...
+
+    @abstractmethod
+    def version(self) -> str:
+        """Changes whenever the weights may have."""
+
+    def read_bytes(self, file: str) -> bytes:
+        require(file in self.sizes, f"{self.name} has no {file}", CheckpointError)
+        return self.read_range(file, 0, self.sizes[file])
+
+    def read_json(self, file: str, optional: bool = False) -> Json:
+        if optional and file not in self.sizes:
+            return {}
+        try:
+            content = json.loads(self.read_bytes(file))
+        except ValueError as error:
+            raise CheckpointError(f"{self.name}/{file} is not valid JSON: {error}") from None
+        require(isinstance(content, dict), f"{self.name}/{file} is not a JSON object", CheckpointError)
+        return content
+
+    @cached_property
+    def raw_config(self) -> Json:
+        return self.read_json("config.json")
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.parse(self.raw_config)
+
+    @cached_property
+    def shards(self) -> list[str]:
+        listed = set(self.read_json(INDEX, optional=True).get("weight_map", {}).values())
+        if missing := sorted(listed - self.sizes.keys()):
+            raise CheckpointError(f"{self.name} lacks {', '.join(missing[:5])}, which its index lists")
+        found = {file for file in self.sizes if file.startswith("model") and file.endswith(".safetensors")}
+        require(listed or found, f"{self.name} has no model*.safetensors", CheckpointError)
+        return sorted((listed or found) | (found & {MTP_FILE}))
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        return {name: entry for file in self.shards for name, entry in self._header(file).items()}
+
+    def _header(self, file: str) -> dict[str, Entry]:
+        size = self.sizes[file]
+        damaged = f"{self.name}/{file} is truncated or damaged; fetch it again"
+        start = 8 + int.from_bytes(self.read_range(file, 0, min(8, size)), "little")
+        require(8 < start <= min(size, MAX_HEADER_BYTES), damaged, CheckpointError)
+        try:
+            header = json.loads(self.read_range(file, 8, start - 8))
+            header.pop("__metadata__", None)
+            entries = {
+                name: Entry(file, field["dtype"], tuple(field["shape"]), start + field["data_offsets"][0])
+                for name, field in header.items()
+            }
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise CheckpointError(damaged) from None
+        for name, entry in entries.items():
+            require(entry.dtype in DTYPES, f"{name} has type {entry.dtype}, which is not implemented", CheckpointError)
+            require(entry.offset + entry.nbytes <= size, damaged, CheckpointError)
+        return entries
+
+    def tensor(self, name: str, rows: slice = slice(None)) -> mx.array:
+        """A tensor, or a range along its first axis, read with nothing around it."""
+        file, dtype, shape, offset = entry = self.entries[name]
+        length, *rest = shape or (1,)
+        first, end, _ = rows.indices(length)
+        stride = entry.nbytes // length
+        data = np.frombuffer(self.read_range(file, offset + first * stride, (end - first) * stride), np.uint8)
+        return mx.array(data.reshape(end - first, stride)).view(DTYPES[dtype]).reshape(end - first, *rest)
+
+    def fingerprint(self) -> str:
+        """The same for copies of a checkpoint on two machines: config, headers and a sample of the weights."""
+        digest = hashlib.sha256(repr((self.config, sorted(self.entries.items()))).encode())
+        for _, entry in sorted(self.entries.items()):
+            digest.update(self.read_range(entry.file, entry.offset, min(entry.nbytes, 256)))
+        return digest.hexdigest()
+
+
+class Folder(Files):
+    def __init__(self, path: Path, unfinished: bool = False) -> None:
+        require(path.is_dir(), f"{path} is not a folder", CheckpointError)
+        self.path, self.name = path, str(path)
+        self.sizes = {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
+        usable = unfinished or "config.json" in self.sizes or not (path / UNFINISHED).exists()
+        require(usable, f"{path} is an unfinished conversion; run the same command to resume", CheckpointError)
+
+    def read_range(self, file: str, offset: int, size: int) -> bytes:
+        with open(self.path / file, "rb") as stream:
+            stream.seek(offset)
+            return stream.read(size)
+
+    def version(self) -> str:
+        # Hashing 160 GB would take minutes at each start; any write changes a file's time.
+        times = [(self.path / file).stat().st_mtime_ns for file in self.shards]
+        return hashlib.sha256(repr((self.fingerprint(), times)).encode()).hexdigest()

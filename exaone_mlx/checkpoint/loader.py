@@ -1,0 +1,120 @@
+"""Builds a model from a checkpoint, strictly: every tensor is used, and each has its expected shape."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from ..config import Config
+from ..errors import CheckpointError, require
+from ..model.linear import Format, Linear
+from ..model.network import Model
+from .files import DTYPES, Files, Folder
+from .layout import ALL, Layout, Reader
+
+FLOAT_TYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
+FLOAT_MODES = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
+
+
+class StoredWeights:
+    """The `Weights` of a layout. With `lazy`, nothing is read or allocated."""
+
+    def __init__(self, layout: Layout, dtype: mx.Dtype, lazy: bool = False) -> None:
+        self.layout, self.dtype, self.lazy = layout, dtype, lazy
+        self.unused = set(layout.names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.layout.names
+
+    def array(self, name: str, *shape: int, dtype: mx.Dtype | None = None) -> mx.array:
+        require(name in self, f"the checkpoint lacks {name}", CheckpointError)
+        stored = self.layout.shape(name)
+        require(stored == shape, f"{name} has shape {stored}, but config.json implies {shape}", CheckpointError)
+        self.unused.discard(name)
+        values = self.layout.read(name)
+        return values.astype(dtype or self.dtype) if mx.issubdtype(values.dtype, mx.floating) else values
+
+    def linear(self, path: str, *shape: int) -> Linear:
+        if f"{path}.scales" not in self or f"{path}.weight" not in self:
+            weight = self.array(f"{path}.weight", *shape)
+            require(weight.dtype == self.dtype, f"the checkpoint lacks {path}.scales", CheckpointError)
+            return Linear([weight])
+        *leading, columns = shape
+        words, groups = (self.layout.shape(f"{path}.{part}")[-1] for part in ("weight", "scales"))
+        packing = (words * 32 // columns, columns // groups)
+        floating = self.layout.dtype(f"{path}.scales") == mx.uint8
+        format = Format(*packing, FLOAT_MODES.get(packing, "") if floating else "affine")
+        known = format.mode and format.bits in (2, 3, 4, 5, 6, 8) and format.group_size in (16, 32, 64, 128)
+        require(known, f"{path} is quantized in a way that does not fit config.json", CheckpointError)
+        arrays = [self.array(f"{path}.weight", *leading, columns * format.bits // 32)]
+        for part in ("scales",) if floating else ("scales", "biases"):
+            arrays.append(self.array(f"{path}.{part}", *leading, columns // format.group_size))
+        return Linear(arrays, format)
+
+    def settle(self, module: nn.Module) -> None:
+        if not self.lazy:
+            mx.eval(module.parameters())
+
+    def check_all_used(self, config: Config) -> None:
+        extra = sorted(self.unused - ({"lm_head.weight"} if config.tied_head else set()))
+        message = f"the checkpoint has {len(extra)} tensors that config.json has no place for, such as {extra[:3]}"
+        require(not extra, message, CheckpointError)
+
+
+def stored_dtype(layout: Layout) -> mx.Dtype:
+    require("model.norm.weight" in layout.names, "the checkpoint lacks model.norm.weight", CheckpointError)
+    return layout.dtype("model.norm.weight")
+
+
+def float_type(name: str) -> mx.Dtype:
+    require(name in FLOAT_TYPES, f"dtype must be one of {', '.join(FLOAT_TYPES)}, not {name!r}")
+    return FLOAT_TYPES[name]
+
+
+def compute_dtype(layout: Layout, requested: str | None) -> mx.Dtype:
+    # MLX's CPU backend multiplies unquantized experts only in float32.
+    packed = all(f"{name[:-6]}scales" in layout.names for name in layout.names if name.endswith("up_proj.weight"))
+    if mx.default_device() == mx.cpu and not packed:
+        require(requested in (None, "float32"), "on the CPU, unquantized experts run only in float32")
+        return mx.float32
+    return float_type(requested) if requested else stored_dtype(layout)
+
+
+def placeholder_layout(files: Files) -> Layout:
+    """The checkpoint's shapes and types, from its headers alone."""
+
+    def zeros(name: str, rows: slice) -> mx.array:
+        entry = files.entries[name]
+        return mx.zeros(entry.shape, DTYPES[entry.dtype])
+
+    return Layout(files.entries, zeros, files.raw_config)
+
+
+def folder_layout(folder: Folder) -> Layout:
+    return Layout(folder.entries, _reader(folder), folder.raw_config)
+
+
+def _reader(folder: Folder) -> Reader:
+    unread: dict[str, mx.array] = {}
+
+    def read(name: str, rows: slice) -> mx.array:
+        if name not in unread:
+            unread.update(mx.load(str(folder.path / folder.entries[name].file), format="safetensors"))
+        # Keeping no reference lets fusing free the parts. Reading now keeps the GPU from
+        # waiting for the disk, which its watchdog would not allow.
+        values = unread.pop(name)
+        mx.eval(values)
+        return values if rows == ALL else values[rows]
+
+    return read
+
+
+def build_model(config: Config, weights: StoredWeights, build: Callable[[Config, StoredWeights], Model] = Model) -> Model:
+    model = build(config, weights)
+    weights.check_all_used(config)
+    return model
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum({id(array): array.nbytes for _, array in tree_flatten(module.parameters())}.values())

@@ -1,0 +1,110 @@
+"""Writes mlx-lm's layout. A file appears under its name only once it is whole."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import mlx.core as mx
+import numpy as np
+
+from ..config import Config, Json
+from ..model.linear import Format
+from .files import DTYPES
+
+HEADER_BYTES = 16384
+TYPE_NAMES = {str(dtype): name for name, dtype in reversed(DTYPES.items())}
+MODEL_FILE = "exaone_mlx_model.py"
+MODEL_FILE_SOURCE = '''"""mlx-lm's own exaone_moe would compute this model wrongly, so it loads exaone-mlx's modules."""
+
+from exaone_mlx.mlx_lm_model import Model, ModelArgs  # noqa: F401
+'''
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes | str | Json) -> None:
+    if isinstance(content, dict):
+        content = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    with atomic(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+class Shard:
+    """A safetensors file that takes its tensors piece by piece, so that a stack of experts is never held."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._header: Json = {"__metadata__": {"format": "mlx"}}
+        self._cursors: dict[str, int] = {}
+        self._end = 0
+
+    def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
+        """`length` is that of the whole tensor's first axis."""
+        if name not in self._header:
+            shape = [length or piece.shape[0], *piece.shape[1:]]
+            start, self._end = self._end, self._end + piece.nbytes // piece.shape[0] * shape[0]
+            self._header[name] = {"dtype": TYPE_NAMES[str(piece.dtype)], "shape": shape, "data_offsets": [start, self._end]}
+            self._cursors[name] = start
+        self._file.seek(HEADER_BYTES + self._cursors[name])
+        self._file.write(np.ascontiguousarray(piece.view(mx.uint8)).data)
+        self._cursors[name] += piece.nbytes
+
+    def close(self) -> None:
+        header = json.dumps(self._header).encode().ljust(HEADER_BYTES - 8)
+        assert len(header) == HEADER_BYTES - 8
+        assert all(self._header[name]["data_offsets"][1] == end for name, end in self._cursors.items())
+        self._file.seek(0)
+        self._file.write(len(header).to_bytes(8, "little") + header)
+
+
+@contextmanager
+def write_shard(path: Path) -> Iterator[Shard]:
+    with atomic(path) as file:
+        shard = Shard(file)
+        yield shard
+        shard.close()
+
+
+def mlx_lm_can_run(config: Config) -> bool:
+    """Its exaone_moe has one window, no clamp, and RoPE on global layers only if there are no others."""
+    return len(config.windows) <= 1 and all(
+        not layer.clamp and layer.rope == bool(layer.window or not config.windows) for layer in config.layers
+    )
+
+
+def output_config(raw: Json, config: Config, dtype: mx.Dtype, formats: dict[str, Format]) -> Json:
+    output = {key: value for key, value in raw.items() if key not in ("quantization_config", "torch_dtype", "model_file")}
+    output["dtype"] = str(dtype).rpartition(".")[2]
+    if mlx_lm_can_run(config):
+        output |= {
+            "is_moe_layer": [layer.sparse for layer in config.layers],
+            "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in config.layers],
+            "sliding_window": max(config.windows, default=None),
+            "head_dim": config.head_dim,
+            "num_key_value_heads": config.kv_heads,
+            "num_shared_experts": config.shared_experts,
+            "rms_norm_eps": config.norm_eps,
+        }
+    else:
+        output["model_file"] = MODEL_FILE
+        # Without this key a loader that ignores `model_file` fails, where it would have been wrong.
+        output.pop("is_moe_layer", None)
+        output["mlp_layer_types"] = ["sparse" if layer.sparse else "dense" for layer in config.layers]
+    if trunk := {path: format for path, format in formats.items() if not path.startswith("mtp.")}:
+        usual = max(sorted(set(trunk.values())), key=list(trunk.values()).count)
+        output["quantization"] = usual._asdict() | {path: f._asdict() for path, f in trunk.items() if f != usual}
+    return output

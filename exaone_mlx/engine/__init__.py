@@ -1,0 +1,1 @@
+"""Token ids in, token ids out: scheduling, sampling, drafting and prefix reuse."""

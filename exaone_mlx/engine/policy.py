@@ -1,0 +1,161 @@
+"""Chooses how much to draft: a row is added while its chance of acceptance is worth its cost.
+
+Nothing here can change a reply, only how fast it comes.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .costs import CostModel
+from .lookup import MATCH_LENGTHS
+from .request import MAX_DRAFTS
+from .sequence import Sequence
+
+log = logging.getLogger(__name__)
+MAX_AUTO_DEPTH = 6
+COPY_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)  # few, because each row count is traced once
+PROBE_STEPS = 16
+CONFIDENCE_BINS = 8
+HOPELESS_GUESSES = 64
+
+
+class Draft(NamedTuple):
+    """Tokens known on the host, then a number that the MTP layer adds on the device."""
+
+    known: list[int]
+    chained: int = 0
+    copied: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.known) + self.chained
+
+
+NO_DRAFT = Draft([])
+
+
+class Rate:
+    """How often something has been right lately."""
+
+    def __init__(self) -> None:
+        self.hits = self.tries = 0.0
+
+    def add(self, hit: bool, tries: float = 1.0) -> None:
+        self.hits, self.tries = 0.99 * self.hits + hit, 0.99 * self.tries + tries
+
+    def fade(self) -> None:
+        self.hits, self.tries = 0.998 * self.hits, 0.998 * self.tries
+
+    def estimate(self, prior: float) -> float:
+        return (self.hits + 4 * prior) / (self.tries + 4)
+
+
+class DraftPolicy:
+    def __init__(self) -> None:
+        self._models: dict[tuple[int, int], CostModel] = {}
+        self.costs, self._batch = CostModel(1), 1
+        self._guesses, self._calibration = Rate(), Rate()
+        self._by_confidence: dict[int, Rate] = defaultdict(Rate)
+        self._by_depth: dict[int, Rate] = defaultdict(Rate)
+        self._by_match: dict[int, Rate] = defaultdict(Rate)
+        self._tokens, self._cost = 1.3, 1.0  # what recent guesses were expected to yield and to cost
+        self._steps = self._misses = 0
+
+    def begin_step(self, decoding: list[Sequence]) -> None:
+        self._batch = len(decoding)
+        key = (self._batch, (sum(len(sequence.tokens) for sequence in decoding) // 16384).bit_length())
+        if key not in self._models:
+            self._models[key] = CostModel(self._batch)
+        self.costs = self._models[key]
+        self._steps += 1
+
+    def wants_guess(self, sequence: Sequence) -> bool:
+        """A guess is scored even if it is never drafted, so probing costs only the MTP layer."""
+        if sequence.request.depth is not None:
+            return sequence.request.depth > 0
+        return self._tokens > self._cost or self._steps % PROBE_STEPS == 0
+
+    def would_copy(self, sequence: Sequence) -> bool:
+        return self._copy(sequence, MAX_DRAFTS)[0].length > 0
+
+    def choose(self, sequence: Sequence) -> Draft:
+        if sequence.pending is not None:
+            return NO_DRAFT
+        guess, depth, limit = sequence.guess, sequence.request.depth, sequence.room - 1
+        if depth is not None:
+            depth = min(depth, limit)
+            return Draft([guess.token], depth - 1) if guess and depth else NO_DRAFT
+        copy, copy_speed = self._copy(sequence, limit)
+        if not guess:
+            return copy
+        depth, speed = self._depth(guess.confidence)
+        if copy.length and copy_speed > speed:
+            return copy
+        depth = min(depth, limit)
+        return Draft([guess.token], depth - 1) if depth else NO_DRAFT
+
+    def _depth(self, confidence: float) -> tuple[int, float]:
+        row, drafter = self.costs.prices
+        speed = max(1.0, self._tokens / self._cost)
+        prior = min(1.0, confidence * self._calibration.estimate(0.9))
+        chance = self._by_confidence[int(confidence * CONFIDENCE_BINS)].estimate(prior)
+        depth, tokens, cost, price = 0, 1.0, 1 + drafter, row * self._batch
+        while depth < MAX_AUTO_DEPTH and chance > speed * price:
+            depth, tokens, cost = depth + 1, tokens + chance, cost + price
+            chance *= self._by_depth[depth].estimate(self._guesses.estimate(0.7))
+            price = row * self._batch + drafter
+        self._tokens += 0.05 * (tokens - self._tokens)
+        self._cost += 0.05 * (cost - self._cost)
+        return depth, tokens / cost
+
+    def _copy(self, sequence: Sequence, limit: int) -> tuple[Draft, float]:
+        lookup = sequence.lookup
+        if not lookup or not lookup.proposal:
+            return NO_DRAFT, 1.0
+        price = self.costs.prices.row * self._batch
+        best, best_speed, chance, tokens = 0, 1.05, 1.0, 1.0
+        for length in range(1, min(limit, len(lookup.proposal)) + 1):
+            tier = _tier(lookup.matched + length - 1)
+            chance *= self._by_match[tier].estimate(1 - 2 / tier)
+            tokens += chance
+            if length in COPY_LENGTHS and tokens / (1 + price * length) > best_speed:
+                best, best_speed = length, tokens / (1 + price * length)
+            if chance < price:
+                break
+        return Draft(lookup.proposal[:best], copied=True), best_speed
+
+    def score(self, sequence: Sequence, draft: Draft, sampled: list[int]) -> None:
+        """Learn from a step's tokens, before the sequence takes them."""
+        if guess := sequence.guess:
+            hit = guess.token == sampled[0]
+            self._guesses.add(hit)
+            self._calibration.add(hit, guess.confidence)
+            self._by_confidence[int(guess.confidence * CONFIDENCE_BINS)].add(hit)
+            for rate in self._by_depth.values():
+                rate.fade()
+            self._note_hopeless_drafter(hit)
+        if not draft.copied:
+            for depth in range(1, min(draft.length, len(sampled))):
+                self._by_depth[depth].add(depth + 1 < len(sampled))
+        if lookup := sequence.lookup:
+            for i, hit in enumerate(_until_first_miss(lookup.proposal, sampled)):
+                self._by_match[_tier(lookup.matched + i)].add(hit)
+
+    def _note_hopeless_drafter(self, hit: bool) -> None:
+        if self._misses >= 0:  # -1 for good, once the drafter has been right
+            self._misses = -1 if hit else self._misses + 1
+        if self._misses == HOPELESS_GUESSES:
+            log.warning("The MTP layer has never guessed right, so it brings no speed-up; its weights may be damaged.")
+
+
+def _tier(matched: int) -> int:
+    return max(length for length in MATCH_LENGTHS if length <= matched)
+
+
+def _until_first_miss(proposed: list[int], sampled: list[int]) -> Iterable[bool]:
+    for a, b in zip(proposed, sampled, strict=False):
+        yield a == b
+        if a != b:
+            return

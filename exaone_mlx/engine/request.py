@@ -1,0 +1,95 @@
+"""What the engine is asked, and what it answers. Requests are plain data, so that ranks can share them."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import require
+
+MAX_DRAFTS = 31
+MAX_TOP_LOGPROBS = 20
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
+    kind, types = ("an integer", (int,)) if whole else ("a number", (int, float))
+    bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+    valid = isinstance(value, types) and not isinstance(value, bool) and low <= value <= high
+    require(valid, f"{name} must be {kind} {bounds}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0, 100)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("top_k", self.top_k, -1, whole=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("presence_penalty", self.presence_penalty, -100, 100)
+        check_number("frequency_penalty", self.frequency_penalty, -100, 100)
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+class ThinkingBudget(NamedTuple):
+    tokens: int
+    end: int  # the token that ends reasoning
+    closing: list[int]  # what is written for the model once the budget is spent
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int  # 0 only reads the prompt into the prefix cache, when nothing else is running
+    sampling: Sampling = Sampling()
+    seed: int = 0
+    depth: int | None = None  # None chooses at each step
+    stop_tokens: frozenset[int] = frozenset()
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    budget: ThinkingBudget | None = None
+    grammar: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"sampling": asdict(self.sampling), "stop_tokens": sorted(self.stop_tokens)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Request":
+        typed = {
+            "sampling": Sampling(**data["sampling"]),
+            "stop_tokens": frozenset(data["stop_tokens"]),
+            "logit_bias": {int(token): bias for token, bias in data["logit_bias"].items()},
+            "budget": data["budget"] and ThinkingBudget(*data["budget"]),
+        }
+        return cls(**data | typed)
+
+
+class Logprob(NamedTuple):
+    """Of the model's own distribution, before temperature, penalties and filters."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass
+class Update:
+    """What one step did for one request."""
+
+    prompt_read: int
+    cached: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    finish_reason: str | None = None  # "stop", "length" or "cancelled"

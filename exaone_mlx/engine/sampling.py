@@ -1,0 +1,105 @@
+"""Gumbel-max sampling with noise keyed by (seed, position).
+
+The drafter and the model add the same noise, so a draft is verified by equality at any temperature,
+and a seeded reply depends on neither draft depth nor batch.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from functools import lru_cache
+
+import mlx.core as mx
+
+from .request import Sampling
+
+GREEDY_BELOW = 1e-4
+MAX_CANDIDATES = 16
+# Top-p looks only at the best few noisy scores. All of them miss the nucleus with probability
+# (1 - p) ** count; at this level that is finer than the 32-bit noise itself can express.
+MISS_PROBABILITY = 2.0**-32
+
+
+def noise_origin(seed: int) -> int:
+    """The key of position 0. Hashing keeps neighbouring seeds from sharing shifted noise."""
+    return random.Random(str(seed)).getrandbits(63)
+
+
+def noise_keys(keys: list[int]) -> mx.array:
+    return mx.array([divmod(key, 2**32) for key in keys], mx.uint32)
+
+
+def largest(values: mx.array, count: int) -> mx.array:
+    """Indices of each row's `count` largest values, in no order.
+
+    They lie in the `count` blocks with the largest maxima, so two small sorts replace a large one.
+    """
+    rows, size = values.shape
+    width = math.gcd(size, 2 ** int(math.log2(max(1, size / count)) / 2))
+    if width == 1:
+        return mx.argpartition(values, -count, axis=-1)[:, -count:]
+    blocks = mx.argpartition(values.reshape(rows, -1, width).max(axis=-1), -count, axis=-1)[:, -count:]
+    shortlist = (blocks[..., None] * width + mx.arange(width, dtype=mx.uint32)).reshape(rows, -1)
+    best = mx.argpartition(mx.take_along_axis(values, shortlist, -1), -count, axis=-1)[:, -count:]
+    return mx.take_along_axis(shortlist, best, -1)
+
+
+def sample(logits: mx.array, keys: mx.array, settings: Sampling) -> tuple[mx.array, mx.array]:
+    """A token for each row, and its share of the softmax of the noisy scores: how clearly it won."""
+    greedy = settings.temperature < GREEDY_BELOW or settings.top_p == 0
+    if greedy:
+        return _sampler(True, 0, False, 0)(logits)
+    top_k = settings.top_k if 0 < settings.top_k < logits.shape[-1] else 0
+    candidates = 0 if settings.top_p == 1 else math.log(MISS_PROBABILITY) / math.log1p(-max(settings.top_p, 1e-9))
+    sampler = _sampler(False, top_k, settings.min_p > 0, min(math.ceil(candidates), MAX_CANDIDATES + 1))
+    numbers = (settings.temperature, settings.top_p, math.log(settings.min_p or 1))
+    return sampler(logits, keys, *(mx.array(number, mx.float32) for number in numbers))
+
+
+@lru_cache(maxsize=64)
+def _sampler(greedy: bool, top_k: int, min_p: bool, candidates: int) -> Callable[..., tuple[mx.array, mx.array]]:
+    def winner(scores: mx.array) -> tuple[mx.array, mx.array]:
+        return mx.argmax(scores, axis=-1), mx.softmax(scores, axis=-1).max(axis=-1)
+
+    def draw(
+        logits: mx.array, keys: mx.array, temperature: mx.array, top_p: mx.array, log_min_p: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        logits = logits.astype(mx.float32) / temperature
+        if top_k:
+            floor = mx.take_along_axis(logits, largest(logits, top_k), -1).min(axis=-1, keepdims=True)
+            logits = mx.where(logits < floor, -mx.inf, logits)
+        scores = logits + mx.vmap(lambda key: mx.random.gumbel(logits.shape[1:], key=key))(keys)
+        if min_p:
+            scores = mx.where(logits < logits.max(axis=-1, keepdims=True) + log_min_p, -mx.inf, scores)
+        if not candidates:
+            return winner(scores)
+        # A token is in the nucleus if the likelier tokens hold less than top_p between them.
+        probabilities = mx.softmax(logits, axis=-1)
+        if candidates > MAX_CANDIDATES:
+            ordered = mx.sort(probabilities, axis=-1)
+            inside = mx.cumsum(ordered, axis=-1, reverse=True, inclusive=False) < mx.maximum(top_p, 1e-30)
+            floor = mx.where(inside, ordered, 1).min(axis=-1, keepdims=True)
+            return winner(mx.where(probabilities < floor, -mx.inf, scores))
+        tokens = mx.concatenate([largest(scores, candidates), mx.argmax(logits, axis=-1, keepdims=True)], axis=-1)
+        own = mx.take_along_axis(probabilities, tokens, -1)
+        likelier = ((probabilities[:, None] > own[..., None]) * probabilities[:, None]).sum(axis=-1)
+        # The last candidate is the likeliest token: always in the nucleus, and only a last resort.
+        scores = mx.where(mx.arange(candidates + 1) < candidates, mx.take_along_axis(scores, tokens, -1), -1e30)
+        best, confidence = winner(mx.where(likelier >= top_p, -mx.inf, scores))
+        return mx.take_along_axis(tokens, best[:, None], -1).squeeze(-1), confidence
+
+    return mx.compile((lambda logits: winner(logits.astype(mx.float32))) if greedy else draw)
+
+
+def penalize(logits: mx.array, counts: mx.array, in_prompt: mx.array, settings: Sampling) -> mx.array:
+    """`counts` is how often the reply has used each token. Only the repetition penalty also sees the prompt."""
+    factor = settings.repetition_penalty
+    logits = mx.where(in_prompt | (counts > 0), mx.where(logits > 0, logits / factor, logits * factor), logits)
+    return logits - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
+
+
+def log_probabilities(logits: mx.array, tokens: mx.array, top: int) -> list[mx.array]:
+    """Token ids and their log-probabilities, [rows, 1 + top]: the chosen token, then the likeliest."""
+    logits = logits.astype(mx.float32)
+    ids = mx.concatenate([tokens[:, None], largest(logits, top)], axis=-1) if top else tokens[:, None]
+    return [ids, mx.take_along_axis(logits, ids, -1) - mx.logsumexp(logits, axis=-1, keepdims=True)]

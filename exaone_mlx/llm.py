@@ -1,0 +1,153 @@
+"""The Python API."""
+
+import queue
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import mlx.core as mx
+
+from .chat.events import Done, Event, Result
+from .chat.messages import Tool
+from .chat.prompter import Prepared, Prompt, Prompter, is_conversation
+from .chat.reply import Reply
+from .checkpoint.files import DEMO
+from .checkpoint.hub import download
+from .config import Json
+from .engine.request import Update
+from .errors import require
+from .startup import Settings, start_engine
+from .worker import Worker
+
+
+class Job:
+    """A submitted request. The engine's thread only hands over updates; whoever takes them does the parsing."""
+
+    def __init__(self, llm: "LLM", prepared: Prepared, deliver: Callable[["Job", Update | Exception], None]) -> None:
+        self._llm, self._next_turn = llm, prepared.next_turn
+        self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
+        self._id = llm.worker.submit(prepared.request, partial(deliver, self))
+
+    def events(self, update: Update | Exception) -> list[Event]:
+        if self.reply.done:
+            return []
+        if isinstance(update, Exception):
+            raise update
+        events = self.reply.feed(update)
+        if self.reply.done:
+            if not update.finish_reason:
+                self.cancel()
+            if self._next_turn and self._llm.settings.read_ahead:
+                self._llm.worker.read_when_idle(partial(self._next_turn, self.reply.result))
+        return events
+
+    def cancel(self) -> None:
+        self._llm.worker.cancel(self._id)
+
+
+class Stream:
+    """The events of one or more replies. Closing or dropping it cancels them."""
+
+    def __init__(self, llm: "LLM", requests: Sequence[Prepared]) -> None:
+        updates: queue.SimpleQueue[tuple[Job, Update | Exception]] = queue.SimpleQueue()
+        with llm.worker.together():
+            self.jobs = [Job(llm, prepared, lambda *delivery: updates.put(delivery)) for prepared in requests]
+        self._events = self._read(self.jobs, updates)
+        self.cancel = weakref.finalize(self, self._cancel, self.jobs)
+
+    @staticmethod
+    def _read(jobs: list[Job], updates: "queue.SimpleQueue[tuple[Job, Update | Exception]]") -> Generator[Event, None, None]:
+        remaining = len(jobs)
+        while remaining:
+            job, update = updates.get()
+            for event in job.events(update):
+                remaining -= isinstance(event, Done)
+                yield event
+
+    @staticmethod
+    def _cancel(jobs: list[Job]) -> None:
+        for job in jobs:
+            if not job.reply.done:
+                job.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        return next(self._events)
+
+    def close(self) -> None:
+        self.cancel()
+        self._events.close()
+
+    def results(self) -> list[Result]:
+        try:
+            for _ in self:
+                pass
+        finally:
+            self.close()
+        return [job.reply.result for job in self.jobs]
+
+
+class LLM:
+    """A loaded model. Any thread may call it, and calls that overlap are batched."""
+
+    def __init__(self, model: str | Path | None, settings: Settings) -> None:
+        folder = download(model)
+        self.is_demo = folder.path == DEMO
+        self.name = "demo" if self.is_demo else str(model)
+        self.config, self.settings = folder.config, settings
+        self.prompter = Prompter(folder)
+        self.tokenizer = self.prompter.tokenizer
+        self.worker = Worker(partial(start_engine, folder, self.tokenizer, settings))
+        if self.worker.ranks and self.worker.ranks.rank:
+            # Only rank 0 runs the caller's program; the others serve it until it ends.
+            self.worker.thread.join()
+            raise SystemExit(0)
+        self._layout, self._cache_bytes = self.worker.engine.layout, self.worker.engine.limits.cache_bytes
+        self.close = weakref.finalize(self, self.worker.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Result:
+        """Continue text or token ids, with no chat template."""
+        require(not is_conversation(prompt), "generate takes text or token ids; use chat for messages")
+        return self.stream(prompt, **options).results()[0]
+
+    def chat(self, messages: Sequence[Json], tools: Sequence[Tool] | None = None, **options: Any) -> Result:
+        require(is_conversation(messages), 'chat takes a list of messages like {"role": "user", "content": "Hello"}')
+        return self.stream(messages, tools=tools, **options).results()[0]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """Progress, Reasoning, Text and ToolCall events, and then Done."""
+        return Stream(self, [self.prepare(prompt, **options)])
+
+    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
+        require(isinstance(prompts, list | tuple), "generate_batch takes a list of prompts")
+        return Stream(self, [self.prepare(prompt, **options) for prompt in prompts]).results()
+
+    def logits(self, token_ids: Sequence[int]) -> mx.array:
+        """Float32, [tokens, vocabulary]."""
+        return self.worker.logits(self.prompter.token_ids(token_ids))
+
+    def prepare(self, prompt: Prompt, **options: Any) -> Prepared:
+        """Check and tokenize a request without running it."""
+        return self.prompter.prepare(prompt, options, self._layout, self._cache_bytes)
+
+    def wait_until_idle(self) -> None:
+        """Block until every request, and all reading ahead, has finished."""
+        self.worker.wait_until_idle()
+
+
+def load(model: str | Path | None = None, **settings: Any) -> LLM:
+    """Load a folder or a Hugging Face id; with neither, the bundled toy model. See `Settings`."""
+    unknown = settings.keys() - {field.name for field in fields(Settings)}
+    require(not unknown, f"unknown setting: {', '.join(sorted(unknown))}")
+    return LLM(model, Settings(**{name: value for name, value in settings.items() if value is not None}))

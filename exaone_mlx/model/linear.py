@@ -1,0 +1,78 @@
+"""Weight matrices, quantized or not, alone or as a stack of experts."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+import mlx.nn as nn
+
+
+class Format(NamedTuple):
+    bits: int
+    group_size: int
+    mode: str = "affine"
+
+    @property
+    def bits_per_weight(self) -> float:
+        """With a 16-bit scale and bias for each group."""
+        return self.bits + 32 / self.group_size
+
+
+class Linear(nn.Module):
+    """A matrix [out, in] or a stack [experts, out, in]. Quantized, `arrays` is (weight, scales, biases)."""
+
+    def __init__(self, arrays: Sequence[mx.array], format: Format | None = None) -> None:
+        super().__init__()
+        self.arrays = list(arrays)
+        self.packing = format._asdict() if format else {}
+
+    @property
+    def format(self) -> Format | None:
+        return Format(**self.packing) if self.packing else None
+
+    def __call__(self, x: mx.array, **experts: mx.array | bool) -> mx.array:
+        """A stack takes the index arguments of `mx.gather_mm`."""
+        if self.packing:
+            multiply = mx.gather_qmm if experts else mx.quantized_matmul
+            return multiply(x, *self.arrays, **self.packing, **experts)
+        transposed = self.arrays[0].swapaxes(-1, -2)
+        return mx.gather_mm(x, transposed, **experts) if experts else x @ transposed
+
+    def rows(self, index: mx.array | slice) -> mx.array:
+        picked = [array[index] for array in self.arrays]
+        return mx.dequantize(*picked, **self.packing) if self.packing else picked[0]
+
+    def map(self, change: Callable[[mx.array], mx.array]) -> "Linear":
+        return Linear([change(array) for array in self.arrays], self.format)
+
+
+class Joined(nn.Module):
+    """Projections of one input whose formats differ, so that they cannot be one matrix."""
+
+    def __init__(self, parts: Sequence[Linear]) -> None:
+        super().__init__()
+        self.parts = list(parts)
+
+    def __call__(self, x: mx.array, **experts: mx.array | bool) -> mx.array:
+        return mx.concatenate([part(x, **experts) for part in self.parts], axis=-1)
+
+
+def fuse(*parts: Linear) -> Linear | Joined:
+    """One projection whose output is the parts' outputs side by side."""
+    if len({part.format for part in parts}) > 1:
+        return Joined(parts)
+    columns = zip(*(part.arrays for part in parts), strict=True)
+    return Linear([mx.concatenate(list(arrays), axis=-2) for arrays in columns], parts[0].format)
+
+
+class Weights(Protocol):
+    """Where modules get their parameters, by mlx-lm's names. A source checks each shape."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def array(self, name: str, *shape: int, dtype: mx.Dtype | None = None) -> mx.array: ...
+
+    def linear(self, path: str, *shape: int) -> Linear: ...
+
+    def settle(self, module: nn.Module) -> None:
+        """A module is complete: its fused copies can replace what they were made from."""

@@ -1,0 +1,67 @@
+"""Tensor parallelism, applied from outside: each rank builds a narrower model from its slice of the weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..config import Config
+from ..errors import require
+from .linear import Linear, Weights
+from .network import Model
+
+SPLIT_AXIS = {"q_proj": -2, "k_proj": -2, "v_proj": -2, "gate_proj": -2, "up_proj": -2, "o_proj": -1, "down_proj": -1}
+
+
+def rank_counts(config: Config, group_size: int = 1) -> list[int]:
+    """The numbers of ranks among which the model divides, with whole quantization groups on each."""
+    widths = (config.heads * config.head_dim, config.dense_width, config.expert_width)
+    counts = range(1, config.kv_heads + 1)
+    return [n for n in counts if config.kv_heads % n == 0 and (n == 1 or all(w % (n * group_size) == 0 for w in widths))]
+
+
+def narrowed(config: Config, ranks: int, group_size: int = 1) -> Config:
+    counts = rank_counts(config, group_size)
+    message = f"this model cannot be split over {ranks} ranks; the counts that work are {', '.join(map(str, counts))}"
+    require(ranks in counts, message)
+    return replace(config, **{n: getattr(config, n) // ranks for n in ("heads", "kv_heads", "dense_width", "expert_width")})  # type: ignore[arg-type]
+
+
+class Slice:
+    """The `Weights` of one rank."""
+
+    def __init__(self, whole: Weights, rank: int, ranks: int) -> None:
+        self.whole, self.rank, self.ranks = whole, rank, ranks
+        self.array, self.settle = whole.array, whole.settle
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.whole
+
+    def linear(self, path: str, *shape: int) -> Linear:
+        axis = SPLIT_AXIS.get(path.rpartition(".")[2])
+        if axis is None:
+            return self.whole.linear(path, *shape)
+        full = list(shape)
+        full[axis] *= self.ranks
+        # Without the copy, the slice would keep the whole matrix alive.
+        return self.whole.linear(path, *full).map(lambda a: mx.contiguous(mx.split(a, self.ranks, axis)[self.rank]))
+
+
+class Summed(nn.Module):
+    def __init__(self, part: Callable[[mx.array], mx.array], group: Any) -> None:
+        super().__init__()
+        self.part, self.group = part, group
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.distributed.all_sum(self.part(x), group=self.group)
+
+
+def sharded_model(config: Config, weights: Weights, group: Any, group_size: int) -> Model:
+    """Two reductions a layer: after attention, and after routed and shared experts together."""
+    model = Model(narrowed(config, group.size(), group_size), Slice(weights, group.rank(), group.size()))  # type: ignore[arg-type]
+    for block in model.blocks + ([model.mtp.block] if model.mtp else []):
+        block.attention.out = Summed(block.attention.out, group)
+        block.mlp = Summed(block.mlp, group)
+    return model

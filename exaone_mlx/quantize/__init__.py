@@ -1,0 +1,1 @@
+"""Converting a checkpoint: the plan, the calibrated pass, and its report."""

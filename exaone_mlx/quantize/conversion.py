@@ -1,0 +1,223 @@
+"""Converts a checkpoint, one shard at a time. config.json is written last, so no loader takes a partial folder."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..chat.template import Template
+from ..chat.tokenizer import END_THINK, Tokenizer
+from ..checkpoint.files import INDEX, MTP_FILE, Files, Folder
+from ..checkpoint.hub import HubRepo, download, stream
+from ..checkpoint.layout import Layout
+from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
+from ..checkpoint.writer import MODEL_FILE, MODEL_FILE_SOURCE, Shard, output_config, write_file, write_shard
+from ..config import Json
+from ..errors import CapacityError, CheckpointError, require
+from ..model.linear import Format
+from ..textfile import read_text
+from ..units import format_bytes
+from . import card, corpus
+from .calibrate import Calibrator, Streams
+from .journal import Journal
+from .plan import DRAFTER, Unit, block_units, fitted, mtp_units, table_units
+from .recipe import Options, Recipe, Summary
+from .report import Report
+from .tensors import Source, convert_without_data
+
+log = logging.getLogger(__name__)
+COPIED = ("tokenizer", "special_tokens_map", "added_tokens", "vocab.", "merges.", "chat_template", "generation_config")
+REPORT_FILE = "quality.json"
+OnProgress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Converted:
+    path: Path
+    summary: Summary
+    disk_needed: int
+    report: Report | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def convert(
+    hf_path: str | Path | None = None,
+    mlx_path: str | Path | None = None,
+    *,
+    dry_run: bool = False,
+    progress: OnProgress = lambda done, total: None,
+    **options: Any,
+) -> Converted:
+    """Convert a folder or a Hugging Face id; with neither, the bundled toy model. See `Options`."""
+    unknown = options.keys() - {field.name for field in fields(Options)}
+    require(not unknown, f"unknown option: {', '.join(sorted(unknown))}")
+    files, settings = stream(hf_path), Options(**{name: value for name, value in options.items() if value is not None})
+    if dry_run and not any(file.endswith(".safetensors") for file in files.sizes):
+        mtp = bool(files.raw_config.get("num_nextn_predict_layers"))
+        dtype = float_type(settings.dtype or files.raw_config.get("dtype") or "bfloat16")
+    else:
+        mtp, dtype = _check_source(files, settings.dtype)
+    recipe = Recipe(files.config, mtp, dtype.size, settings)
+    summary = recipe.summary()
+    output = Path(mlx_path or card.model_name(files, summary)).expanduser()
+    # The journal holds the hidden states, twice while it is being replaced.
+    journal_bytes = 16 * (corpus.MAX_TOKENS if settings.calibration_data else 20000) * files.config.hidden_size
+    disk = summary.size + journal_bytes * settings.calibrated + sum(files.sizes[file] for file in _copied(files))
+    if dry_run:
+        return Converted(output, summary, disk)
+    if card.needs_prefix(files) and not output.name.startswith(card.LICENSED_PREFIX):
+        log.warning("If you share this model, its licence requires a name like %s.", card.model_name(files, summary))
+    if summary.note:
+        log.warning(summary.note)
+    report = Conversion(files, recipe, mtp, dtype, output).run(disk, progress)
+    return Converted(output, recipe.summary(), disk, report)
+
+
+def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
+    """Whether it has an MTP layer, and the type to store."""
+    headers = placeholder_layout(files)
+    quantized = any(name.endswith(".scales") for name in headers.names)
+    require(not quantized, f"{files.name} is already quantized; convert from the original weights", CheckpointError)
+    model = build_model(files.config, StoredWeights(headers, stored_dtype(headers), lazy=True))
+    return model.mtp is not None, float_type(dtype) if dtype else stored_dtype(headers)
+
+
+def _copied(files: Files) -> list[str]:
+    return [file for file in files.sizes if file.startswith(COPIED)] + card.licence_files(files)
+
+
+def _check_disk(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
+    message = f"{folder} needs {format_bytes(needed)} of disk, but {format_bytes(free)} is free"
+    require(needed <= free, message, CapacityError)
+
+
+class Conversion:
+    def __init__(self, files: Files, recipe: Recipe, mtp: bool, dtype: mx.Dtype, output: Path) -> None:
+        self.files, self.recipe, self.mtp, self.output = files, recipe, mtp, output
+        self.source = Source(Layout(files.entries, files.tensor, files.raw_config), dtype)
+        self.calibrator: Calibrator | None = None
+        self.report: Report | None = None
+        self.end_of_thinking: int | None = None
+        options = recipe.options
+        self.job = {"source": files.version(), "size": recipe.plan.budget} | asdict(options)
+        if options.calibrated:
+            template = Template(files, Tokenizer(files))
+            self.end_of_thinking = template.tokenizer.control.get(END_THINK)
+            if options.calibration_data:
+                self.job["calibration_data"] = hashlib.sha256(read_text(options.calibration_data).encode()).hexdigest()
+                text = corpus.from_file(template, Path(options.calibration_data))
+            else:
+                text = corpus.bundled(template, held_out=False)
+            self.calibrator = Calibrator(files.config, self.source, recipe.plan, text, corpus.bundled(template, held_out=True))
+
+    def run(self, disk: int, progress: OnProgress) -> Report | None:
+        journal = Journal(self.output, self.job)
+        _check_disk(self.output, disk - sum(file.stat().st_size for file in self.output.glob("model*.safetensors")))
+        steps = self._steps()
+        with journal:
+            for done in range(self._restore(*journal.load()), len(steps)):
+                progress(done, len(steps))
+                file, prefix, units, calibrated = steps[done]
+                with write_shard(self.output / file) as shard:
+                    self.source.copy_unquantized(shard, prefix, units)
+                    if self.calibrator:
+                        self.report = calibrated(self.calibrator, shard)
+                    else:
+                        for unit, format in zip(units, self.recipe.plan.decide(*units), strict=True):
+                            convert_without_data(self.source, shard, unit, format)
+                journal.save(*self._state(done + 1))
+                mx.clear_cache()
+            self._write_descriptions()
+            journal.finish()
+        progress(len(steps), len(steps))
+        return self.report
+
+    def _steps(self) -> list[tuple[str, str, list[Unit], Callable[[Calibrator, Shard], Any]]]:
+        """For each shard: its file, the prefix of its unquantized tensors, its units, and its calibrated conversion."""
+        config = self.files.config
+        embedding, head = table_units(config)
+        names = (f"model-{i + 1:05}-of-{len(config.layers) + 2:05}.safetensors" for i in range(len(config.layers) + 2))
+        steps: list[Any] = [(next(names), embedding.name, [embedding], Calibrator.embedding)]
+        for i, spec in enumerate(config.layers):
+            path = f"model.layers.{i}"
+            steps.append((next(names), f"{path}.", block_units(config, spec, path), partial(Calibrator.layer, index=i)))
+        if self.mtp:
+            steps.append((MTP_FILE, "mtp.", mtp_units(config), Calibrator.mtp))
+        last = partial(Calibrator.head, end_of_thinking=self.end_of_thinking)
+        return [*steps, (next(names), "model.norm.", [] if config.tied_head else [head], last)]
+
+    def _state(self, done: int) -> tuple[Json, dict[str, mx.array]]:
+        plan = self.recipe.plan
+        state = {"done": done, "decided": plan.decided, "measured": plan.measured, "report": self.report and asdict(self.report)}
+        if not self.calibrator:
+            return state, {}
+        arrays = {
+            f"{name}.{side}.{i}": array
+            for name, streams in self.calibrator.streams.items()
+            for side, documents in vars(streams).items()
+            for i, array in enumerate(documents)
+        }
+        return state | {"documents": self.calibrator.documents, "streams": list(self.calibrator.streams)}, arrays
+
+    def _restore(self, state: Json, arrays: dict[str, mx.array]) -> int:
+        if not state:
+            return 0
+        plan = self.recipe.plan
+        plan.decided = {name: format and Format(*format) for name, format in state["decided"].items()}
+        plan.measured, self.report = state["measured"], state["report"] and Report(**state["report"])
+        if calibrator := self.calibrator:
+            # A template may print the date, so the text is not rendered again.
+            calibrator.documents = state["documents"]
+            calibrator.held_out = calibrator.documents[-len(calibrator.held_out) :]
+            counts = {"original": len(calibrator.documents), "quantized": len(calibrator.held_out)}
+            for name in state["streams"]:
+                calibrator.streams[name] = Streams(*([arrays[f"{name}.{side}.{i}"] for i in range(n)] for side, n in counts.items()))
+        return int(state["done"])
+
+    def _write_descriptions(self) -> None:
+        files, output, plan = self.files, self.output, self.recipe.plan
+        for file in _copied(files):
+            write_file(output / file, files.read_bytes(file))
+        formats = {path: format for unit in self.recipe.units for path in unit.paths if (format := plan.decided[unit.name])}
+        config = output_config(files.raw_config, files.config, self.source.dtype, formats)
+        if "model_file" in config:
+            write_file(output / MODEL_FILE, MODEL_FILE_SOURCE)
+        if self.report:
+            write_file(output / REPORT_FILE, asdict(self.report))
+        hub_id = files.name if isinstance(files, HubRepo) else None
+        write_file(output / "README.md", card.model_card(files, self.recipe.summary(), self.report, hub_id, "model_file" in config))
+        entries = Folder(output, unfinished=True).entries
+        weight_map = {name: entry.file for name, entry in sorted(entries.items())}
+        write_file(output / INDEX, {"metadata": {"total_size": sum(e.nbytes for e in entries.values())}, "weight_map": weight_map})
+        write_file(output / "config.json", config)
+
+
+def add_mtp(hf_path: str | Path | None, mlx_path: str | Path, q_bits: int | None = None, dry_run: bool = False) -> int:
+    """Give an mlx-lm conversion its MTP layer back, as one new file beside its own. Returns that file's size."""
+    bits = Options(q_bits=q_bits).q_bits or DRAFTER.bits
+    files, target = stream(hf_path), download(mlx_path)
+    existing = Layout(target.entries, target.tensor, target.raw_config)
+    require("mtp.norm.weight" not in existing.names, f"{target.name} already has an MTP layer")
+    require(_check_source(files, None)[0], f"{files.name} has no MTP layer", CheckpointError)
+    source = Source(Layout(files.entries, files.tensor, files.raw_config), stored_dtype(existing))
+    same = files.config.layers == target.config.layers and files.config.hidden_size == target.config.hidden_size
+    same = same and mx.allclose(source.array("model.norm.weight"), existing.read("model.norm.weight"), rtol=0.01)
+    require(same, f"{target.name} was not converted from {files.name}", CheckpointError)
+    formats = {unit: fitted(unit, Format(bits, DRAFTER.group_size)) for unit in mtp_units(files.config)}
+    size = sum(unit.nbytes(format, source.dtype.size) for unit, format in formats.items())
+    if not dry_run:
+        _check_disk(target.path, size)
+        with write_shard(target.path / MTP_FILE) as shard:
+            source.copy_unquantized(shard, "mtp.", list(formats))
+            for unit, format in formats.items():
+                convert_without_data(source, shard, unit, format)
+    return size

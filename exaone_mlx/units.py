@@ -1,0 +1,20 @@
+"""Byte counts as people write them."""
+
+import re
+
+from .errors import InputError
+
+GIB = 2**30
+SUFFIXES = {"": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
+
+
+def parse_bytes(size: str | int) -> int:
+    """ "128GB" is binary, as Apple counts memory."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", str(size).strip().upper())
+    if not match:
+        raise InputError(f"{size!r} is not a size; write it like 128GB or 512MB")
+    return int(float(match[1]) * SUFFIXES[match[2]])
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / 2**20:.1f} MiB"

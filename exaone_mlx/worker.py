@@ -1,0 +1,155 @@
+"""The one thread that touches MLX, whose streams belong to the thread that made them."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import mlx.core as mx
+
+from .engine.engine import MAX_BACKGROUND, Engine
+from .engine.ranks import HEARTBEAT_SECONDS, Ranks, launched_rank
+from .engine.request import Request
+from .engine.sequence import Listener
+from .errors import ExaoneError, require
+
+log = logging.getLogger(__name__)
+Command = tuple[str, int, Any]  # what to do, for which request, with what
+
+
+class Worker:
+    def __init__(self, start: Callable[[Ranks | None], Engine]) -> None:
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._listeners: dict[int, Callable[[Any], None]] = {}
+        self._next_turns: deque[Callable[[], list[int]]] = deque(maxlen=MAX_BACKGROUND)
+        self._ids = itertools.count()
+        self._closing = False
+        self._lock = threading.RLock()
+        self.ranks: Ranks | None = None
+        self.engine: Engine
+        started: Future[None] = Future()
+        self.thread = threading.Thread(target=self._run, args=(start, started), name="exaone-mlx", daemon=True)
+        self.thread.start()
+        started.result()
+
+    def submit(self, request: Request, listener: Listener) -> int:
+        return self._send("submit", request, listener)
+
+    def together(self) -> AbstractContextManager[Any]:
+        """Requests submitted within this reach the engine in one step."""
+        return self._lock
+
+    def cancel(self, id: int) -> None:
+        self._commands.put(("cancel", id, None))
+
+    def logits(self, tokens: list[int]) -> mx.array:
+        answer: Future[mx.array] = Future()
+        self._send("logits", tokens, lambda r: answer.set_exception(r) if isinstance(r, Exception) else answer.set_result(r))
+        return answer.result()
+
+    def read_when_idle(self, prompt: Callable[[], list[int]]) -> None:
+        self._next_turns.append(prompt)
+        self._commands.put(("wake", -1, None))
+
+    def wait_until_idle(self) -> None:
+        idle = threading.Event()
+        self._send("idle", None, lambda _: idle.set())
+        idle.wait()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing = True
+            self._commands.put(("close", -1, None))
+        if threading.current_thread() is not self.thread:
+            self.thread.join()
+
+    def _send(self, verb: str, payload: Any, listener: Callable[[Any], None]) -> int:
+        with self._lock:
+            require(not self._closing, "the model has been closed", ExaoneError)
+            id = next(self._ids)
+            self._listeners[id] = listener
+            self._commands.put((verb, id, payload))
+        return id
+
+    def _run(self, start: Callable[[Ranks | None], Engine], started: Future[None]) -> None:
+        try:
+            if launched_rank() is not None and (ranks := Ranks()).size > 1:
+                self.ranks = ranks
+            self.engine = start(self.ranks)
+            if self.ranks:
+                self.ranks.gather(0)  # the slowest may load for minutes, which must not count as silence
+                self.ranks.watch()
+        except BaseException as error:
+            mx.clear_streams()
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        self._serve()
+        if self.ranks:
+            self.ranks.close()
+        mx.synchronize()
+        del self.engine
+        mx.clear_streams()
+        mx.clear_cache()
+
+    def _serve(self) -> None:
+        engine = self.engine
+        idle_waiters: list[Callable[[Any], None]] = []
+        while True:
+            try:
+                if not engine.busy and not self._next_turns and self._commands.empty():
+                    while idle_waiters:
+                        idle_waiters.pop()(None)
+                commands, now = self._receive()
+                for verb, id, payload in commands:
+                    listener = self._listeners.pop(id, lambda _: None)
+                    if verb == "submit":
+                        engine.submit(id, payload, listener)
+                    elif verb == "cancel":
+                        engine.cancel(id)
+                    elif verb == "logits":
+                        self._answer_logits(payload, listener)
+                    elif verb == "idle":
+                        idle_waiters.append(listener)
+                    elif verb == "close":
+                        for waiter in idle_waiters:
+                            waiter(None)
+                        engine.cancel_all()
+                        return
+                if engine.busy:
+                    engine.step(now)
+            except Exception as error:
+                if self.ranks:
+                    self.ranks.abort(error)
+                log.debug("a pass failed", exc_info=True)
+                engine.fail_running(error)
+
+    def _answer_logits(self, tokens: list[int], listener: Callable[[Any], None]) -> None:
+        try:
+            listener(self.engine.logits(tokens))
+        except Exception as error:
+            listener(error)
+
+    def _receive(self) -> tuple[list[Command], float]:
+        commands: list[Command] = []
+        if not self.ranks or not self.ranks.rank:
+            with suppress(queue.Empty):
+                if not self.engine.busy and not self._next_turns:
+                    commands.append(self._commands.get(timeout=HEARTBEAT_SECONDS if self.ranks else None))
+            with self._lock:
+                while not self._commands.empty():
+                    commands.append(self._commands.get())
+            if not commands and not self.engine.busy and self._next_turns:
+                with suppress(ExaoneError):  # a conversation that cannot be rendered is simply not read ahead
+                    commands.append(("submit", next(self._ids), Request(self._next_turns.pop()(), max_tokens=0)))
+        if not self.ranks:
+            return commands, time.perf_counter()
+        plain = [(verb, id, data.to_json() if verb == "submit" else data) for verb, id, data in commands]
+        shared, now = self.ranks.broadcast(plain, time.perf_counter())
+        return [(verb, id, Request.from_json(data) if verb == "submit" else data) for verb, id, data in shared], now
