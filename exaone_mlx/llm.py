@@ -15,7 +15,7 @@ from .chat.messages import Tool
 from .chat.prompter import Prepared, Prompt, Prompter, is_conversation
 from .chat.reply import Reply
 from .checkpoint.files import DEMO
-from .checkpoint.hub import download
+from .checkpoint.hub import download, local_path
 from .config import Json
 from .engine.request import Update
 from .errors import require
@@ -39,13 +39,14 @@ class Job:
         events = self.reply.feed(update)
         if self.reply.done:
             if not update.finish_reason:
-                self.cancel()
+                self._llm.worker.cancel(self._id)
             if self._next_turn and self._llm.settings.read_ahead:
                 self._llm.worker.read_when_idle(partial(self._next_turn, self.reply.result))
         return events
 
     def cancel(self) -> None:
-        self._llm.worker.cancel(self._id)
+        if not self.reply.done:
+            self._llm.worker.cancel(self._id)
 
 
 class Stream:
@@ -59,7 +60,9 @@ class Stream:
         self.cancel = weakref.finalize(self, self._cancel, self.jobs)
 
     @staticmethod
-    def _read(jobs: list[Job], updates: "queue.SimpleQueue[tuple[Job, Update | Exception]]") -> Generator[Event, None, None]:
+    def _read(
+        jobs: list[Job], updates: "queue.SimpleQueue[tuple[Job, Update | Exception]]"
+    ) -> Generator[Event, None, None]:
         remaining = len(jobs)
         while remaining:
             job, update = updates.get()
@@ -70,8 +73,7 @@ class Stream:
     @staticmethod
     def _cancel(jobs: list[Job]) -> None:
         for job in jobs:
-            if not job.reply.done:
-                job.cancel()
+            job.cancel()
 
     def __iter__(self) -> Self:
         return self
@@ -98,7 +100,7 @@ class LLM:
     def __init__(self, model: str | Path | None, settings: Settings) -> None:
         folder = download(model)
         self.is_demo = folder.path == DEMO
-        self.name = "demo" if self.is_demo else str(model)
+        self.name = "demo" if self.is_demo else folder.path.resolve().name if local_path(model) else str(model)
         self.config, self.settings = folder.config, settings
         self.prompter = Prompter(folder)
         self.tokenizer = self.prompter.tokenizer

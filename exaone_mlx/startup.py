@@ -12,7 +12,14 @@ import mlx.core as mx
 from . import memory
 from .chat.tokenizer import Tokenizer
 from .checkpoint.files import Folder
-from .checkpoint.loader import StoredWeights, build_model, compute_dtype, folder_layout, placeholder_layout, weight_bytes
+from .checkpoint.loader import (
+    StoredWeights,
+    build_model,
+    compute_dtype,
+    folder_layout,
+    placeholder_layout,
+    weight_bytes,
+)
 from .config import Config
 from .engine.engine import Engine, Limits
 from .engine.prefixes import InMemory, PrefixTree
@@ -64,7 +71,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     if ranks:
         require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
         ranks.require_same(int(folder.fingerprint()[:15], 16), "checkpoints")
-        ranks.require_same(zlib.crc32(repr(settings).encode()), "settings")
+        ranks.require_same(zlib.crc32(repr(replace(settings, read_ahead=True)).encode()), "settings")
 
     # A model of placeholders finds what is missing or too large before anything is read.
     outline = build_model(config, StoredWeights(headers, dtype, lazy=True))

@@ -50,7 +50,9 @@ class Worker:
 
     def logits(self, tokens: list[int]) -> mx.array:
         answer: Future[mx.array] = Future()
-        self._send("logits", tokens, lambda r: answer.set_exception(r) if isinstance(r, Exception) else answer.set_result(r))
+        self._send(
+            "logits", tokens, lambda r: answer.set_exception(r) if isinstance(r, Exception) else answer.set_result(r)
+        )
         return answer.result()
 
     def read_when_idle(self, prompt: Callable[[], list[int]]) -> None:

@@ -91,7 +91,11 @@ def tool_schemas(rng: random.Random) -> list[Message]:
             function |= rng.choice([{"strict": True}, {"return": {"type": "integer"}}])
         return shuffled({"type": "function", "function": function})
 
-    usual = ["Roll a dice with the number 1 to N. User can select the number N.", "Roll a die.", "Max number of the dice"]
+    usual = [
+        "Roll a dice with the number 1 to N. User can select the number N.",
+        "Roll a die.",
+        "Max number of the dice",
+    ]
     tools = [schema("roll_dice", "max_num", usual)]
     if rng.random() < 0.2:
         tools.insert(rng.randrange(2), schema("get_" + rng.choice(COMMON_WORDS), rng.choice(COMMON_WORDS), usual[2:]))
@@ -166,7 +170,9 @@ def conversation(rng: random.Random) -> tuple[list[Message], list[Message] | Non
         return LANGUAGES[rng.choice(["en", "en", "en", *LANGUAGES])]
 
     say = language()
-    tasks = rng.choices([comparison, dice, repetition, anything_else], [10, 3, 5, 1.5], k=rng.choice([1, 1, 1, 2, 3, 4]))
+    tasks = rng.choices(
+        [comparison, dice, repetition, anything_else], [10, 3, 5, 1.5], k=rng.choice([1, 1, 1, 2, 3, 4])
+    )
     if rng.random() < 0.15:
         tasks = [*tasks[: rng.randrange(2)], recall]
     messages = []

@@ -176,7 +176,9 @@ def train(batches: Batches, workers: int) -> Reference:
     others = [p for name, p in model.named_parameters() if name not in matrices]
     optimizers = [Muon(list(matrices.values()), 3e-3), torch.optim.AdamW(others, 4e-3, (0.9, 0.98), weight_decay=0.01)]
     schedules = [
-        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / len(batches))))
+        torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / len(batches)))
+        )
         for optimizer in optimizers
     ]
     started, recent = time.monotonic(), []

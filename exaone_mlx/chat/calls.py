@@ -75,7 +75,9 @@ def schema_types(schema: Any, root: Json, depth: int = 0) -> set[str]:
         values = [schema[key] for key in keys if key in schema]
         return [item for value in values for item in (value if isinstance(value, list) else [value])]
 
-    types = {str(name) for name in listed("type")} or {JSON_TYPES.get(type(v), "string") for v in listed("enum", "const")}
+    types = {str(name) for name in listed("type")} or {
+        JSON_TYPES.get(type(v), "string") for v in listed("enum", "const")
+    }
     return types.union(*(schema_types(option, root, depth + 1) for option in listed("anyOf", "oneOf", "allOf")[:32]))
 
 

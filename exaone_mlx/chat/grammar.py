@@ -12,9 +12,7 @@ JSON_STYLE = {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": True}
 CALL_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
-def reply_grammar(
-    tokenizer: Tokenizer, thinking: bool, schema: Json | None, tools: list[Json], xml: bool
-) -> str:
+def reply_grammar(tokenizer: Tokenizer, thinking: bool, schema: Json | None, tools: list[Json], xml: bool) -> str:
     """The answer is JSON that follows `schema`, or calls to `tools`."""
     from llguidance import LLMatcher
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from itertools import groupby
 from typing import Any
 
 from ..config import Json
@@ -14,7 +15,7 @@ from .tokenizer import END_THINK, THINK
 
 Tool = Json | Callable[..., Any]
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-TEXT_PARTS = ("text", "input_text", "output_text")
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
 def flatten(content: Any, where: str) -> str:
@@ -28,9 +29,16 @@ def flatten(content: Any, where: str) -> str:
     return "\n".join(part["text"] for part in content)
 
 
-def normalize_messages(messages: Sequence[Any]) -> list[Json]:
+def normalize_messages(messages: Any) -> list[Json]:
     require(isinstance(messages, list | tuple) and messages, "messages must be a list with at least one message")
-    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    normalized = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    # The template shows no ids, so the model can match results to calls only by their order.
+    ordered: list[Json] = []
+    for is_result, run in groupby(normalized, key=lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
+        place = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
+        ordered += sorted(run, key=lambda message: place.get(message.get("tool_call_id"), len(place)))
+    return ordered
 
 
 def _message(given: Any, where: str) -> Json:
@@ -42,7 +50,7 @@ def _message(given: Any, where: str) -> Json:
         content = json.dumps(content, ensure_ascii=False, default=str)
     message: Json = {"role": ROLES[role], "content": flatten(content, f"{where}.content")}
     if role != "assistant":
-        return message
+        return message | ({"tool_call_id": str(given.get("tool_call_id") or "")} if role == "tool" else {})
     reasoning = flatten(given.get("reasoning_content") or given.get("reasoning"), f"{where}.reasoning_content")
     if not reasoning and message["content"].startswith(THINK) and END_THINK in message["content"]:
         reasoning, message["content"] = message["content"].removeprefix(THINK).split(END_THINK, 1)
@@ -61,7 +69,11 @@ def _call(given: Any, where: str) -> Json:
         except (ValueError, RecursionError) as error:
             raise InputError(f"the arguments of a tool call in {where} are not JSON: {error}") from None
     require(isinstance(arguments, dict), f"the arguments of a tool call in {where} must be an object")
-    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {
+        "id": str(given.get("id") or ""),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
 
 
 def _function(given: Any, what: str) -> Json:
@@ -77,7 +89,9 @@ def normalize_tools(tools: Sequence[Tool] | None) -> list[Json]:
     for i, tool in enumerate(tools or []):
         function = _describe(tool) if callable(tool) else _function(tool, f"tools[{i}]")
         require(isinstance(function.get("parameters") or {}, dict), f"tools[{i}].parameters must be a JSON schema")
-        schemas.append({"type": "function", "function": {k: v for k, v in function.items() if k != "type" and v is not None}})
+        schemas.append(
+            {"type": "function", "function": {k: v for k, v in function.items() if k != "type" and v is not None}}
+        )
     return schemas
 
 
@@ -93,8 +107,11 @@ def _describe(function: Callable[..., Any]) -> Json:
     summary, *sections = re.split(r"^(?:Args|Returns|Raises):", inspect.getdoc(function) or "", flags=re.MULTILINE)
     described = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: *(.+)", "".join(sections), flags=re.MULTILINE))
     properties = {
-        key: {k: v for k, v in field.items() if k != "title"} | ({"description": described[key]} if key in described else {})
+        key: {k: v for k, v in field.items() if k != "title"}
+        | ({"description": described[key]} if key in described else {})
         for key, field in parameters.get("properties", {}).items()
     }
-    schema = {"type": "object", "properties": properties} | {k: parameters[k] for k in ("required", "$defs") if k in parameters}
+    schema = {"type": "object", "properties": properties} | {
+        k: parameters[k] for k in ("required", "$defs") if k in parameters
+    }
     return {"name": name, "description": summary.strip() or None, "parameters": schema}

@@ -13,7 +13,15 @@ Piece = Reasoning | Text | ToolCall
 class Parser:
     """Only control tokens are tags: one that the model spells out in ordinary tokens is text."""
 
-    def __init__(self, tokenizer: Tokenizer, chat: bool, thinking: bool, tools: list[Json], stop: list[str], one_call: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        chat: bool,
+        thinking: bool,
+        tools: list[Json],
+        stop: list[str],
+        one_call: bool = False,
+    ) -> None:
         self.tokenizer, self.tools, self.stop = tokenizer, tools, stop
         self.thinking, self.one_call = thinking, one_call
         self.ended = False  # by a stop string, or by the only call allowed

@@ -60,6 +60,17 @@ def is_conversation(prompt: Prompt) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, dict) for item in prompt[:1])
 
 
+def with_defaults(options: Json, defaults: Json) -> Json:
+    """A request's options over a server's. Template arguments are merged one by one."""
+    given = {name: value for name, value in options.items() if value is not None}
+    merged = defaults | given
+    if isinstance(arguments := given.get("template_args"), dict):
+        merged["template_args"] = defaults.get("template_args", {}) | arguments
+        if "enable_thinking" in arguments:
+            merged["thinking"] = given.get("thinking")
+    return merged
+
+
 class Prompter:
     def __init__(self, files: Files) -> None:
         self.context = files.config.context_length
@@ -79,7 +90,9 @@ class Prompter:
             tokens = self.tokenizer.encode(prompt, self.context)
         else:
             tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-            require(isinstance(tokens, list | tuple), "a prompt must be text, a list of token ids or a list of messages")
+            require(
+                isinstance(tokens, list | tuple), "a prompt must be text, a list of token ids or a list of messages"
+            )
             size = self.tokenizer.vocab_size
             valid = all(isinstance(t, int | numbers.Integral) and 0 <= t < size for t in tokens[: self.context])
             require(valid, f"token ids must be integers from 0 to {size - 1}")
@@ -106,13 +119,17 @@ class Prompter:
             prompt = self.template.render(messages, tools, arguments)
 
             def next_turn(result: Result) -> list[int]:
-                return self.template.encode_up_to_next_turn(messages + normalize_messages([result.message]), tools, arguments)
+                return self.template.encode_up_to_next_turn(
+                    messages + normalize_messages([result.message]), tools, arguments
+                )
 
         tokens = self.token_ids(prompt)
         thinking = chat and tokenizer.decode(tokens[-4:]).rstrip().endswith(THINK) and END_THINK in tokenizer.control
         budget = None
         if thinking and options.thinking_budget:
-            budget = ThinkingBudget(options.thinking_budget, tokenizer.control[END_THINK], tokenizer.encode(f"\n{END_THINK}\n\n"))
+            budget = ThinkingBudget(
+                options.thinking_budget, tokenizer.control[END_THINK], tokenizer.encode(f"\n{END_THINK}\n\n")
+            )
         bias = self._logit_bias(options.logit_bias or {})
         if options.tool_choice == "none" and tools and CALL in tokenizer.control:
             bias[tokenizer.control[CALL]] = -1e9

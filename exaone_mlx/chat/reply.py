@@ -36,6 +36,7 @@ class Reply:
             if parser.ended:
                 break
         result.tokens += update.tokens[:taken]
+        stats.generated_tokens += taken
         result.logprobs += update.logprobs[:taken]
         stats.count_drafts(update.drafted, min(update.accepted, taken))
         reason = "stop" if parser.ended else update.finish_reason
@@ -51,7 +52,7 @@ class Reply:
         result.tool_calls = [piece for piece in self._pieces if isinstance(piece, ToolCall)]
         result.finish_reason = "tool_calls" if reason == "stop" and result.tool_calls else reason
         result.stop_string = self.parser.stopped_by
-        stats.generated_tokens, stats.peak_memory = len(result.tokens), mx.get_peak_memory()
+        stats.peak_memory = mx.get_peak_memory()
         stats.total_time = time.perf_counter() - self._started
         stats.prompt_tokens_per_second = (stats.prompt_tokens - stats.cached_tokens) / stats.time_to_first_token
         stats.tokens_per_second = max(0, len(result.tokens) - 1) / (stats.total_time - stats.time_to_first_token)

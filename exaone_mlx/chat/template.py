@@ -36,8 +36,12 @@ class Template:
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
-        require(self.source and isinstance(self.source, str), "the checkpoint has no chat template; give it a plain prompt")
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        require(
+            self.source and isinstance(self.source, str), "the checkpoint has no chat template; give it a plain prompt"
+        )
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:

@@ -19,7 +19,9 @@ COUNTING_CHARACTERS = 2**17
 
 # Byte-level BPE spells each byte as one printable character.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {
+    chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class Tokenizer:
@@ -46,7 +48,9 @@ class Tokenizer:
         self.vocab_size = files.config.vocab_size
         generation = files.read_json("generation_config.json", optional=True)
         ends = [generation.get("eos_token_id"), files.raw_config.get("eos_token_id"), self.control.get("<|endofturn|>")]
-        self.stop_tokens = frozenset(id for end in ends for id in (end if isinstance(end, list) else [end]) if id is not None)
+        self.stop_tokens = frozenset(
+            id for end in ends for id in (end if isinstance(end, list) else [end]) if id is not None
+        )
         self.boundaries = frozenset(self.control[mark] for mark in TURN_MARKS if mark in self.control)
 
     def shield(self, value: Any) -> Any:
@@ -70,7 +74,11 @@ class Tokenizer:
             count = 0
             for start in range(0, len(markup), COUNTING_CHARACTERS):
                 count += len(self.encode(markup[start : start + COUNTING_CHARACTERS]))
-                require(count < 1.1 * limit + 64, f"the prompt has over {count} tokens, but the context holds {limit}", ContextError)
+                require(
+                    count < 1.1 * limit + 64,
+                    f"the prompt has over {count} tokens, but the context holds {limit}",
+                    ContextError,
+                )
         tokens: list[int] = []
         for i, piece in enumerate(self._markup.split(markup)):
             if i % 2:

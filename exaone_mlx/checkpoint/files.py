@@ -27,6 +27,7 @@ DTYPES = {
     "U8": mx.uint8,
     "F8_E4M3": mx.uint8,
 }
+TYPE_NAMES = {str(dtype): name for name, dtype in reversed(DTYPES.items())}
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 
 

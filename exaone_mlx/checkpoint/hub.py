@@ -61,7 +61,10 @@ class HubRepo(Files):
 
         def read_piece() -> bytes:
             first, count = offset + len(data), min(PIECE_BYTES, size - len(data))
-            headers = build_hf_headers() | {"Range": f"bytes={first}-{first + count - 1}", "Accept-Encoding": "identity"}
+            headers = build_hf_headers() | {
+                "Range": f"bytes={first}-{first + count - 1}",
+                "Accept-Encoding": "identity",
+            }
             with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
                 hf_raise_for_status(response)
                 ranged = response.status_code == 206 or count == self.sizes[file]

@@ -110,7 +110,9 @@ def _reader(folder: Folder) -> Reader:
     return read
 
 
-def build_model(config: Config, weights: StoredWeights, build: Callable[[Config, StoredWeights], Model] = Model) -> Model:
+def build_model(
+    config: Config, weights: StoredWeights, build: Callable[[Config, StoredWeights], Model] = Model
+) -> Model:
     model = build(config, weights)
     weights.check_all_used(config)
     return model

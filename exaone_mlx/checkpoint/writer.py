@@ -12,10 +12,9 @@ import numpy as np
 
 from ..config import Config, Json
 from ..model.linear import Format
-from .files import DTYPES
+from .files import TYPE_NAMES
 
 HEADER_BYTES = 16384
-TYPE_NAMES = {str(dtype): name for name, dtype in reversed(DTYPES.items())}
 MODEL_FILE = "exaone_mlx_model.py"
 MODEL_FILE_SOURCE = '''"""mlx-lm's own exaone_moe would compute this model wrongly, so it loads exaone-mlx's modules."""
 
@@ -57,7 +56,11 @@ class Shard:
         if name not in self._header:
             shape = [length or piece.shape[0], *piece.shape[1:]]
             start, self._end = self._end, self._end + piece.nbytes // piece.shape[0] * shape[0]
-            self._header[name] = {"dtype": TYPE_NAMES[str(piece.dtype)], "shape": shape, "data_offsets": [start, self._end]}
+            self._header[name] = {
+                "dtype": TYPE_NAMES[str(piece.dtype)],
+                "shape": shape,
+                "data_offsets": [start, self._end],
+            }
             self._cursors[name] = start
         self._file.seek(HEADER_BYTES + self._cursors[name])
         self._file.write(np.ascontiguousarray(piece.view(mx.uint8)).data)
@@ -87,7 +90,9 @@ def mlx_lm_can_run(config: Config) -> bool:
 
 
 def output_config(raw: Json, config: Config, dtype: mx.Dtype, formats: dict[str, Format]) -> Json:
-    output = {key: value for key, value in raw.items() if key not in ("quantization_config", "torch_dtype", "model_file")}
+    output = {
+        key: value for key, value in raw.items() if key not in ("quantization_config", "torch_dtype", "model_file")
+    }
     output["dtype"] = str(dtype).rpartition(".")[2]
     if mlx_lm_can_run(config):
         output |= {

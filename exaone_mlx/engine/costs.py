@@ -7,7 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 REFIT_STEPS = 4
-FORGET_STEPS = 1500  # then a shape's price falls back to the prior, and it gets tried again
+FORGET_STEPS = 1500
+# Always making the best choice would never tell a row's cost from the drafter's. So once in each
+# period of forgetting, after a short reply would have ended, these (depth, guess) are run.
+EXPERIMENTS = dict(enumerate([(0, True)] * 3 + [(2, True)] * 3 + [(0, False)] * 3, 24))
 
 
 class Prices(NamedTuple):
@@ -27,6 +30,10 @@ class CostModel:
         self._times: dict[tuple[int, int], deque[float]] = {}
         self._last_seen: dict[tuple[int, int], int] = {}
         self._steps = 0
+
+    @property
+    def experiment(self) -> tuple[int, bool] | None:
+        return EXPERIMENTS.get(self._steps % FORGET_STEPS)
 
     def observe(self, rows: int, passes: int, seconds: float) -> None:
         shape = (rows, passes)
@@ -50,7 +57,7 @@ class CostModel:
             return
         pull = 0.4 * equations[0][0] / targets[0]
         equations.append(np.array([-self.prior.row, 1, 0]) * pull * self._batch)
-        equations.append(np.array([-self.prior.drafter, 0, 1]) * pull * 2)
+        equations.append(np.array([-self.prior.drafter, 0, 1]) * pull)
         plain, row, drafter = np.linalg.lstsq(np.array(equations), np.array([*targets, 0, 0]))[0]
         if plain > 0:
             # Rounded, so that ranks on different processors reach the same decisions.

@@ -99,7 +99,12 @@ def open_disk_tree(folder: Path, layout: CacheLayout, capacity: int, weights: st
         if path not in ours:
             skipped.append(path.name)
     if skipped:
-        log.warning("Skipped %d files in %s that are damaged or from another model, such as %s", len(skipped), folder, skipped[0])
+        log.warning(
+            "Skipped %d files in %s that are damaged or from another model, such as %s",
+            len(skipped),
+            folder,
+            skipped[0],
+        )
 
     nodes = [tree.root]
     for parent in nodes:

@@ -156,7 +156,9 @@ class Engine:
         self._fit_prefixes(request)
         while True:
             cache = Cache(self.layout, len(request.prompt))
-            tree, node = max(((tree, tree.longest(request.prompt)) for tree in self.prefixes), key=lambda hit: hit[1].end)
+            tree, node = max(
+                ((tree, tree.longest(request.prompt)) for tree in self.prefixes), key=lambda hit: hit[1].end
+            )
             if not node.end or tree.restore(node, cache):
                 return cache
 
@@ -229,6 +231,9 @@ def _logprobs(work: Work, added: list[int], sampled: int) -> list[Logprob]:
     if not work.logprobs:
         return []
     rows = zip(*(cast(list[list[Any]], array.tolist())[:sampled] for array in work.logprobs), strict=True)
-    found = [Logprob(ids[0], values[0], sorted(zip(ids[1:], values[1:], strict=True), key=lambda p: -p[1])) for ids, values in rows]
+    found = [
+        Logprob(ids[0], values[0], sorted(zip(ids[1:], values[1:], strict=True), key=lambda p: -p[1]))
+        for ids, values in rows
+    ]
     # Tokens written for the model were certain.
     return found[: len(added)] + [Logprob(token, 0.0, []) for token in added[sampled:]]

@@ -45,8 +45,8 @@ class Rate:
     def add(self, hit: bool, tries: float = 1.0) -> None:
         self.hits, self.tries = 0.99 * self.hits + hit, 0.99 * self.tries + tries
 
-    def fade(self) -> None:
-        self.hits, self.tries = 0.998 * self.hits, 0.998 * self.tries
+    def fade(self, factor: float) -> None:
+        self.hits, self.tries = factor * self.hits, factor * self.tries
 
     def estimate(self, prior: float) -> float:
         return (self.hits + 4 * prior) / (self.tries + 4)
@@ -75,7 +75,13 @@ class DraftPolicy:
         """A guess is scored even if it is never drafted, so probing costs only the MTP layer."""
         if sequence.request.depth is not None:
             return sequence.request.depth > 0
-        return self._tokens > self._cost or self._steps % PROBE_STEPS == 0
+        if experiment := self.costs.experiment:
+            return experiment[1]
+        return self._drafting_pays or self._steps % PROBE_STEPS == 0
+
+    @property
+    def _drafting_pays(self) -> bool:
+        return self._tokens > self._cost
 
     def would_copy(self, sequence: Sequence) -> bool:
         return self._copy(sequence, MAX_DRAFTS)[0].length > 0
@@ -93,7 +99,7 @@ class DraftPolicy:
         depth, speed = self._depth(guess.confidence)
         if copy.length and copy_speed > speed:
             return copy
-        depth = min(depth, limit)
+        depth = min(self.costs.experiment[0] if self.costs.experiment else depth, limit)
         return Draft([guess.token], depth - 1) if depth else NO_DRAFT
 
     def _depth(self, confidence: float) -> tuple[int, float]:
@@ -106,8 +112,9 @@ class DraftPolicy:
             depth, tokens, cost = depth + 1, tokens + chance, cost + price
             chance *= self._by_depth[depth].estimate(self._guesses.estimate(0.7))
             price = row * self._batch + drafter
-        self._tokens += 0.05 * (tokens - self._tokens)
-        self._cost += 0.05 * (cost - self._cost)
+        weight = 0.05 if self._drafting_pays else 0.15
+        self._tokens += weight * (tokens - self._tokens)
+        self._cost += weight * (cost - self._cost)
         return depth, tokens / cost
 
     def _copy(self, sequence: Sequence, limit: int) -> tuple[Draft, float]:
@@ -134,7 +141,10 @@ class DraftPolicy:
             self._calibration.add(hit, guess.confidence)
             self._by_confidence[int(guess.confidence * CONFIDENCE_BINS)].add(hit)
             for rate in self._by_depth.values():
-                rate.fade()
+                rate.fade(0.998)  # so that a depth that was given up gets tried again
+            if not self._drafting_pays:  # a probe stands for all the steps since the last one
+                for rate in (self._guesses, self._calibration, *self._by_confidence.values()):
+                    rate.fade(0.9)
             self._note_hopeless_drafter(hit)
         if not draft.copied:
             for depth in range(1, min(draft.length, len(sampled))):

@@ -83,7 +83,9 @@ class Sequence:
                 counts = mx.concatenate([counts, counts + drafted])
             logits = penalize(logits, counts, self._in_prompt, self.request.sampling)
         if self.constraint and not drafting:
-            logits = mx.where(self.constraint.masks([] if drafts is None else np.array(drafts).tolist()), logits, -mx.inf)
+            logits = mx.where(
+                self.constraint.masks([] if drafts is None else np.array(drafts).tolist()), logits, -mx.inf
+            )
         return logits
 
     def extend(self, sampled: list[int]) -> tuple[list[int], str | None]:

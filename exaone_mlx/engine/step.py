@@ -80,7 +80,9 @@ class Stepper:
         inputs: list[list[int] | mx.array] = []
         for work in works:
             sequence = work.sequence
-            inputs.append(sequence.tokens[work.span.position : work.end] if sequence.pending is None else sequence.pending)
+            inputs.append(
+                sequence.tokens[work.span.position : work.end] if sequence.pending is None else sequence.pending
+            )
             inputs.append(work.drafts if work.draft.chained and work.drafts is not None else work.draft.known)
         spans = [work.span for work in works]
         hidden = self.runner.trunk(token_array(inputs), spans)

@@ -57,7 +57,9 @@ class GlobalCache:
             size += max(MIN_GROWTH, size // 16)
             blank = [mx.zeros((*array.shape[:2], size - position, array.shape[3]), array.dtype) for array in new]
             if position:
-                blank = [mx.concatenate(list(pair), axis=2) for pair in zip(self.between(0, position), blank, strict=True)]
+                blank = [
+                    mx.concatenate(list(pair), axis=2) for pair in zip(self.between(0, position), blank, strict=True)
+                ]
             self.arrays = blank
         for array, added in zip(self.arrays, new, strict=True):
             array[:, :, position:end] = added

@@ -78,7 +78,9 @@ class MoE(nn.Module):
         rows, per_token = chosen.shape
         if rows > 1 and chosen.size >= SORTED_PAIRS_PER_EXPERT * self.router.config.experts:
             order = mx.argsort(chosen.flatten())
-            outputs = self.experts(x[order // per_token, None], rhs_indices=chosen.flatten()[order], sorted_indices=True)
+            outputs = self.experts(
+                x[order // per_token, None], rhs_indices=chosen.flatten()[order], sorted_indices=True
+            )
             outputs = outputs[mx.argsort(order)]
         else:
             # Indices made on the host become constants of a compiled graph, and cost no kernel.

@@ -117,14 +117,14 @@ class Runner:
             self._mtp_begin = compiled_when_short(lambda tokens, *rest: mtp.begin(embedding.rows(tokens), *rest))
             self._mtp_finish = compiled_when_short(lambda x, attended: mtp.finish(x, attended))
 
-    def trunk(self, tokens: mx.array, spans: Sequence[Span], submit: Callable[..., None] = mx.async_eval) -> mx.array:
+    def trunk(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
         """The final hidden state of every row. The device starts on early layers while later ones are built."""
         positions = positions_of(spans)
         x, *qkv = self._enter(tokens, positions)
         for layer, bridge in enumerate(self._bridges):
             x, *qkv = bridge(x, attend(qkv, spans, layer), positions)
             if layer % LAYERS_PER_SUBMISSION == 1:
-                submit(x)
+                mx.async_eval(x)
         return self._leave(x, attend(qkv, spans, len(self._bridges)))
 
     def mtp(self, next_tokens: mx.array, hidden: mx.array, spans: Sequence[Span]) -> mx.array:

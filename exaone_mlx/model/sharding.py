@@ -19,14 +19,18 @@ def rank_counts(config: Config, group_size: int = 1) -> list[int]:
     """The numbers of ranks among which the model divides, with whole quantization groups on each."""
     widths = (config.heads * config.head_dim, config.dense_width, config.expert_width)
     counts = range(1, config.kv_heads + 1)
-    return [n for n in counts if config.kv_heads % n == 0 and (n == 1 or all(w % (n * group_size) == 0 for w in widths))]
+    return [
+        n for n in counts if config.kv_heads % n == 0 and (n == 1 or all(w % (n * group_size) == 0 for w in widths))
+    ]
 
 
 def narrowed(config: Config, ranks: int, group_size: int = 1) -> Config:
     counts = rank_counts(config, group_size)
     message = f"this model cannot be split over {ranks} ranks; the counts that work are {', '.join(map(str, counts))}"
     require(ranks in counts, message)
-    return replace(config, **{n: getattr(config, n) // ranks for n in ("heads", "kv_heads", "dense_width", "expert_width")})  # type: ignore[arg-type]
+    return replace(
+        config, **{n: getattr(config, n) // ranks for n in ("heads", "kv_heads", "dense_width", "expert_width")}
+    )  # type: ignore[arg-type]
 
 
 class Slice:

@@ -38,11 +38,16 @@ class Streams:
     def calibration(self) -> list[mx.array]:
         return self.original[: -len(self.quantized)]
 
-    def map(self, change: Callable[..., mx.array], *others: "Streams", quantized: Callable[..., mx.array] | None = None) -> "Streams":
+    def map(
+        self, change: Callable[..., mx.array], *others: "Streams", quantized: Callable[..., mx.array] | None = None
+    ) -> "Streams":
         """`change` each document, with the same document of the `others`. The quantized stream may have its own change."""
         return Streams(
             [_evaluated(change(*arrays)) for arrays in zip(self.original, *(o.original for o in others), strict=True)],
-            [_evaluated((quantized or change)(*a)) for a in zip(self.quantized, *(o.quantized for o in others), strict=True)],
+            [
+                _evaluated((quantized or change)(*a))
+                for a in zip(self.quantized, *(o.quantized for o in others), strict=True)
+            ],
         )
 
 
@@ -112,7 +117,9 @@ class Calibrator:
         table = mx.concatenate(found)
         rounded = restored(quantize(table, *self.plan.decide(unit), self.source.dtype))
         places = _like(mx.array(places), self.documents)
-        return Streams([table[p].astype(mx.float32) for p in places], [rounded[p] for p in places[-len(self.held_out) :]])
+        return Streams(
+            [table[p].astype(mx.float32) for p in places], [rounded[p] for p in places[-len(self.held_out) :]]
+        )
 
     def _norm(self, streams: Streams, path: str) -> Streams:
         weight = self.source.array(f"{path}.weight")
@@ -153,7 +160,9 @@ class Calibrator:
         exact, rounded = weights[0], self._round(shard, unit, weights, inputs.calibration)
         return inputs.map(lambda x: x @ exact.T, quantized=lambda x: x @ rounded.T)
 
-    def _pair(self, shard: Shard, units: tuple[Unit, Unit], inner: Inner, inputs: Streams, residual: Streams) -> Streams:
+    def _pair(
+        self, shard: Shard, units: tuple[Unit, Unit], inner: Inner, inputs: Streams, residual: Streams
+    ) -> Streams:
         """The output of attention or of a dense network: two matrices with `inner` between them."""
         first, second = (self.source.unit(unit).astype(mx.float32) for unit in units)
         if any(map(self.plan.is_open, units)):
@@ -179,7 +188,9 @@ class Calibrator:
         experts = self.config.experts
         if any(map(self.plan.is_open, units)):
             hidden, errors, weight = mx.concatenate(residual.calibration), np.zeros(2), 1e-30
-            for e in np.argsort([len(original.of(e, count)[0]) for e in range(experts)])[:: -max(1, experts // PROBE_EXPERTS)]:
+            for e in np.argsort([len(original.of(e, count)[0]) for e in range(experts)])[
+                :: -max(1, experts // PROBE_EXPERTS)
+            ]:
                 rows, scores = original.of(e, count)
                 if rows.size:
                     first, second = (self.source.unit(unit, slice(e, e + 1))[0].astype(mx.float32) for unit in units)
@@ -187,7 +198,9 @@ class Calibrator:
                     weight += float(mx.square(scores).sum())
             self._record(units, errors / weight * np.square(original.scores[:count]).sum() / count)
 
-        for piece in pieces(experts, self.config.hidden_size * max(self.config.hidden_size, 2 * self.config.expert_width)):
+        for piece in pieces(
+            experts, self.config.hidden_size * max(self.config.hidden_size, 2 * self.config.expert_width)
+        ):
             firsts, seconds = (self.source.unit(unit, piece).astype(mx.float32) for unit in units)
             moments: tuple[list[mx.array], list[mx.array]] = ([], [])
             counts = []
@@ -198,7 +211,9 @@ class Calibrator:
                 original.add(rows, scores * (between @ second.T))
                 own = len(original.of(e, count)[0])
                 stand_in = inner(first, borrowed)
-                for kept, seen, prior in zip(moments, (x, between), (layer_moments, stand_in.T @ stand_in / len(borrowed)), strict=True):
+                for kept, seen, prior in zip(
+                    moments, (x, between), (layer_moments, stand_in.T @ stand_in / len(borrowed)), strict=True
+                ):
                     weighted = seen[:own] * scores[:own]
                     mine = weighted.T @ weighted / mx.maximum(mx.square(scores[:own]).sum(), 1e-30)
                     kept.append(_evaluated((own * mine + BORROWED_TOKENS * prior) / (own + BORROWED_TOKENS)))
@@ -235,9 +250,13 @@ def _like(rows: mx.array, documents: list[mx.array] | Documents) -> list[mx.arra
     return list(mx.split(rows, np.cumsum([len(document) for document in documents[:-1]]).tolist()))
 
 
-def _probe(units: tuple[Unit, Unit], inner: Inner, first: mx.array, second: mx.array, samples: list[tuple[mx.array, mx.array]]) -> np.ndarray:
+def _probe(
+    units: tuple[Unit, Unit], inner: Inner, first: mx.array, second: mx.array, samples: list[tuple[mx.array, mx.array]]
+) -> np.ndarray:
     """For each matrix, the squared error that rounding it adds to a token, relative to that token's hidden state; summed."""
-    noisy = [restored(quantize(w, fitted(unit, PROBE), mx.float32)) for unit, w in zip(units, (first, second), strict=True)]
+    noisy = [
+        restored(quantize(w, fitted(unit, PROBE), mx.float32)) for unit, w in zip(units, (first, second), strict=True)
+    ]
     errors = np.zeros(2)
     for x, hidden in samples:
         between = inner(first, x)

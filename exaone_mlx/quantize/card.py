@@ -32,7 +32,11 @@ def model_card(source: Files, summary: Summary, report: Report | None, hub_id: s
     if needs_prefix(source):
         header += ["license: other", "license_name: k-exaone", f"license_link: {licence_files(source)[0]}"]
     licence = ", ".join(f"[{file}]({file})" for file in licence_files(source))
-    quality = "\n".join(["```", *report.lines(), "```"]) if report else "Not measured: the conversion ran no text through the model."
+    quality = (
+        "\n".join(["```", *report.lines(), "```"])
+        if report
+        else "Not measured: the conversion ran no text through the model."
+    )
     sections = [
         "\n".join(["---", *header, "---"]),
         f"# {model_name(source, summary)}",

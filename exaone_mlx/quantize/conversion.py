@@ -117,7 +117,9 @@ class Conversion:
                 text = corpus.from_file(template, Path(options.calibration_data))
             else:
                 text = corpus.bundled(template, held_out=False)
-            self.calibrator = Calibrator(files.config, self.source, recipe.plan, text, corpus.bundled(template, held_out=True))
+            self.calibrator = Calibrator(
+                files.config, self.source, recipe.plan, text, corpus.bundled(template, held_out=True)
+            )
 
     def run(self, disk: int, progress: OnProgress) -> Report | None:
         journal = Journal(self.output, self.job)
@@ -157,7 +159,12 @@ class Conversion:
 
     def _state(self, done: int) -> tuple[Json, dict[str, mx.array]]:
         plan = self.recipe.plan
-        state = {"done": done, "decided": plan.decided, "measured": plan.measured, "report": self.report and asdict(self.report)}
+        state = {
+            "done": done,
+            "decided": plan.decided,
+            "measured": plan.measured,
+            "report": self.report and asdict(self.report),
+        }
         if not self.calibrator:
             return state, {}
         arrays = {
@@ -180,24 +187,34 @@ class Conversion:
             calibrator.held_out = calibrator.documents[-len(calibrator.held_out) :]
             counts = {"original": len(calibrator.documents), "quantized": len(calibrator.held_out)}
             for name in state["streams"]:
-                calibrator.streams[name] = Streams(*([arrays[f"{name}.{side}.{i}"] for i in range(n)] for side, n in counts.items()))
+                calibrator.streams[name] = Streams(
+                    *([arrays[f"{name}.{side}.{i}"] for i in range(n)] for side, n in counts.items())
+                )
         return int(state["done"])
 
     def _write_descriptions(self) -> None:
         files, output, plan = self.files, self.output, self.recipe.plan
         for file in _copied(files):
             write_file(output / file, files.read_bytes(file))
-        formats = {path: format for unit in self.recipe.units for path in unit.paths if (format := plan.decided[unit.name])}
+        formats = {
+            path: format for unit in self.recipe.units for path in unit.paths if (format := plan.decided[unit.name])
+        }
         config = output_config(files.raw_config, files.config, self.source.dtype, formats)
         if "model_file" in config:
             write_file(output / MODEL_FILE, MODEL_FILE_SOURCE)
         if self.report:
             write_file(output / REPORT_FILE, asdict(self.report))
         hub_id = files.name if isinstance(files, HubRepo) else None
-        write_file(output / "README.md", card.model_card(files, self.recipe.summary(), self.report, hub_id, "model_file" in config))
+        write_file(
+            output / "README.md",
+            card.model_card(files, self.recipe.summary(), self.report, hub_id, "model_file" in config),
+        )
         entries = Folder(output, unfinished=True).entries
         weight_map = {name: entry.file for name, entry in sorted(entries.items())}
-        write_file(output / INDEX, {"metadata": {"total_size": sum(e.nbytes for e in entries.values())}, "weight_map": weight_map})
+        write_file(
+            output / INDEX,
+            {"metadata": {"total_size": sum(e.nbytes for e in entries.values())}, "weight_map": weight_map},
+        )
         write_file(output / "config.json", config)
 
 

@@ -66,7 +66,9 @@ def _documents(template: Template, records: list[Json]) -> Documents:
         else:
             messages = normalize_messages(record["messages"])
             if "reasoning_content" not in template.source:  # it would drop the reasoning, which is text worth having
-                messages = [m | {"content": f"{m.get('reasoning_content', '')}\n\n{m['content']}".strip()} for m in messages]
+                messages = [
+                    m | {"content": f"{m.get('reasoning_content', '')}\n\n{m['content']}".strip()} for m in messages
+                ]
             if template.source:
                 markup = template.render(messages, normalize_tools(record.get("tools")), {}, reply=False)
             else:

@@ -23,13 +23,17 @@ class Inputs(NamedTuple):
         """`moments` is the mean of x x^T. The fewer samples there were, the less its correlations are believed."""
         size = moments.shape[-1]
         diagonal = mx.diagonal(moments, axis1=-2, axis2=-1)
-        importance = diagonal + DAMPING * mx.median(diagonal, axis=-1, keepdims=True) + 1e-6 * diagonal.mean(-1, keepdims=True)
+        importance = (
+            diagonal + DAMPING * mx.median(diagonal, axis=-1, keepdims=True) + 1e-6 * diagonal.mean(-1, keepdims=True)
+        )
         importance = mx.where(importance > 0, importance, 1)
         order = mx.argsort(importance, axis=-1)
         spread = mx.take_along_axis(mx.sqrt(importance), order, -1)
         ordered = _take_rows(_take_rows(moments, order).swapaxes(-1, -2), order)
         trust = mx.array([0.97 * n / (n + 0.25 * size) for n in samples])[:, None, None]
-        correlation = mx.where(mx.eye(size, dtype=mx.bool_), 1, trust * ordered / (spread[:, :, None] * spread[:, None]))
+        correlation = mx.where(
+            mx.eye(size, dtype=mx.bool_), 1, trust * ordered / (spread[:, :, None] * spread[:, None])
+        )
         factor = mx.linalg.cholesky(correlation, stream=mx.cpu) * spread[:, :, None]
         inputs = cls(importance, order, factor / mx.diagonal(factor, axis1=-2, axis2=-1)[:, None])
         mx.eval(inputs)
@@ -88,7 +92,9 @@ def round_with_feedback(weights: mx.array, inputs: Inputs, format: Format, dtype
     top = mx.array(2.0**format.bits - 1)
     columns = mx.contiguous(weights.astype(mx.float32).swapaxes(1, 2))
     grid = fit_grid(
-        columns.reshape(batch, -1, format.group_size, rows), inputs.importance.reshape(batch, -1, format.group_size), top
+        columns.reshape(batch, -1, format.group_size, rows),
+        inputs.importance.reshape(batch, -1, format.group_size),
+        top,
     )
     stored = [part.squeeze(2).astype(dtype) for part in grid]
     scales, biases = (_take_rows(part.astype(mx.float32), inputs.order // format.group_size) for part in stored)

@@ -21,7 +21,11 @@ class Journal:
         self.output, self.job = output, json.loads(json.dumps(job))
         self.folder = output / UNFINISHED
         self._job_file, self._state_file = self.folder / "job.json", self.folder / "state.safetensors"
-        taken = output.exists() and not self._job_file.exists() and (output.is_file() or {*output.iterdir()} - {self.folder})
+        taken = (
+            output.exists()
+            and not self._job_file.exists()
+            and (output.is_file() or {*output.iterdir()} - {self.folder})
+        )
         require(not taken, f"{output} already exists; choose another --mlx-path, or delete it")
 
     def __enter__(self) -> Self:

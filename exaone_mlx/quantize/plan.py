@@ -14,12 +14,12 @@ BITS = (2, 3, 4, 5, 6, 8)
 PROBE = Format(4, 64)
 DRAFTER = Format(4, 64)  # errors in the MTP layer cost a little speed and no quality
 GROUP_ERROR = {32: 0.8, 64: 1.0, 128: 1.2}  # larger groups span a wider range
-READ_WEIGHT = 0.3  # the share of a bit's price that is for being read at each token; the rest is for being stored
+READ_WEIGHT = 0.75  # the share of a bit's price that is for being read at each token; the rest is for being stored
 
 # A unit's sensitivity is the relative squared error that PROBE in it adds to the hidden state.
-# These stand in until it is measured; a layer's are divided by the number of layers.
+# These, rounded from a trained 1.3B MoE, stand in until it is measured; a layer's are divided by the number of layers.
 TABLE_SENSITIVITY = 0.008
-LAYER_SENSITIVITY = {"qkv": 0.03, "out": 0.012, "gate_up": 0.02, "down": 0.012, "shared": 0.4}
+LAYER_SENSITIVITY = {"qkv": 0.07, "out": 0.014, "gate_up": 0.028, "down": 0.02, "shared": 0.4}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,13 @@ def attention_units(config: Config, path: str) -> tuple[Unit, Unit]:
     queries, keys, hidden = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.hidden_size
     at, layers = f"{path}.self_attn", len(config.layers)
     return (
-        Unit("attention qkv", tuple(f"{at}.{n}_proj" for n in "qkv"), (queries, keys, keys), hidden, LAYER_SENSITIVITY["qkv"] / layers),
+        Unit(
+            "attention qkv",
+            tuple(f"{at}.{n}_proj" for n in "qkv"),
+            (queries, keys, keys),
+            hidden,
+            LAYER_SENSITIVITY["qkv"] / layers,
+        ),
         Unit("attention out", (f"{at}.o_proj",), (hidden,), queries, LAYER_SENSITIVITY["out"] / layers),
     )
 
@@ -61,17 +67,29 @@ def mlp_units(config: Config, spec: LayerSpec, path: str) -> list[tuple[Unit, Un
     """The dense network; or the shared expert, if there is one, and then the routed ones."""
 
     def pair(role: str, at: str, width: int, weight: float = 1, stack: int = 0) -> tuple[Unit, Unit]:
-        hidden, weight, read = config.hidden_size, weight / len(config.layers), config.experts_per_token / stack if stack else 1
+        hidden, weight, read = (
+            config.hidden_size,
+            weight / len(config.layers),
+            config.experts_per_token / stack if stack else 1,
+        )
         gate_up = (f"{at}.gate_proj", f"{at}.up_proj")
         return (
-            Unit(f"{role} gate/up", gate_up, (width, width), hidden, weight * LAYER_SENSITIVITY["gate_up"], stack, read),
-            Unit(f"{role} down", (f"{at}.down_proj",), (hidden,), width, weight * LAYER_SENSITIVITY["down"], stack, read),
+            Unit(
+                f"{role} gate/up", gate_up, (width, width), hidden, weight * LAYER_SENSITIVITY["gate_up"], stack, read
+            ),
+            Unit(
+                f"{role} down", (f"{at}.down_proj",), (hidden,), width, weight * LAYER_SENSITIVITY["down"], stack, read
+            ),
         )
 
     if not spec.sparse:
         return [pair("dense", f"{path}.mlp", config.dense_width)]
     shared_width = config.expert_width * config.shared_experts
-    shared = [pair("shared", f"{path}.mlp.shared_experts", shared_width, LAYER_SENSITIVITY["shared"])] if shared_width else []
+    shared = (
+        [pair("shared", f"{path}.mlp.shared_experts", shared_width, LAYER_SENSITIVITY["shared"])]
+        if shared_width
+        else []
+    )
     return [*shared, pair("experts", f"{path}.mlp.switch_mlp", config.expert_width, stack=config.experts)]
 
 
@@ -141,7 +159,11 @@ class Plan:
             unit = units[index]
             price = (1 - READ_WEIGHT) / stored + READ_WEIGHT * unit.read_share / read
             for format in self.choices[unit] if (now := formats[unit.name]) else ():
-                if format and now and (extra := unit.nbytes(format, self.itemsize) - unit.nbytes(now, self.itemsize)) > 0:
+                if (
+                    format
+                    and now
+                    and (extra := unit.nbytes(format, self.itemsize) - unit.nbytes(now, self.itemsize)) > 0
+                ):
                     gain = sensitivity[unit] * (relative_error(now) - relative_error(format))
                     heapq.heappush(offers, (-gain / (extra * price), index, now, format))
 

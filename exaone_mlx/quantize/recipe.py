@@ -36,7 +36,12 @@ class Options:
     calibration_data: str | Path | None = None
 
     def __post_init__(self) -> None:
-        sizes = {"--no-quantize": not self.quantize or None, "--q-bits": self.q_bits, "--bpw": self.bpw, "--fit": self.fit}
+        sizes = {
+            "--no-quantize": not self.quantize or None,
+            "--q-bits": self.q_bits,
+            "--bpw": self.bpw,
+            "--fit": self.fit,
+        }
         given = [flag for flag, value in sizes.items() if value is not None]
         require(len(given) < 2, f"{' and '.join(given)} each set the size; give only one")
         require(self.q_bits in (None, *BITS), f"--q-bits must be one of {', '.join(map(str, BITS))}")
@@ -86,7 +91,9 @@ class Recipe:
         installed = memory.physical_memory()
         if sys.platform == "darwin" and self._memory(plan.forecast()) > memory.usable_on_mac(installed):
             self.mac = installed
-            self.note = f"The default size does not fit this {installed // GIB} GB Mac, so this is the best model that does."
+            self.note = (
+                f"The default size does not fit this {installed // GIB} GB Mac, so this is the best model that does."
+            )
             return self._for_mac(installed)
         return self._within(plan.budget) if options.calibrated else plan
 
@@ -118,10 +125,15 @@ class Recipe:
         """What each Mac needs while it runs the model."""
         tables = table_units(self.config)
         shared = {unit.name for unit in tables} | {"mtp.fc"}
-        weights = sum(u.nbytes(formats[u.name], self.itemsize) // (1 if u.name in shared else self.options.macs) for u in self.units)
+        weights = sum(
+            u.nbytes(formats[u.name], self.itemsize) // (1 if u.name in shared else self.options.macs)
+            for u in self.units
+        )
         draft_head = tables[1].nbytes(DRAFT_HEAD, self.itemsize)
         caches = self.caches.bytes_for(self.context if context is None else context)
-        return weights + self.fixed_bytes + draft_head + caches + memory.working_bytes(self.caches.config, self.itemsize)
+        return (
+            weights + self.fixed_bytes + draft_head + caches + memory.working_bytes(self.caches.config, self.itemsize)
+        )
 
     def bits_per_weight(self, nbytes: int) -> float:
         return 8 * (nbytes + self.fixed_bytes) / self.weights
@@ -135,7 +147,9 @@ class Recipe:
         roles: dict[str, Counter[str]] = {}
         for unit in self.units:
             format = formats[unit.name]
-            roles.setdefault(unit.role, Counter())[f"{format.bits}-bit/{format.group_size}" if format else "unquantized"] += 1
+            roles.setdefault(unit.role, Counter())[
+                f"{format.bits}-bit/{format.group_size}" if format else "unquantized"
+            ] += 1
         return Summary(
             formats={role: dict(sorted(counts.items())) for role, counts in roles.items()},
             size=size + self.fixed_bytes,
@@ -146,7 +160,9 @@ class Recipe:
             macs=self.options.macs,
             mac=mac,
             longest_context=self.caches.tokens_in(usable - needed + self.caches.bytes_for(self.context)),
-            wired_limit=memory.wired_limit_command(usable) if mac and needed > memory.default_wired_on_mac(mac) else None,
+            wired_limit=memory.wired_limit_command(usable)
+            if mac and needed > memory.default_wired_on_mac(mac)
+            else None,
             note=self.note,
         )
 
@@ -167,7 +183,10 @@ class Summary:
 
     def lines(self) -> list[str]:
         each = f" on each of {self.macs} Macs" if self.macs > 1 else ""
-        rows = {role: ", ".join(f"{count} x {name}" for name, count in counts.items()) for role, counts in self.formats.items()}
+        rows = {
+            role: ", ".join(f"{count} x {name}" for name, count in counts.items())
+            for role, counts in self.formats.items()
+        }
         rows["size"] = f"{format_bytes(self.size)}, {self.bits_per_weight:.2f} bits per weight"
         rows["read per token"] = format_bytes(self.read_per_token)
         rows["memory"] = f"{format_bytes(self.memory)}{each} with a {self.context}-token context"

@@ -46,7 +46,9 @@ def compare(
         p, q = (side - mx.logsumexp(side, axis=-1, keepdims=True) for side in logits)
         columns = [(mx.exp(p) * (p - q)).sum(-1), *(side.argmax(-1) for side in (p, q))]
         columns += [mx.exp(side[:, end_of_thinking or 0]) for side in (p, q)]
-        columns += [(states[rows] @ head.T).argmax(-1) for pair in mtp for states, head in zip(pair, heads, strict=True)]
+        columns += [
+            (states[rows] @ head.T).argmax(-1) for pair in mtp for states, head in zip(pair, heads, strict=True)
+        ]
         measured.append(np.array([np.array(column) for column in columns], np.float64))
     kl, best, best_converted, ending, ending_converted, *drafts = np.concatenate(measured, axis=1)
 

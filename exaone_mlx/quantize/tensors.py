@@ -32,7 +32,11 @@ class Source:
         finite = mx.abs(values).reshape(values.shape[0], -1).max(axis=1).astype(mx.float32) <= mx.finfo(self.dtype).max
         if not finite.all():
             index = int(mx.argmin(finite).item())  # type: ignore[arg-type]
-            problem = "NaN or infinite values" if not mx.isfinite(values[index]).all() else f"values too large for {self.dtype}"
+            problem = (
+                "NaN or infinite values"
+                if not mx.isfinite(values[index]).all()
+                else f"values too large for {self.dtype}"
+            )
             raise CheckpointError(f"{self.layout.stored_name(name, (rows.start or 0) + index)} has {problem}")
         return values
 
@@ -68,7 +72,10 @@ def quantize(weights: mx.array, format: Format | None, dtype: mx.Dtype, inputs: 
         return round_to_nearest(weights, format, dtype)
     # Rows are independent, so a large matrix goes through in bands.
     batch, rows, columns = weights.shape
-    bands = [round_with_feedback(weights[:, band], inputs, format, dtype).arrays for band in pieces(rows, batch * columns // 2)]
+    bands = [
+        round_with_feedback(weights[:, band], inputs, format, dtype).arrays
+        for band in pieces(rows, batch * columns // 2)
+    ]
     return Linear([mx.concatenate(list(arrays), axis=1) for arrays in zip(*bands, strict=True)], format)
 
 

@@ -1,0 +1,39 @@
+# Each target makes the environment that it needs: with uv if that is installed, or else with venv and pip.
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := build/K-EXAONE-demo
+
+.PHONY: install demo test lint reference
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	if command -v uv >/dev/null; then \
+		uv venv --quiet --allow-existing .venv && uv pip install --quiet --python $(BIN)/python -e '.[test,lint]'; \
+	else \
+		$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=, or install uv")' && \
+		$(PYTHON) -m venv .venv && $(BIN)/pip install --quiet -e '.[test,lint]'; \
+	fi
+	touch $@
+
+demo: install
+	rm -rf $(DEMO)
+	$(BIN)/python convert.py --mlx-path $(DEMO)
+	$(BIN)/python generate.py --model $(DEMO) --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?"
+
+test: install
+	$(BIN)/python -m pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# torch is large and is no dependency, so the comparison with transformers has its own environment.
+.venv-reference/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-reference
+	.venv-reference/bin/pip install --quiet torch==2.13.0 pytest -e .
+	touch $@
+
+reference: .venv-reference/installed
+	.venv-reference/bin/python -m pytest -q -o addopts= tests/reference

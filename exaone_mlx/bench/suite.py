@@ -1,0 +1,136 @@
+"""Runs workloads in rounds, one process at a time, and reports on them."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict
+from importlib.metadata import version
+from itertools import zip_longest
+from typing import Any
+
+import mlx.core as mx
+
+from ..config import Json
+from ..errors import require
+from ..memory import physical_memory
+from ..units import format_bytes
+from .workloads import OURS, Run, Workload
+
+
+def hardware() -> Json:
+    return {
+        "device": mx.device_info().get("device_name") or platform.processor(),
+        "backend": "Metal" if mx.metal.is_available() else "CUDA" if mx.default_device() == mx.gpu else "CPU",
+        "cores": os.cpu_count(),
+        "memory": format_bytes(physical_memory()),
+        "system": f"{platform.system()} {platform.machine()}",
+        **{package: version(package) for package in ("mlx", "mlx-lm")},
+    }
+
+
+def measure(
+    workloads: list[Workload], locate: Callable[[str], str], repeats: int, tell: Callable[[str], None]
+) -> list[Json]:
+    """Only one process holds weights at a time. Rounds alternate their order, so that drift favours neither engine."""
+    groups: dict[str, dict[str, Run]] = defaultdict(dict)
+    for run in (run for workload in workloads for run in (workload.run, workload.baseline) if run):
+        groups[repr((run.model, run.http, run.engine, run.settings))][repr(run)] = run
+    samples: dict[str, list[Json]] = defaultdict(list)
+    for repeat in range(repeats):
+        for group in sorted(groups, reverse=repeat % 2 == 1):
+            runs = list(groups[group].values())
+            tell(f"round {repeat + 1} of {repeats}: {runs[0].engine} on {runs[0].model}{' over HTTP' * runs[0].http}")
+            job = json.dumps({"seed": repeat + 1, "runs": [asdict(run) | {"model": locate(run.model)} for run in runs]})
+            done = subprocess.run(
+                [sys.executable, "-m", f"{__package__}.timing"], input=job, capture_output=True, text=True
+            )
+            require(done.returncode == 0, f"{runs[0].engine} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
+            for run, figures in zip(runs, json.loads(done.stdout.splitlines()[-1]), strict=True):
+                samples[repr(run)].append(figures)
+    return [_result(workload, samples[repr(workload.run)], samples[repr(workload.baseline)]) for workload in workloads]
+
+
+def _result(workload: Workload, ours: list[Json], baseline: list[Json]) -> Json:
+    def summary(samples: list[Json]) -> Json:
+        values = [sample[workload.metric] for sample in samples]
+        return {"median": statistics.median(values), "values": values, "peak_memory": samples[-1].get("peak_memory")}
+
+    def summed(name: str) -> list[int]:
+        return [sum(column) for column in zip_longest(*(sample.get(name, []) for sample in ours), fillvalue=0)]
+
+    result: Json = {"name": workload.name, "metric": workload.metric, "target": workload.target, "ours": summary(ours)}
+    result["acceptance_by_position"] = [
+        a / d for a, d in zip(summed("accepted_by_position"), summed("drafted_by_position"), strict=True)
+    ]
+    if workload.baseline:
+        result["baseline"] = summary(baseline) | {
+            "engine": "ours, plain" if workload.baseline.engine == OURS else "mlx-lm"
+        }
+        ratio = result["ours"]["median"] / max(1e-9, result["baseline"]["median"])
+        result["speedup"] = 1 / ratio if workload.metric == "first_token" else ratio
+    return result
+
+
+def _table(header: list[str], rows: list[list[Any]]) -> str:
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+
+
+def markdown(report: Json) -> str:
+    def figure(summary: Json | None, metric: str) -> str:
+        if not summary:
+            return ""
+        spread = (max(summary["values"]) - min(summary["values"])) / 2 / max(1e-9, summary["median"])
+        value = f"{summary['median'] * 1e3:.0f} ms" if metric == "first_token" else f"{summary['median']:.1f}"
+        return f"{value} ±{spread:.0%}"
+
+    measured = [
+        [
+            r["name"],
+            figure(r["ours"], r["metric"]),
+            figure(r.get("baseline"), r["metric"]),
+            f"{r['speedup']:.2f}x {r['baseline']['engine']}" if "speedup" in r else "",
+            f"{r['target']:.2f}x {'met' if r['speedup'] >= r['target'] else 'MISSED'}" if r["target"] else "",
+            " ".join(f"{rate:.2f}" for rate in r["acceptance_by_position"][:4]),
+            " / ".join(
+                format_bytes(r[side]["peak_memory"])
+                for side in ("ours", "baseline")
+                if r.get(side, {}).get("peak_memory")
+            ),
+        ]
+        for r in report["measured"]
+    ]
+    counted = [
+        [
+            r["name"],
+            *(f"{r[key]:.0f}" for key in ("operations", "kernels")),
+            *(f"{value:.2f}" for value in (r["python_ms"], r["read_backs"], r["bytes_read"] / 1e9)),
+            "-".join(dict.fromkeys(f"{speed:.0f}" for speed in r["projected_tokens_per_second"])),
+        ]
+        for r in report["counted"]
+    ]
+    machine = ", ".join(f"{name} {value}" for name, value in report["hardware"].items())
+    sections = []
+    if measured:
+        sections += [
+            f"Measured: {report['model']}, in tokens a second (median of {report['repeats']}, ± half the range); {machine}.",
+            _table(
+                ["Workload", "exaone-mlx", "Baseline", "Speed-up", "Target", "Accepted by position", "Peak memory"],
+                measured,
+            ),
+        ]
+    if counted:
+        sections += [
+            "Counted for each emitted token at K-EXAONE-236B's shapes. The M3 Ultra speed is projected, not measured.",
+            _table(
+                ["", "Graph operations", "Kernels", "Python ms", "Read-backs", "GB read", "Projected tokens/s"], counted
+            ),
+        ]
+    return "\n\n".join(sections)

@@ -1,0 +1,156 @@
+"""Times runs of one engine on one model, in a process of their own: reads runs on stdin, prints figures."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import zip_longest
+
+import mlx.core as mx
+
+from ..chat.prompter import is_conversation
+from ..cli.main import plain_errors
+from ..config import Json
+from ..errors import ExaoneError
+from ..llm import load
+from .workloads import OURS, Run
+
+SAMPLING = {"temperature": 1.0, "top_p": 0.95}
+Timer = Callable[[Run, int], Json]
+
+
+def rates(prompt: int, replies: list[int], first_token: float, total: float) -> Json:
+    return {
+        "first_token": first_token,
+        "prefill": prompt / first_token,
+        "decode": (sum(replies) - len(replies)) / max(1e-9, total - first_token),
+        "throughput": sum(replies) / total,
+    }
+
+
+@contextmanager
+def ours(first: Run) -> Iterator[Timer]:
+    def timer(run: Run, seed: int) -> Json:
+        started = time.perf_counter()
+        results = llm.generate_batch(
+            run.prompts, max_tokens=run.max_tokens, num_draft_tokens=run.depth, seed=seed, **SAMPLING
+        )
+        total, stats = time.perf_counter() - started, [result.stats for result in results]
+        first_token = total - max(s.total_time for s in stats) + max(s.time_to_first_token for s in stats)
+        figures = rates(sum(s.prompt_tokens for s in stats), [s.generated_tokens for s in stats], first_token, total)
+        for name in ("drafted_by_position", "accepted_by_position"):
+            figures[name] = [sum(column) for column in zip_longest(*(getattr(s, name) for s in stats), fillvalue=0)]
+        return figures
+
+    # Runs share prompts, and must each read theirs.
+    with load(first.model, prompt_cache_bytes=0, **first.settings) as llm:
+        yield timer
+
+
+@contextmanager
+def theirs(first: Run) -> Iterator[Timer]:
+    import mlx_lm
+    from mlx_lm.sample_utils import make_sampler
+
+    model, tokenizer, *_ = mlx_lm.load(first.model)
+    if mx.default_device() == mx.cpu and not any(hasattr(module, "bits") for module in model.modules()):
+        model.set_dtype(mx.float32)  # as we do: the CPU has no other type for experts
+    sampler = make_sampler(SAMPLING["temperature"], SAMPLING["top_p"])
+
+    def timer(run: Run, seed: int) -> Json:
+        mx.random.seed(seed)
+        started = time.perf_counter()
+        prompts = [
+            tokenizer.apply_chat_template(p, add_generation_prompt=True) if is_conversation(p) else p
+            for p in run.prompts
+        ]
+        prompts = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+        if len(prompts) > 1:
+            stats = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=run.max_tokens, sampler=sampler).stats
+            return {
+                "decode": stats.generation_tps,
+                "throughput": stats.generation_tokens / (time.perf_counter() - started),
+            }
+        stream = mlx_lm.stream_generate(model, tokenizer, prompts[0], max_tokens=run.max_tokens, sampler=sampler)
+        times = [time.perf_counter() - started for _ in stream]
+        return rates(len(prompts[0]), [len(times)], times[0], times[-1])
+
+    yield timer
+
+
+@contextmanager
+def server(command: list[str]) -> Iterator[str]:
+    """Runs `python COMMAND --port N` on loopback, and gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = subprocess.Popen(
+        [sys.executable, *command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    try:
+        while process.poll() is None:
+            with suppress(OSError), open_url(f"http://127.0.0.1:{port}/health"):
+                break
+            time.sleep(0.1)
+        else:
+            raise ExaoneError(f"python {' '.join(command)} did not start")
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.kill()
+        process.wait()
+
+
+open_url = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
+
+@contextmanager
+def over_http(first: Run) -> Iterator[Timer]:
+    def ask(run: Run, prompt: str, seed: int) -> tuple[float, Json]:
+        body = SAMPLING | {
+            "prompt": prompt,
+            "max_tokens": run.max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if run.engine == OURS:  # a seed would turn mlx-lm's batching off
+            body |= {"num_draft_tokens": run.depth, "seed": seed}
+        with open_url(f"{url}/v1/completions", json.dumps(body).encode()) as response:
+            chunks = [(time.perf_counter(), json.loads(line[5:])) for line in response if line.startswith(b"data: {")]
+        return chunks[0][0], chunks[-1][1]["usage"]
+
+    def timer(run: Run, seed: int) -> Json:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(len(run.prompts)) as pool:
+            firsts, usages = zip(*pool.map(lambda prompt: ask(run, prompt, seed), run.prompts), strict=True)
+        prompt, replies = (
+            sum(usage["prompt_tokens"] for usage in usages),
+            [usage["completion_tokens"] for usage in usages],
+        )
+        return rates(prompt, replies, max(firsts) - started, time.perf_counter() - started)
+
+    module = ["exaone_mlx", "serve", "--prompt-cache-bytes", "0"] if first.engine == OURS else ["mlx_lm", "server"]
+    with server(["-m", *module, "--model", first.model]) as url:
+        yield timer
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    runs = [Run(**run) for run in job["runs"]]
+    figures = []
+    with plain_errors(), (over_http if runs[0].http else ours if runs[0].engine == OURS else theirs)(runs[0]) as timer:
+        for run in runs:
+            # Kernels compile and the draft policy learns its costs on other, short prompts.
+            short = [f"Warm up {i}: " + "one two three " * 3 for i in range(len(run.prompts))]
+            timer(replace(run, prompts=short, max_tokens=min(run.max_tokens, 48 if run.depth == "auto" else 4)), 0)
+            mx.reset_peak_memory()
+            figures.append(timer(run, job["seed"]) | ({} if run.http else {"peak_memory": mx.get_peak_memory()}))
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

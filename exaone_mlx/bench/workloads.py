@@ -1,0 +1,116 @@
+"""What is timed."""
+
+import inspect
+import random
+import textwrap
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..config import Json
+
+OURS, THEIRS = "exaone-mlx", "mlx-lm"
+WORDS = ["river", "stone", "morning", "keeps", "the", "silver", "window", "and", "follows", "garden"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One engine on one model. Prompts are text, token ids or messages."""
+
+    engine: str
+    model: str
+    prompts: list[Any]
+    max_tokens: int
+    depth: int | str = 0
+    http: bool = False
+    settings: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    run: Run
+    baseline: Run | None
+    metric: str = "decode"
+    target: float | None = None  # the least ratio to the baseline
+
+
+def _against_mlx_lm(
+    name: str, run: Run, metric: str = "decode", target: float | None = None, model: str = ""
+) -> Workload:
+    return Workload(
+        name, run, replace(run, engine=THEIRS, model=model or run.model, depth=0, settings={}), metric, target
+    )
+
+
+def synthetic(tokens: int, seed: int) -> list[Workload]:
+    """Here a model is a variant of the scale model."""
+    rng = random.Random(seed)
+
+    def ids(count: int) -> list[int]:
+        return [rng.randrange(200, 9000) for _ in range(count)]
+
+    def text(words: int) -> str:
+        return " ".join(rng.choices(WORDS, k=words))
+
+    plain = Run(OURS, "0.6", [text(140)], tokens)
+    # The reply counts upwards, so it repeats this passage except where one token in fifty was changed.
+    first = rng.randrange(200, 4000)
+    passage = [ids(1)[0] if i % 50 == 49 else first + i for i in range(tokens + 8)]
+    ragged = [text(words) for words in (20, 45, 70, 100, 130, 150, 170, 200)]
+    quantized = Run(OURS, "4-bit", [text(16)], tokens)
+
+    def drafting(variant: str, depth: int | str, target: float | None = None) -> Workload:
+        name = f"{'auto' if depth == 'auto' else f'depth {depth}'}, acceptance {variant}"
+        return _against_mlx_lm(name, replace(plain, model=variant, depth=depth), target=target, model="0.6")
+
+    return [
+        _against_mlx_lm("plain decoding", plain, target=1.10),
+        _against_mlx_lm("time to first token", plain, "first_token"),
+        drafting("0.6", 1),
+        drafting("0.6", "auto", 1.2),
+        drafting("0.8", 1),
+        drafting("0.8", "auto", 1.4),
+        _against_mlx_lm("auto, copying", Run(OURS, "copy", [passage + passage[:4]], tokens, "auto"), target=2.0),
+        Workload(
+            "auto, acceptance 0.2", replace(plain, model="0.2", depth="auto"), replace(plain, model="0.2"), target=0.97
+        ),
+        Workload("auto, 4-bit", replace(quantized, depth="auto"), quantized, target=0.97),
+        _against_mlx_lm("prefill, 2048 tokens", Run(OURS, "0.6", [ids(2048)], 1, "auto"), "prefill", 1.05),
+        _against_mlx_lm("batch of 8", Run(OURS, "0.6", ragged, tokens // 3, "auto"), target=1.10),
+        Workload("HTTP, one stream", replace(plain, http=True), plain, target=0.97),
+        _against_mlx_lm("HTTP, 8 clients", Run(OURS, "0.6", ragged, tokens // 3, "auto", http=True), "throughput", 1.1),
+    ]
+
+
+def real(model: str, tokens: int, mtp_variants: bool) -> list[Workload]:
+    code = inspect.getsource(textwrap.dedent) + inspect.getsource(textwrap.indent)
+    questions = {
+        "chat": "What should I know before I adopt a cat? Give practical advice.",
+        "reasoning": "How many positive integers below 1000 are divisible by 3 or 7, but not by both?",
+        "code editing": f"Rename `text` to `source` everywhere, and print the whole code again.\n\n```python\n{code}```",
+        "Korean": "제주도로 사흘 동안 가족 여행을 가려고 합니다. 일정을 짜 주세요.",
+    }
+    runs = {
+        name: Run(OURS, model, [[{"role": "user", "content": text}]], tokens, "auto")
+        for name, text in questions.items()
+    }
+    document = [{"role": "user", "content": f"Summarise this.\n\n{inspect.getsource(textwrap)[:7000]}"}]
+    prompts = [run.prompts[0] for run in runs.values()]
+    batch = prompts + [[{"role": "system", "content": "Answer briefly."}, *prompt] for prompt in prompts]
+    workloads = [
+        _against_mlx_lm("plain decoding", replace(runs["chat"], depth=0)),
+        _against_mlx_lm("time to first token", replace(runs["chat"], depth=0), "first_token"),
+        *(_against_mlx_lm(f"auto, {name}", run) for name, run in runs.items()),
+        _against_mlx_lm("prefill", Run(OURS, model, [document], 1, "auto"), "prefill"),
+        _against_mlx_lm("batch of 8", Run(OURS, model, batch, tokens // 3, "auto"), "throughput"),
+    ]
+    variants: dict[str, Json] = {
+        "full, RoPE": {"mtp_window": 0},
+        "window 128, RoPE": {"mtp_window": 128},
+        "full, no RoPE": {"mtp_window": 0, "mtp_rope": False},
+    }
+    for name, settings in variants.items() if mtp_variants else ():
+        workloads.append(
+            Workload(f"depth 3, MTP {name}", Run(OURS, model, prompts, tokens, 3, settings=settings), None)
+        )
+    return workloads

@@ -1,0 +1,73 @@
+"""exaone-mlx serve, and the flags that it shares with the mlx-lm adapter."""
+
+import argparse
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..config import Json
+from ..engine.ranks import launched_rank
+from ..errors import InputError, require
+from ..llm import LLM
+from ..server.access import Access
+from . import flags
+from .display import note
+
+# mlx-lm's flags: those that this engine has no need of, and those whose effect it cannot give.
+NEEDLESS = ("prompt-concurrency", "prompt-cache-size", "kv-group-size", "quantized-kv-start")
+NEEDLESS_SWITCHES = ("trust-remote-code", "use-default-chat-template", "pipeline")
+UNSUPPORTED = ("adapter-path", "draft-model", "chat-template")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="anything but loopback needs --api-key (default: %(default)s)")
+    add("--port", type=int, default=8080, help="(default: %(default)s)")
+    add("--api-key", default=os.environ.get("EXAONE_MLX_API_KEY"), help="or set EXAONE_MLX_API_KEY")
+    add("--allowed-origins", default="", help="web origins that may call the server, with commas (default: none)")
+    add("--log-level", type=str.lower, default="info", choices=["debug", "info", "warning", "error", "critical"])
+    add("--decode-concurrency", type=int, help="the most replies generated at once (default: 16)")
+    for name in (*NEEDLESS, *UNSUPPORTED):
+        add(f"--{name}", help=argparse.SUPPRESS)
+    for name in NEEDLESS_SWITCHES:
+        add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+    flags.add_sampling_flags(parser)
+    flags.add_model_flags(parser)
+
+
+@contextmanager
+def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socket.socket]]:
+    """The model, the default options, who may connect, and the listening socket."""
+    for name in (*UNSUPPORTED, *NEEDLESS, *NEEDLESS_SWITCHES):
+        if getattr(args, name.replace("-", "_")):
+            require(name not in UNSUPPORTED, f"mlx-lm's --{name} is not supported")
+            logging.warning("mlx-lm's --%s has no effect here.", name)
+    origins = tuple(filter(None, (origin.strip() for origin in args.allowed_origins.split(","))))
+    access, defaults = Access(args.host, args.api_key, origins), flags.sampling_options(args)
+    if launched_rank():
+        flags.load_model(args)  # serves rank 0, and exits with it
+    try:  # before the minutes that loading takes
+        listener = socket.create_server(
+            (args.host, args.port), family=socket.AF_INET6 if ":" in args.host else socket.AF_INET, backlog=512
+        )
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {args.host}:{args.port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks wait for acknowledgements
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with listener, flags.load_model(args) as llm:
+        llm.prepare([0], **defaults | {"max_tokens": 1})
+        if llm.is_demo:
+            note(flags.DEMO_NOTICE)
+        note(f"Serving {llm.name} on http://{args.host}:{listener.getsockname()[1]}")
+        yield llm, defaults, access, listener
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..server.app import serve
+
+    with serving(args) as parts:
+        serve(*parts, args.log_level)

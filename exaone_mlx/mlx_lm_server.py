@@ -1,0 +1,164 @@
+"""python -m exaone_mlx.mlx_lm_server: mlx-lm's own HTTP handler, on our engine."""
+
+import argparse
+import io
+import json
+import queue
+import secrets
+import select
+import socket
+from collections.abc import Callable, Iterator
+from http.server import ThreadingHTTPServer
+from types import SimpleNamespace
+from typing import Any
+
+from mlx_lm import server as mlx_lm
+
+from .chat.events import Event, Progress, Reasoning, Text, ToolCall
+from .chat.messages import normalize_messages
+from .chat.prompter import DEFAULT_MAX_TOKENS, with_defaults
+from .cli import serve
+from .cli.main import plain_errors
+from .config import Json
+from .engine.request import Sampling, Update
+from .errors import ExaoneError, require
+from .llm import LLM, Job
+from .server.access import Access, parse_body
+from .server.app import model_card
+from .server.protocol import status_of
+
+# The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
+TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}
+STATES = mlx_lm.TextStateMachine({state: [(tag, to) for to, tag in TAGS.items()] for state in TAGS})
+
+
+def tagged(event: Event) -> str:
+    if isinstance(event, ToolCall):
+        return TAGS["tool"] + json.dumps({"name": event.name, "arguments": event.arguments}) + TAGS["normal"]
+    if isinstance(event, Reasoning | Text):
+        return TAGS["normal" if isinstance(event, Text) else "reasoning"] + event.text
+    return ""
+
+
+class Generator:
+    """What the handler expects of its `response_generator`, for one connection."""
+
+    def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket) -> None:
+        self.llm, self.defaults, self.connection = llm, defaults, connection
+        sampling = Sampling(**{k: v for k, v in (llm.prompter.sampling | defaults).items() if hasattr(Sampling, k)})
+        self.cli_args = SimpleNamespace(
+            **vars(sampling),
+            temp=sampling.temperature,
+            max_tokens=DEFAULT_MAX_TOKENS,
+            num_draft_tokens=0,
+            allowed_origins=access.allowed_origins,
+        )
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.llm.worker.thread.is_alive()
+
+    def generate(
+        self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
+    ) -> tuple[Any, Iterator[Any]]:
+        require(not args.sampling.xtc_probability, "xtc_probability is not supported")
+        options = {name: getattr(args.sampling, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+        options |= {
+            f"{n}_penalty": getattr(args.logits, f"{n}_penalty") or None
+            for n in ("repetition", "presence", "frequency")
+        }
+        options |= {
+            "max_tokens": None if args.max_tokens == DEFAULT_MAX_TOKENS else args.max_tokens,
+            "stop": args.stop_words,
+            "seed": args.seed,
+            "logit_bias": args.logits.logit_bias,
+            "logprobs": args.top_logprobs if args.top_logprobs > 0 else args.logprobs,
+            "tools": request.tools,
+            "template_args": args.chat_template_kwargs,
+        }
+        prompt = request.messages if request.request_type == "chat" else request.prompt
+        prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
+        context = mlx_lm.GenerationContext(
+            True, True, lambda text, _: json.loads(text), STATES, "normal", prepared.request.prompt
+        )
+
+        def responses() -> Iterator[Any]:
+            updates: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
+            job = Job(self.llm, prepared, lambda _, update: updates.put(update))
+            result = job.reply.result
+            try:
+                while not job.reply.done and not self._client_left():
+                    first, events = len(result.tokens), job.events(updates.get())
+                    context.prompt_cache_count = result.stats.cached_tokens
+                    if events and isinstance(events[0], Progress):
+                        progress_callback(events[0].read, events[0].total)
+                    for i in range(first, len(result.tokens)):
+                        last = i == len(result.tokens) - 1
+                        # The handler drops the text of a response that says "stop", which is its default anyway.
+                        reason = "length" if last and result.finish_reason == "length" else None
+                        yield self._response("".join(map(tagged, events)) if last else "", result, i, reason)
+            finally:
+                job.cancel()
+
+        return context, responses()
+
+    def _response(self, text: str, result: Any, i: int, reason: str | None) -> Any:
+        _, logprob, top = result.logprobs[i] if result.logprobs else (0, 0.0, [])
+        spelled = tuple({"id": id, "token": self.llm.tokenizer.decode([id]), "logprob": value} for id, value in top)
+        return mlx_lm.Response(text, result.tokens[i], logprob, reason, spelled)
+
+    def _client_left(self) -> bool:
+        return bool(select.select([self.connection], [], [], 0)[0]) and not self.connection.recv(1, socket.MSG_PEEK)
+
+
+class Handler(mlx_lm.APIHandler):
+    """Adds our access rules and limits, and keeps the handler from fetching images or listing the user's models."""
+
+    def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket, *rest: Any) -> None:
+        self.llm, self.access = llm, access
+        super().__init__(Generator(llm, defaults, access, connection), connection, *rest)
+
+    def parse_request(self) -> bool:
+        if not super().parse_request():
+            return False
+        try:
+            self.access.check(self.command, self.path, self.headers)
+            if self.command == "POST":
+                body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+                if "messages" in body:
+                    normalize_messages(body["messages"])
+                for name in ("response_format", "tool_choice", "n"):
+                    ordinary = body.get(name) in (None, 1, "auto", {"type": "text"})
+                    require(ordinary, f"mlx-lm's handler would ignore {name}; use `exaone-mlx serve`")
+                data = json.dumps({name: value for name, value in body.items() if value != {}}).encode()
+                self.rfile.close()
+                self.rfile = io.BytesIO(data)
+                self.headers.replace_header("Content-Length", str(len(data)))
+        except ExaoneError as error:
+            self._answer(status_of(error), {"error": str(error)})
+            return False
+        return True
+
+    def handle_models_request(self) -> None:
+        self._answer(200, {"object": "list", "data": [model_card(self.llm)]})
+
+    def _answer(self, status: int, content: Json) -> None:
+        self._set_completion_headers(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m exaone_mlx.mlx_lm_server", description=__doc__)
+    serve.add_arguments(parser)
+    with plain_errors(), serve.serving(parser.parse_args()) as (llm, defaults, access, listener):
+        server = ThreadingHTTPServer(
+            ("", 0), lambda *rest: Handler(llm, defaults, access, *rest), bind_and_activate=False
+        )
+        server.socket.close()
+        server.socket = listener
+        server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""HTTP. Each protocol is a thin adapter over one stream of events."""

@@ -1,0 +1,87 @@
+"""Who may talk to the server, and how much they may send."""
+
+import ipaddress
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ..config import Json
+from ..errors import ExaoneError, require
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 64
+MAX_CHOICES = 16
+MAX_QUEUE = 256  # replies running or waiting
+
+
+class Refusal(ExaoneError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Access:
+    host: str = "127.0.0.1"
+    api_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(self.api_key or is_loopback(self.host), f"listening on {self.host or 'all addresses'} needs --api-key")
+
+    def allows(self, origin: str) -> bool:
+        return origin in self.allowed_origins or "*" in self.allowed_origins
+
+    def check(self, method: str, path: str, headers: Mapping[str, str] | Any) -> None:
+        host = headers.get("host", "")
+        # A web page can point its own name at 127.0.0.1, but it cannot hide that name.
+        if is_loopback(self.host) and not (is_loopback(host) or is_loopback(host.rpartition(":")[0])):
+            raise Refusal(403, "this server answers only to a loopback Host")
+        if (origin := headers.get("origin")) is not None and not self.allows(origin):
+            raise Refusal(403, "cross-origin requests are refused; see --allowed-origins")
+        if self.api_key and method != "OPTIONS" and path != "/health":
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
+            if not any(secrets.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
+                raise Refusal(401, "the API key is missing or wrong")
+        length = headers.get("content-length", "0")
+        if not length.isdecimal():
+            raise Refusal(400, "Content-Length is not a number")
+        check_body_size(int(length[:20]))
+
+
+def check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise Refusal(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
+
+
+def parse_body(data: bytes) -> Json:
+    """Top-level nulls are dropped, so that defaults apply."""
+
+    def not_a_number(name: str) -> NoReturn:
+        raise ValueError(f"{name} is not JSON")
+
+    too_deep = Refusal(400, f"the body is nested more than {MAX_NESTING} deep")
+    try:
+        body = json.loads(data, parse_constant=not_a_number)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+    require(isinstance(body, dict), "the body must be a JSON object")
+    level: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return {key: value for key, value in body.items() if value is not None}

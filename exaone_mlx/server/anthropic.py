@@ -1,0 +1,193 @@
+"""Anthropic's Messages API."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ..chat.events import Reasoning, Result, Text, ToolCall
+from ..config import Json
+from ..errors import ContextError, InputError, require
+from ..llm import LLM
+from .protocol import BlockExchange, Fields, effort_options, format_schema, new_id, sse, status_of, validated
+
+# Claude Code opens its system prompt with a line that differs in each request, which would defeat prefix reuse.
+BILLING_LINE = "x-anthropic-billing-header:"
+SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class Block(Fields):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str | None = None
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str | None = None
+    content: Any = None
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class Tool(Fields):
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: str = "disabled"
+    budget_tokens: int | None = None
+
+
+class Output(Fields):
+    effort: str | None = None
+    format: Json | None = None
+
+
+class Request(Fields):
+    messages: list[Turn] = Field(min_length=1)
+    system: str | list[Block] = ""
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: Output = Output()
+
+
+def _messages(turn: Turn) -> Iterator[Json]:
+    blocks = [Block(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
+    texts, reasoning, calls = [], [], []
+    for block in blocks:
+        if block.type == "text":
+            texts += [] if turn.role == "system" and block.text.startswith(BILLING_LINE) else [block.text]
+        elif block.type in ("thinking", "redacted_thinking"):
+            reasoning.append(block.thinking)
+        elif block.type == "tool_use":
+            calls.append({"id": block.id, "name": block.name, "arguments": block.input})
+        elif block.type == "tool_result":
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.content}
+        else:
+            raise InputError(f"a content block has type {block.type!r}; this model reads only text")
+    if texts or turn.role == "assistant":
+        yield {
+            "role": turn.role,
+            "content": "\n".join(texts),
+            "reasoning_content": "".join(reasoning),
+            "tool_calls": calls,
+        }
+
+
+class Message(BlockExchange):
+    keep_alive = sse({"type": "ping"})
+
+    def __init__(self, body: Json, llm: LLM) -> None:
+        super().__init__(body, llm)
+        request = validated(Request, body)
+        turns = [Turn(role="system", content=request.system or []), *request.messages]
+        messages = [message for turn in turns for message in _messages(turn)]
+        require(messages, "messages has no content")
+        self.id, self.prompts, choice = new_id("msg_"), [messages], request.tool_choice
+        require(request.messages[-1].role != "assistant", "continuing a last assistant message is not supported")
+        self.options |= effort_options(request.output_config.effort) | {
+            "max_tokens": body.get("max_tokens"),
+            "stop": body.get("stop_sequences"),
+            # A tool without a schema is a hosted one, which nobody here could run.
+            "tools": [
+                {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+                for tool in request.tools
+                if tool.input_schema is not None
+            ],
+            "tool_choice": {"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "json_schema": format_schema(request.output_config.format),
+            "thinking": request.thinking.type != "disabled",
+        }
+        if request.thinking.budget_tokens is not None:
+            self.options["thinking_budget"] = request.thinking.budget_tokens
+
+    def _message(self, **fields: Any) -> Json:
+        blank = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return {"id": self.id, "type": "message", "role": "assistant", "model": self.llm.name, **blank, **fields}
+
+    def _block_event(self, name: str, **fields: Any) -> Json:
+        return {"type": f"content_block_{name}", "index": len(self.blocks) - 1, **fields}
+
+    def opening(self, prompt_tokens: int) -> Iterator[Json]:
+        yield {
+            "type": "message_start",
+            "message": self._message(usage={"input_tokens": prompt_tokens, "output_tokens": 0}),
+        }
+
+    def begin(self, event: Reasoning | Text | ToolCall) -> Iterator[Json]:
+        if isinstance(event, ToolCall):
+            self.blocks.append({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
+        elif isinstance(event, Reasoning):
+            self.blocks.append({"type": "thinking", "thinking": "", "signature": ""})
+        else:
+            self.blocks.append({"type": "text", "text": ""})
+        yield self._block_event("start", content_block=self.blocks[-1])
+
+    def delta(self, event: Reasoning | Text | ToolCall) -> Json:
+        if isinstance(event, ToolCall):
+            return self._block_event(
+                "delta", delta={"type": "input_json_delta", "partial_json": json.dumps(event.arguments)}
+            )
+        kind = self.blocks[-1]["type"]
+        return self._block_event("delta", delta={"type": f"{kind}_delta", kind: event.text})
+
+    def end(self, first: Reasoning | Text | ToolCall, text: str) -> Iterator[Json]:
+        content: Json = {"input": first.arguments} if isinstance(first, ToolCall) else {self.blocks[-1]["type"]: text}
+        if isinstance(first, Reasoning):
+            content["signature"] = SIGNATURE
+            yield self._block_event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
+        self.blocks[-1] = self.blocks[-1] | content
+        yield self._block_event("stop")
+
+    def finish(self, result: Result) -> Iterator[Json]:
+        whole = self.whole([result])
+        yield {
+            "type": "message_delta",
+            "delta": {k: whole[k] for k in ("stop_reason", "stop_sequence")},
+            "usage": whole["usage"],
+        }
+        yield {"type": "message_stop"}
+
+    def whole(self, results: list[Result]) -> Json:
+        result, stats = results[0], results[0].stats
+        reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(result.finish_reason)
+        return self._message(
+            content=self.blocks,
+            stop_reason=reason or ("stop_sequence" if result.stop_string else "end_turn"),
+            stop_sequence=result.stop_string,
+            usage={
+                "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+                "cache_read_input_tokens": stats.cached_tokens,
+                "cache_creation_input_tokens": 0,
+                "output_tokens": stats.generated_tokens,
+            },
+        )
+
+    @staticmethod
+    def error(error: BaseException) -> Json:
+        # Claude Code compacts its history when it sees these words.
+        message = f"prompt is too long: {error}" if isinstance(error, ContextError) else str(error)
+        return {"type": "error", "error": {"type": ERROR_TYPES.get(status_of(error), "api_error"), "message": message}}

@@ -1,0 +1,124 @@
+"""The routes, and the server that runs them."""
+
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..config import Json
+from ..llm import LLM
+from . import anthropic
+from .access import Access, Refusal
+from .completions import ChatCompletion, Completion
+from .protocol import Exchange, status_of
+from .responses import Response as ResponsesExchange
+from .service import Reply, Service, json_response
+
+log = logging.getLogger(__name__)
+PROTOCOLS: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": ResponsesExchange,
+    "/v1/messages": anthropic.Message,
+}
+
+
+def model_card(llm: LLM) -> Json:
+    return {
+        "id": llm.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "local",
+        "context_length": llm.config.context_length,
+    }
+
+
+class Gate:
+    """Checks access, and answers every failure in the error format of the protocol that was called."""
+
+    def __init__(self, app: ASGIApp, access: Access, service: Service) -> None:
+        self.app, self.access, self.service = app, access, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self.service.metrics.requests.labels(message["status"]).inc()
+            await send(message)
+
+        try:
+            self.access.check(scope["method"], scope["path"], Headers(scope=scope))
+            await self.app(scope, receive, counted)
+        except ClientDisconnect:
+            await Response(status_code=499)(scope, receive, counted)
+        except Exception as error:
+            if status_of(error) == 500:
+                log.exception("a request failed")
+            protocol = anthropic.Message if scope["path"].startswith("/v1/messages") else Exchange
+            await json_response(protocol.error(error), status_of(error))(scope, receive, counted)
+
+
+def create_app(service: Service, access: Access) -> FastAPI:
+    app, llm = FastAPI(openapi_url=None), service.llm
+    app.add_middleware(Gate, access=access, service=service)
+    app.add_middleware(CORSMiddleware, allow_origins=access.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        raise Refusal(error.status_code, error.detail)
+
+    def endpoint(protocol: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
+        async def generate(request: Request) -> Response:
+            return Reply(service, *await service.read(request, protocol))
+
+        return generate
+
+    for path, protocol in PROTOCOLS.items():
+        app.post(path)(endpoint(protocol))
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        _, (prepared,) = await service.read(request, anthropic.Message)
+        return json_response({"input_tokens": len(prepared.request.prompt)})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [model_card(llm)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(model_card(llm))
+
+    @app.get("/health")
+    async def health() -> Response:
+        alive = llm.worker.thread.is_alive()
+        return json_response({"status": "ok" if alive else "unavailable"}, 200 if alive else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def serve(llm: LLM, defaults: Json, access: Access, listener: socket.socket, log_level: str) -> None:
+    service = Service(llm, defaults)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            service.stop()  # or it would wait for every reply to end
+            await super().shutdown(sockets)
+
+    app = create_app(service, access)
+    config = uvicorn.Config(
+        app, log_level=log_level, lifespan="off", ws="none", proxy_headers=False, timeout_graceful_shutdown=5
+    )
+    Server(config).run([listener])

@@ -1,0 +1,149 @@
+"""What the protocols have in common."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..chat.events import Event, Reasoning, Result, Text, ToolCall
+from ..chat.prompter import SAMPLING_OPTIONS, Prompt
+from ..config import Json
+from ..errors import CapacityError, ContextError, InputError, require
+from ..llm import LLM
+from .access import Refusal
+
+F = TypeVar("F", bound="Fields")
+THINKING_BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192, "high": None, "xhigh": None, "max": None}
+
+
+class Fields(BaseModel):
+    """Clients send much that does not concern this server, so unknown fields pass."""
+
+    model_config = ConfigDict(extra="ignore", strict=True)
+
+
+def validated(model: type[F], data: Any, where: str = "") -> F:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(filter(None, [where, *map(str, first["loc"])]))
+        raise InputError(f"{place}: {first['msg']}") from None
+
+
+def status_of(error: BaseException) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return 400 if isinstance(error, InputError | CapacityError) else 500
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def sse(data: Json) -> str:
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+def effort_options(effort: str | None) -> Json:
+    require(effort in (None, *THINKING_BUDGETS), f"the reasoning effort must be one of {', '.join(THINKING_BUDGETS)}")
+    return {"thinking": effort != "none", "thinking_budget": THINKING_BUDGETS[effort]} if effort else {}
+
+
+def format_schema(format: Json | None) -> Json | None:
+    """From `response_format` or `text.format`, which nest the schema differently."""
+    kind = format.get("type") if format else "text"
+    require(kind in ("text", "json_object", "json_schema"), f"the output format {kind!r} is not supported")
+    if format is None or kind != "json_schema":
+        return {"type": "object"} if kind == "json_object" else None
+    inner = format.get("json_schema", format)
+    require(isinstance(inner, dict) and isinstance(inner.get("schema"), dict), "a json_schema format needs a schema")
+    return dict(inner["schema"])
+
+
+class Exchange(ABC):
+    """One request in one protocol: what to generate, and how to spell what comes back."""
+
+    keep_alive: ClassVar[str] = ": keep-alive\n\n"
+
+    def __init__(self, body: Json, llm: LLM) -> None:
+        require(isinstance(body.get("stream", False), bool), "stream must be true or false")
+        self.llm, self.created, self.stream = llm, int(time.time()), body.get("stream", False)
+        self.prompts: list[Prompt] = []
+        self.copies = 1  # of each prompt
+        self.options = {
+            name: body.get(name) for name in (*SAMPLING_OPTIONS, "seed", "num_draft_tokens", "thinking_budget")
+        }
+        self.options["template_args"] = body.get("chat_template_kwargs")
+        if self.options["repetition_penalty"] == 0:  # mlx-lm's clients mean "off"
+            self.options["repetition_penalty"] = None
+
+    def opening(self, prompt_tokens: int) -> Iterator[Json]:
+        return iter(())
+
+    @abstractmethod
+    def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
+        """`result` is the reply so far."""
+
+    @abstractmethod
+    def whole(self, results: list[Result]) -> Json:
+        """The body of a response that is not streamed. `chunks` has seen every event."""
+
+    def closing(self, results: list[Result]) -> str:
+        return ""
+
+    @staticmethod
+    def error(error: BaseException) -> Json:
+        status = status_of(error)
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+        kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+
+    def stream_error(self, error: BaseException) -> Json:
+        return self.error(error)
+
+
+class BlockExchange(Exchange):
+    """For protocols whose reply is a list of blocks that are opened, filled and closed in turn."""
+
+    def __init__(self, body: Json, llm: LLM) -> None:
+        super().__init__(body, llm)
+        self.blocks: list[Json] = []
+        self._open: Reasoning | Text | ToolCall | None = None
+        self._text: list[str] = []
+
+    @abstractmethod
+    def begin(self, event: Reasoning | Text | ToolCall) -> Iterator[Json]:
+        """Append the event's block."""
+
+    @abstractmethod
+    def delta(self, event: Reasoning | Text | ToolCall) -> Json: ...
+
+    @abstractmethod
+    def end(self, first: Reasoning | Text | ToolCall, text: str) -> Iterator[Json]:
+        """Complete the last block."""
+
+    @abstractmethod
+    def finish(self, result: Result) -> Iterator[Json]: ...
+
+    def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
+        if event.type == "progress":
+            return
+        if self._open and (type(event) is not type(self._open) or isinstance(event, ToolCall)):
+            yield from self.end(self._open, "".join(self._text))
+            self._open, self._text = None, []
+        if not isinstance(event, Reasoning | Text | ToolCall):
+            yield from self.finish(result)
+            return
+        if not self._open:
+            self._open = event
+            yield from self.begin(event)
+        if not isinstance(event, ToolCall):
+            self._text.append(event.text)
+        yield self.delta(event)

@@ -1,0 +1,156 @@
+"""Runs an exchange on the engine, and carries its events to the client."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+
+import mlx.core as mx
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..chat.events import Result
+from ..chat.prompter import Prepared, with_defaults
+from ..config import Json
+from ..engine.request import Update
+from ..llm import LLM, Job
+from .access import MAX_QUEUE, Refusal, check_body_size, parse_body
+from .metrics import Metrics
+from .protocol import Exchange, sse, status_of
+
+log = logging.getLogger(__name__)
+KEEP_ALIVE_SECONDS = 5
+STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+Inbox = asyncio.Queue[tuple[Job | None, Update | Exception]]
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    # ASCII, so that an error that quotes a lone surrogate can still be sent.
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+class Service:
+    def __init__(self, llm: LLM, defaults: Json) -> None:
+        self.llm, self.defaults, self.metrics = llm, defaults, Metrics()
+        self.inboxes: dict[Inbox, int] = {}  # with the number of replies that each waits for
+        self.metrics.active.set_function(lambda: sum(self.inboxes.values()))
+        self.metrics.sequences.set_function(lambda: len(llm.worker.engine.running))
+        self.metrics.memory.set_function(mx.get_active_memory)
+
+    async def read(self, request: Request, protocol: type[Exchange]) -> tuple[Exchange, list[Prepared]]:
+        self.check_queue(1)
+        data = bytearray()
+        async for chunk in request.stream():
+            data += chunk
+            check_body_size(len(data))
+
+        def prepare() -> tuple[Exchange, list[Prepared]]:
+            exchange = protocol(parse_body(bytes(data)), self.llm)
+            options = with_defaults(exchange.options, self.defaults)
+            prompts = [self.llm.prepare(prompt, **options) for prompt in exchange.prompts]
+            copies = range(exchange.copies)
+            return exchange, [
+                replace(p, request=replace(p.request, seed=p.request.seed + i)) for p in prompts for i in copies
+            ]
+
+        return await run_in_threadpool(prepare)
+
+    def check_queue(self, more: int) -> None:
+        if sum(self.inboxes.values()) + more > MAX_QUEUE:
+            raise Refusal(429, f"the queue is full: it holds {MAX_QUEUE} replies")
+
+    def stop(self) -> None:
+        for inbox in self.inboxes:
+            inbox.put_nowait((None, Refusal(503, "the server is shutting down")))
+
+
+class Reply(Response):
+    """A response that generates while it is sent, and cancels when its client leaves."""
+
+    def __init__(self, service: Service, exchange: Exchange, prepared: list[Prepared]) -> None:
+        super().__init__()
+        self.service, self.exchange, self.prepared = service, exchange, prepared
+        self.inbox: Inbox = asyncio.Queue()
+        self.jobs: dict[Job, int] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service.check_queue(len(self.prepared))
+        self.service.inboxes[self.inbox] = len(self.prepared)
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            async with aclosing(self._chunks()) as chunks:
+                if self.exchange.stream:
+                    await self._stream(chunks, send)
+                else:
+                    async for _ in chunks:
+                        pass
+                    await json_response(self.exchange.whole(self._results()))(scope, receive, send)
+        finally:
+            watcher.cancel()
+            del self.service.inboxes[self.inbox]
+            for job in self.jobs:
+                job.cancel()
+                self.service.metrics.record(job.reply.result.stats)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.inbox.put_nowait((None, ClientDisconnect()))
+
+    async def _stream(self, chunks: AsyncGenerator[list[Json] | None, None], send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+        try:
+            async for batch in chunks:
+                if batch is None or batch:
+                    await write(self.exchange.keep_alive if batch is None else "".join(map(sse, batch)))
+            await write(self.exchange.closing(self._results()), more=False)
+        except ClientDisconnect:
+            pass
+        except Exception as error:  # the status has been sent, so the error goes in the stream
+            if status_of(error) == 500:
+                log.exception("a reply failed")
+            await write(sse(self.exchange.stream_error(error)), more=False)
+
+    def _results(self) -> list[Result]:
+        return [job.reply.result for job in sorted(self.jobs, key=self.jobs.__getitem__)]
+
+    def _start(self, index: int) -> None:
+        loop, inbox = asyncio.get_running_loop(), self.inbox
+
+        def deliver(job: Job, update: Update | Exception) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(inbox.put_nowait, (job, update))
+
+        self.jobs[Job(self.service.llm, self.prepared[index], deliver)] = index
+
+    async def _chunks(self) -> AsyncGenerator[list[Json] | None, None]:
+        """None means that nothing has been said for a while."""
+        exchange, clock = self.exchange, asyncio.get_running_loop().time
+        for index in range(0, len(self.prepared), exchange.copies):
+            self._start(index)
+        yield list(exchange.opening(len(self.prepared[0].request.prompt)))
+        deadline = clock() + KEEP_ALIVE_SECONDS
+        while not all(job.reply.done for job in self.jobs):
+            try:
+                async with asyncio.timeout_at(deadline):
+                    job, update = await self.inbox.get()
+            except TimeoutError:
+                deadline = clock() + KEEP_ALIVE_SECONDS
+                yield None
+                continue
+            if job is None or isinstance(update, Exception):
+                raise update  # type: ignore[misc]
+            index, result = self.jobs[job], job.reply.result
+            if update.tokens and not result.tokens and index % exchange.copies == 0:
+                # The other choices start only now, to find the prompt already read.
+                for copy in range(1, exchange.copies):
+                    self._start(index + copy)
+            events = job.events(update)
+            yield [chunk for event in events for chunk in exchange.chunks(index, event, result)]

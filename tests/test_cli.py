@@ -1,0 +1,122 @@
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import unicodedata
+
+import pytest
+
+from tests.processes import ROOT, run, wait_for
+from tests.test_chat import ANSWER, QUESTION, ROLL, SCHEMA
+
+DICE = {
+    "type": "function",
+    "function": {
+        "name": "roll_dice",
+        "parameters": {"type": "object", "properties": {"max_num": {"type": "integer"}}, "required": ["max_num"]},
+    },
+}
+
+
+def generate(*arguments, **options):
+    return run("generate.py", "--temp", 0, *arguments, **options)
+
+
+def test_the_answer_goes_to_stdout_and_the_rest_to_stderr():
+    done = generate("-p", QUESTION)
+    assert done.stdout == f"{ANSWER}\n"
+    assert all(part in done.stderr for part in ("toy", "compare the decimals", "drafts accepted", "peak memory"))
+
+
+def test_json_and_stdin():
+    result = json.loads(generate("-p", "-", "--json", "--no-think", "--stop", "than", input=QUESTION.encode()).stdout)
+    assert (result["text"], result["reasoning"], result["finish_reason"]) == ("3.9 is bigger ", "", "stop")
+    assert result["stats"]["generated_tokens"] == len(result["tokens"])
+
+
+def test_tools_and_schemas_from_files(tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps([DICE], indent=1).replace("\n", "\r\n"), encoding="utf-8-sig")
+    lines = generate("-p", ROLL, "--tools", tmp_path / "tools.json").stdout.splitlines()
+    assert [json.loads(line)["arguments"] for line in lines] == [{"max_num": 20}] * 2
+    assert "sure" in json.loads(generate("-p", QUESTION, "--json-schema", json.dumps(SCHEMA)).stdout)
+
+
+def test_prompt_files_as_people_save_them(tmp_path):
+    text, file, results = "안녕하세요!\n7.5와 7.25 중 어느 것이 더 큰가요?", tmp_path / "prompt.txt", []
+    for data in (
+        text.encode(),
+        unicodedata.normalize("NFD", f"\n{text}\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    ):
+        file.write_bytes(data)
+        result = json.loads(generate("--prompt-file", file, "--json", "-m", 20).stdout)
+        results.append((result["tokens"], result["stats"]["prompt_tokens"]))
+    assert results[0] == results[1]
+    file.write_bytes(text.encode("euc-kr"))
+    assert "prompt.txt is not UTF-8" in generate("--prompt-file", file).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["generate", "-p", "a", "--model", "/no/such"], "/no/such"),
+        (["generate", "-p", "a", "--top-p", "7"], "top_p"),
+        (["generate", "-p", "a", "--tools", "{oops"], "not valid JSON"),
+        (["generate"], "prompt is empty"),
+        (["convert", "--q-bits", "7"], "--q-bits"),
+        (["serve", "--host", "0.0.0.0"], "--api-key"),
+        (["serve", "--draft-model", "x"], "--draft-model"),
+        (["bench", "--only", "nothing"], "--only"),
+    ],
+)
+def test_errors_are_one_line(arguments, named):
+    done = run("-m", "exaone_mlx", *arguments)
+    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: ") and named in done.stderr
+
+
+def test_the_terminal_chat_survives_ctrl_c(tiny_folder):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "generate.py", "--model", tiny_folder, "--temp", "0", "--no-think"]
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=ROOT)
+    screen = bytearray()
+
+    def shown(condition):
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 4096))
+        return condition()
+
+    try:
+        for turn in (1, 2):
+            wait_for(lambda turn=turn: shown(lambda: screen.count(b">>> ") >= turn and screen.endswith(b">>> ")))
+            start = len(screen)
+            os.write(ours, b"hello\n")
+            wait_for(lambda start=start: shown(lambda: len(screen) > start + 60))
+            process.send_signal(signal.SIGINT)
+        wait_for(lambda: shown(lambda: screen.count(b"peak memory") == 2 and screen.endswith(b">>> ")))
+        os.write(ours, b"\x04")
+        wait_for(lambda: shown(lambda: process.poll() is not None))
+        assert process.returncode == 0 and screen.count(b"(0 cached)") == 1 and b"Traceback" not in screen
+    finally:
+        process.kill()
+
+
+def test_bench_runs_both_engines():
+    arguments = [
+        "--layers",
+        2,
+        "--repeats",
+        1,
+        "--max-tokens",
+        24,
+        "--only",
+        "depth 1, acceptance 0.8",
+        "counts",
+        "--json",
+    ]
+    report = json.loads(run("-m", "exaone_mlx", "bench", *arguments).stdout)
+    (row,), (theirs, _, ours, *_) = report["measured"], report["counted"]
+    assert row["baseline"]["engine"] == "mlx-lm" and row["speedup"] > 0 and row["acceptance_by_position"][0] > 0.4
+    assert 500 < ours["operations"] < 0.7 * theirs["operations"]
+    assert theirs["bytes_read"] == pytest.approx(18.6e9, rel=0.02)  # the published figure for 6 bits

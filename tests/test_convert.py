@@ -1,0 +1,305 @@
+import errno
+import json
+import shutil
+import subprocess
+import sys
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
+from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
+from exaone_mlx.checkpoint.files import DEMO, Folder
+from exaone_mlx.checkpoint.writer import Shard
+from exaone_mlx.model.linear import Format
+from exaone_mlx.quantize import corpus, recipe
+from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedback
+from exaone_mlx.quantize.tensors import restored
+from tests import checkpoints
+from tests.checkpoints import TINY, tensors_of, tokens
+from tests.hub_mock import REPO, hub
+from tests.processes import ROOT, run, wait_for
+from tests.test_loading import fused
+
+PROMPT, GIB = tokens(40), 2**30
+
+
+def contents(folder, pattern="*"):
+    return {file.name: file.read_bytes() for file in folder.glob(pattern)}
+
+
+def both_agree(folder, **options):
+    theirs = mlx_lm.load(str(folder), **options)[0](mx.array([PROMPT]))[0]
+    with load(folder) as llm:
+        return mx.abs(llm.logits(PROMPT) - theirs).max().item() < 2e-3
+
+
+def kl(llm, original, documents):
+    p, q = (mx.concatenate([model.logits(document) for document in documents]) for model in (original, llm))
+    p, q = (logits - mx.logsumexp(logits, -1, keepdims=True) for logits in (p, q))
+    return (mx.exp(p) * (p - q)).sum(-1).mean().item()
+
+
+@pytest.fixture(scope="module")
+def calibration_text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text("The quick brown fox 잠겼다.\nIt jumps over 3.12 lazy dogs.\n" * 25)
+    return path
+
+
+def test_the_uncalibrated_default_is_five_bit_experts_and_six_for_the_rest(tiny_folder, tmp_path):
+    convert(tiny_folder, tmp_path / "out", calibration=False)
+    model = mlx_lm.load(str(tmp_path / "out"))[0]
+    bits = {name: module.bits for name, module in model.named_modules() if hasattr(module, "bits")}
+    assert bits == {name: 5 if "switch_mlp" in name else 6 for name in bits} and len(bits) == 39
+    entries = Folder(tmp_path / "out").entries
+    assert entries["model.layers.1.mlp.gate.weight"].dtype == "F32" and "mtp.fc.scales" in entries
+    assert both_agree(tmp_path / "out")
+
+
+@pytest.mark.parametrize("options", [{"quantize": False}, {"q_bits": 3, "q_group_size": 32}, {"bpw": 5.0}])
+def test_mlx_lm_loads_our_conversions_and_agrees(tiny_folder, tmp_path, options):
+    result = convert(tiny_folder, tmp_path / "out", calibration=False, **options)
+    assert both_agree(result.path)
+    assert sum(entry.nbytes for entry in Folder(result.path).entries.values()) == pytest.approx(
+        result.summary.size, rel=0.005
+    )
+    assert result.summary.bits_per_weight == pytest.approx(options.get("bpw", result.summary.bits_per_weight), abs=0.03)
+
+
+@pytest.mark.parametrize("options", [{"q_bits": 4}, {"quant_predicate": "mixed_3_6"}, {"q_mode": "mxfp4"}])
+def test_we_load_mlx_lms_conversions_and_add_mtp_to_them(tiny_folder, tmp_path, options):
+    theirs = tmp_path / "theirs"
+    mlx_lm.convert(str(tiny_folder), str(theirs), quantize=True, **options)
+    assert both_agree(theirs)
+    before = contents(theirs)
+    with pytest.raises(CheckpointError, match="not converted from"):
+        add_mtp(checkpoints.write(tmp_path / "other", seed=1), theirs)
+    assert run("convert.py", "--add-mtp", "--hf-path", tiny_folder, "--mlx-path", theirs).returncode == 0
+    after = contents(theirs)
+    assert after.pop("model-mtp.safetensors") and after == before and both_agree(theirs)
+    with load(theirs) as llm:
+        assert llm.generate(PROMPT, max_tokens=40, seed=1, num_draft_tokens=1).stats.accepted > 3
+    with pytest.raises(InputError, match="already has"):
+        add_mtp(tiny_folder, theirs)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_error_feedback_beats_rounding_on_unseen_inputs(bits):
+    mx.random.seed(bits)
+    weights = mx.random.normal((2, 48, 128))
+    mixing = (
+        mx.random.normal((2, 128, 128)) * 0.96 ** mx.arange(128)[:, None] * mx.exp(mx.random.normal((2, 1, 128)) / 2)
+    )
+    seen, unseen = (mx.random.normal((2, 2000, 128)) @ mixing for _ in range(2))
+    inputs, format = Inputs.from_moments(seen.swapaxes(1, 2) @ seen / 2000, [2000] * 2), Format(bits, 64)
+    packed = round_with_feedback(weights, inputs, format, mx.float32), round_to_nearest(weights, format, mx.float32)
+    ours, plain = (mx.square(unseen @ (restored(linear) - weights).swapaxes(1, 2)).mean().item() for linear in packed)
+    assert ours < 0.4 * plain
+
+
+def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted_demo, tmp_path):
+    documents, report = corpus.bundled(demo.prompter.template, held_out=True), converted_demo.report
+    plain = convert(None, tmp_path / "plain", calibration=False)
+    with load(converted_demo.path) as calibrated, load(plain.path) as uncalibrated:
+        measured = kl(calibrated, demo, documents)
+        assert report.kl == pytest.approx(measured, rel=0.05) and measured < 0.8 * kl(uncalibrated, demo, documents)
+    assert converted_demo.summary.size <= plain.summary.size and both_agree(converted_demo.path)
+    ends = [
+        mx.softmax(demo.logits(d[:i])[-1])[55].item() for d in documents for i, token in enumerate(d) if token == 55
+    ]
+    assert report.end_of_thinking[0] == pytest.approx(np.mean(ends), abs=1e-3)
+    assert report.mtp_agreement[1] == pytest.approx(report.mtp_agreement[0], abs=0.05) and report.top1_agreement > 0.8
+    assert json.loads((converted_demo.path / "quality.json").read_text())["kl"] == report.kl
+    assert f"{report.kl:.4f}" in (converted_demo.path / "README.md").read_text()
+
+
+def test_a_killed_or_starved_conversion_resumes_to_the_same_bytes(tiny_folder, tmp_path, monkeypatch, calibration_text):
+    whole = convert(tiny_folder, tmp_path / "whole", calibration_data=calibration_text)
+    out = tmp_path / "out"
+    arguments = ["convert.py", "--hf-path", tiny_folder, "--mlx-path", out, "--calibration-data", calibration_text]
+    process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stderr=subprocess.DEVNULL)
+    wait_for((out / "model-00003-of-00006.safetensors").exists)
+    process.kill()
+    process.wait()
+    with pytest.raises(CheckpointError, match="unfinished"):
+        load(out)
+    with pytest.raises(FileNotFoundError):
+        mlx_lm.load(str(out))
+    with pytest.raises(InputError, match="different size and q_bits"):
+        convert(tiny_folder, out, q_bits=4, calibration_data=calibration_text)
+    with pytest.raises(InputError, match="different source"):
+        convert(checkpoints.write(tmp_path / "other", seed=1), out, calibration_data=calibration_text)
+
+    append = Shard.append
+
+    def full_disk(self, name, *rest):
+        if name.startswith("lm_head"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(self, name, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Shard, "append", full_disk)
+        convert(tiny_folder, out, calibration_data=calibration_text)
+    steps = []
+    convert(tiny_folder, out, calibration_data=calibration_text, progress=lambda done, total: steps.append(done))
+    assert steps == [6, 7] and contents(out) == contents(whole.path)
+
+
+def test_from_a_hub_that_drops_connections(tmp_path):
+    source = checkpoints.write(tmp_path / "source", shards=3)
+    (source / "LICENSE").write_text("K-EXAONE licence, a stand-in")
+    local = convert(source, tmp_path / "local", calibration=False)
+    size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
+    with hub(source, tmp_path / "home", drop_every=9) as (environment, counts):
+        planned = run("convert.py", "--hf-path", REPO, "--dry-run", **environment)
+        assert "K-EXAONE-tiny-MLX-" in planned.stdout and counts["bytes"] < size / 20
+        done = run("convert.py", "--hf-path", REPO, "--mlx-path", tmp_path / "out", "--no-calibration", **environment)
+        assert done.returncode == 0 and "licence requires" in done.stderr
+        assert counts["dropped"] > 10 and counts["bytes"] < 1.5 * size
+        assert "cannot read mock/absent" in run("convert.py", "--hf-path", "mock/absent", **environment).stderr
+    assert contents(tmp_path / "out", "*.safetensors") == contents(local.path, "*.safetensors")
+    assert (tmp_path / "out/LICENSE").exists() and f"base_model: {REPO}" in (tmp_path / "out/README.md").read_text()
+    assert sum(file.stat().st_size for file in (tmp_path / "home").rglob("*")) < size / 20
+
+
+def test_loading_by_hub_id(tmp_path):
+    with hub(DEMO, tmp_path) as (environment, _):
+        done = run(
+            "generate.py", "--model", REPO, "--temp", 0, "-p", "Which one is bigger, 3.9 vs 3.12?", **environment
+        )
+    assert done.stdout == "3.9 is bigger than 3.12.\n"
+
+
+def test_fused_experts_convert_to_the_same_bytes(tiny_folder, tmp_path):
+    source = checkpoints.write(tmp_path / "fused", tensors=fused(tensors_of(tiny_folder)))
+    a, b = (
+        convert(folder, tmp_path / f"{i}", calibration=False).path for i, folder in enumerate((source, tiny_folder))
+    )
+    assert contents(a, "*.safetensors") == contents(b, "*.safetensors")
+
+
+def test_fp8_block_scales(tiny_folder, tmp_path):
+    config = TINY | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [48, 48]}}
+    tensors, exact = {name: mx.array(value) for name, value in tensors_of(tiny_folder).items()}, {}
+    for name in [name for name in tensors if "_proj" in name and name.startswith("model.")]:
+        rows, columns = tensors[name].shape
+        scales = 2.0 ** np.random.default_rng(rows).integers(-9, -5, (-(-rows // 48), -(-columns // 48))).astype(
+            np.float32
+        )
+        spread = mx.array(np.kron(scales, np.ones((48, 48), np.float32))[:rows, :columns])
+        tensors[name], tensors[f"{name}_scale_inv"] = mx.to_fp8(tensors[name] / spread), mx.array(scales)
+        exact[name] = np.array(mx.from_fp8(tensors[name], mx.float32) * spread)
+    file = checkpoints.write(tmp_path / "fp8", config) / "model.safetensors"
+    mx.save_safetensors(file, tensors)
+    data = file.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end].replace(b'"U8"', b'"F8_E4M3"')
+    file.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    plain = checkpoints.write(tmp_path / "plain", tensors=tensors_of(tiny_folder) | exact)
+    a, b = (convert(folder, tmp_path / f"{i}", calibration=False).path for i, folder in enumerate((file.parent, plain)))
+    assert contents(a, "*.safetensors") == contents(b, "*.safetensors") and both_agree(a)
+    with load(file.parent) as direct, load(plain) as reference:
+        assert mx.array_equal(direct.logits(PROMPT), reference.logits(PROMPT))
+
+
+def test_bfloat16_and_a_tied_head(tiny_folder, tmp_path, calibration_text):
+    tensors = {name: value for name, value in tensors_of(tiny_folder).items() if name != "lm_head.weight"}
+    source = checkpoints.write(tmp_path / "tied", TINY | {"tie_word_embeddings": True}, tensors)
+    result = convert(source, tmp_path / "out", q_bits=8, dtype="bfloat16", calibration_data=calibration_text)
+    assert Folder(result.path).entries["model.norm.weight"].dtype == "BF16" and result.report.kl < 0.01
+    with load(result.path) as converted, load(source) as original:
+        assert (
+            converted.generate(PROMPT, max_tokens=6, temperature=0).tokens
+            == original.generate(PROMPT, max_tokens=6, temperature=0).tokens
+        )
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["model.layers.2.mlp.experts.5.up_proj.weight", "model.norm.weight"])
+def test_weights_that_are_not_finite_are_named(tiny_folder, tmp_path, name, value):
+    tensors = tensors_of(tiny_folder)
+    tensors[name].flat[7] = value
+    with pytest.raises(CheckpointError, match=f"{name} has NaN"):
+        convert(checkpoints.write(tmp_path / "source", tensors=tensors), tmp_path / "out", calibration=False)
+    assert not (tmp_path / "out/config.json").exists()
+
+
+def test_refusals_write_nothing(tiny_folder, converted_demo, tmp_path, monkeypatch):
+    out, before = tmp_path / "out", contents(tiny_folder)
+    for source, target, options, error, message in [
+        (tiny_folder, tiny_folder, {}, InputError, "already exists"),
+        (converted_demo.path, out, {}, CheckpointError, "already quantized"),
+        (tiny_folder, out, {"bpw": 2.1}, InputError, "at least"),
+        (tiny_folder, out, {"bpw": 4, "q_bits": 4}, InputError, "only one"),
+        (tiny_folder, out, {"fit": "lots"}, InputError, "not a size"),
+        (tiny_folder, out, {"calibration_data": tmp_path / "absent"}, InputError, "cannot read"),
+    ]:
+        with pytest.raises(error, match=message):
+            convert(source, target, **options)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1000))
+    with pytest.raises(CapacityError, match="of disk"):
+        convert(tiny_folder, out)
+    assert not out.exists() and contents(tiny_folder) == before
+
+
+def test_calibration_files_as_people_save_them(demo, tmp_path):
+    def documents(name, data):
+        (tmp_path / name).write_bytes(data)
+        return corpus.from_file(demo.prompter.template, tmp_path / name)
+
+    lines = [json.dumps({"text": "one two " * 150}), json.dumps({"messages": [{"role": "user", "content": "안녕"}]})]
+    assert documents("a.jsonl", "\n".join(lines).encode()) == documents(
+        "b.jsonl", "\r\n\r\n".join(["", *lines, ""]).encode("utf-8-sig")
+    )
+    with pytest.raises(InputError, match="line 2"):
+        documents("c.jsonl", f"{lines[0]}\n{{oops".encode())
+
+
+def test_peak_memory_does_not_grow_with_depth(tmp_path, calibration_text):
+    peaks = []
+    for depth in (2, 8):
+        layers = {
+            "num_hidden_layers": depth,
+            "mlp_layer_types": ["sparse"] * depth,
+            "is_moe_layer": None,
+            "layer_types": None,
+        }
+        source = checkpoints.write(tmp_path / f"source{depth}", TINY | layers)
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        convert(source, tmp_path / f"out{depth}", calibration_data=calibration_text)
+        peaks.append(mx.get_peak_memory() - before)
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+@pytest.fixture
+def real_config(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(raw_config(REAL_WIDTH) | {"num_nextn_predict_layers": 1}))
+    return tmp_path
+
+
+def test_plans_for_each_mac(real_config):
+    plans = {gb: convert(real_config, dry_run=True, fit=f"{gb}GB").summary for gb in (96, 128, 256, 512)}
+    assert all(plan.memory <= (gb - 8) * GIB and plan.longest_context >= 32768 for gb, plan in plans.items())
+    assert 2.5 < plans[96].bits_per_weight < plans[128].bits_per_weight < 4.5 < 8 < plans[256].bits_per_weight
+    assert "iogpu.wired_limit_mb=122880" in plans[128].wired_limit and plans[512].wired_limit is None
+    assert convert(real_config, dry_run=True).summary.bits_per_weight == pytest.approx(5.55, abs=0.05)
+    two = convert(real_config, dry_run=True, fit="128GB", macs=2).summary
+    assert two.bits_per_weight > 7.5 and two.memory <= 120 * GIB
+    with pytest.raises(CapacityError, match="cannot hold"):
+        convert(real_config, dry_run=True, fit="64GB")
+    with pytest.raises(InputError, match="1, 2, 4, 8"):
+        convert(real_config, dry_run=True, macs=3)
+
+
+def test_a_mac_that_cannot_hold_the_default_gets_the_best_that_fits(real_config, monkeypatch):
+    monkeypatch.setattr(recipe.sys, "platform", "darwin")
+    monkeypatch.setattr(recipe.memory, "physical_memory", lambda: 128 * GIB)
+    summary = convert(real_config, dry_run=True).summary
+    assert (
+        "does not fit this 128 GB Mac" in summary.note
+        and summary.size == convert(real_config, dry_run=True, fit="128GB").summary.size
+    )

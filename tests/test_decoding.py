@@ -1,0 +1,200 @@
+"""Whatever is drafted and whatever shares the batch, a reply is that of a naive uncached loop."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from exaone_mlx import ContextError, Done, ExaoneError, InputError, Text, load
+from exaone_mlx.engine.costs import CostModel
+from exaone_mlx.engine.engine import Engine
+from exaone_mlx.engine.policy import NO_DRAFT, Draft, DraftPolicy
+from exaone_mlx.engine.step import Stepper
+from tests.checkpoints import WINDOW, tokens
+from tests.naive import Naive
+
+LENGTH = 24
+GREEDY, SEEDED = {"temperature": 0}, {"temperature": 1.0, "top_p": 0.95, "seed": 3}
+PROMPTS = [tokens(length, length) for length in (1, *range(WINDOW - 4, WINDOW + 2), 45, 70)]
+
+
+@pytest.fixture(scope="module")
+def expected(naive):
+    @functools.cache
+    def replies(temperature):
+        return [naive.generate(prompt, LENGTH, **(SEEDED if temperature else GREEDY)) for prompt in PROMPTS]
+
+    return lambda sampling: replies(sampling["temperature"])
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
+@pytest.mark.parametrize("depth", [0, 1, 2, 3, 4, 5, "auto"])
+def test_alone_and_in_a_ragged_batch(tiny, expected, depth, sampling):
+    options = sampling | {"max_tokens": LENGTH, "num_draft_tokens": depth, "ignore_eos": True}
+    alone = [tiny.generate(prompt, **options) for prompt in PROMPTS]
+    assert [result.tokens for result in alone] == expected(sampling)
+    assert [result.tokens for result in tiny.generate_batch(PROMPTS, **options)] == expected(sampling)
+    drafted, accepted = (sum(getattr(result.stats, name) for result in alone) for name in ("drafted", "accepted"))
+    assert drafted == 0 if depth == 0 else depth == "auto" or 0 < accepted < drafted
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
+@pytest.mark.parametrize("depth", [1, 2, 3, 4, 5, 11])
+def test_a_rejection_at_every_draft_position(tiny, expected, monkeypatch, depth, sampling):
+    turns, outcomes = {}, set()
+
+    def oracle(self, sequence):
+        """The true continuation with one wrong token, whose place differs by row and by step."""
+        row = PROMPTS.index(sequence.request.prompt)
+        drafts = expected(sampling)[row][sequence.generated :][: min(depth, sequence.room - 1)]
+        wrong = turns[row] = (turns.get(row, row) + 1) % (depth + 1)
+        outcomes.add(min(wrong, len(drafts)))
+        return Draft([token ^ (i == wrong) for i, token in enumerate(drafts)]) if sequence.pending is None else NO_DRAFT
+
+    monkeypatch.setattr(DraftPolicy, "choose", oracle)
+    options = sampling | {"max_tokens": LENGTH, "num_draft_tokens": depth, "ignore_eos": True}
+    assert [tiny.generate(prompt, **options).tokens for prompt in PROMPTS] == expected(sampling)
+    assert [result.tokens for result in tiny.generate_batch(PROMPTS, **options)] == expected(sampling)
+    assert outcomes == set(range(depth + 1))
+
+
+@pytest.fixture
+def drafts_seen(monkeypatch):
+    seen, accept = [], Engine._accept
+
+    def spy(self, work, *rest):
+        if work.draft.length:
+            seen.append((list(work.sequence.tokens), work.drafts.tolist()))
+        return accept(self, work, *rest)
+
+    monkeypatch.setattr(Engine, "_accept", spy)
+    return seen
+
+
+@pytest.mark.parametrize("shape", ["tiny_folder", "second_folder"])
+def test_chained_drafts_are_those_of_the_mtp_layer(request, shape, drafts_seen):
+    folder = request.getfixturevalue(shape)
+    with load(folder, prefill_step_size=32) as llm:
+        for _ in range(2):  # the second time from cached prefixes
+            llm.generate_batch(PROMPTS[-3:], max_tokens=14, num_draft_tokens=4, **GREEDY)
+    reference = Naive(folder)
+    assert len(drafts_seen) > 20
+    assert [drafts for _, drafts in drafts_seen] == [
+        reference.drafts(text, len(drafts)) for text, drafts in drafts_seen
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.7, "top_k": 5},
+        {"temperature": 1.3, "min_p": 0.1},
+        {"top_p": 0.4},
+        {"top_p": 0.9, "top_k": 40, "min_p": 0.02},
+        {"temperature": 0, "repetition_penalty": 1.5, "logit_bias": {500: 14.0}},
+        {"temperature": 0.3, "presence_penalty": 1.0, "frequency_penalty": 0.8, "logit_bias": {500: 14.0, 600: 13.0}},
+    ],
+)
+@pytest.mark.parametrize("depth", [0, 3])
+def test_filters_and_penalties_see_the_drafts(tiny, naive, options, depth):
+    options = {"seed": 5, "top_p": 1.0} | options
+    result = tiny.generate(PROMPTS[3], max_tokens=LENGTH, num_draft_tokens=depth, ignore_eos=True, **options)
+    assert result.tokens == naive.generate(PROMPTS[3], LENGTH, **options)
+
+
+def test_overlapping_calls_with_different_options(tiny, expected):
+    def call(i):
+        sampling = (GREEDY, SEEDED)[i % 2]
+        result = tiny.generate(
+            PROMPTS[i], max_tokens=LENGTH - i, num_draft_tokens=(0, 2, "auto")[i % 3], ignore_eos=True, **sampling
+        )
+        return result.tokens == expected(sampling)[i][: LENGTH - i]
+
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        assert all(pool.map(call, range(len(PROMPTS))))
+
+
+def test_log_probabilities(tiny, naive):
+    result = tiny.generate(PROMPTS[3], max_tokens=8, logprobs=3, num_draft_tokens=2, **SEEDED)
+    logits = naive.logits(PROMPTS[3] + result.tokens)[-9:-1]
+    for entry, token, row in zip(
+        result.logprobs, result.tokens, logits - np.log(np.exp(logits).sum(-1, keepdims=True)), strict=True
+    ):
+        assert (entry.token, entry.logprob) == (token, pytest.approx(row[token], abs=1e-4))
+        assert [id for id, _ in entry.top] == np.argsort(-row)[:3].tolist()
+
+
+def test_copying_drafts_long_spans_and_changes_nothing(tiny, monkeypatch):
+    monkeypatch.setattr(tiny.worker.engine.scheduler, "policy", DraftPolicy())
+    monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
+    options = {"max_tokens": 200, "temperature": 0, "logit_bias": dict.fromkeys(range(500, 504), 30.0)}
+    result = tiny.generate(PROMPTS[3], **options)
+    assert result.tokens == tiny.generate(PROMPTS[3], num_draft_tokens=0, **options).tokens
+    assert len(result.stats.drafted_by_position) > 6
+
+
+@pytest.mark.parametrize("depth", [0, 3])
+def test_one_read_back_a_step(tiny, monkeypatch, depth):
+    calls = {"eval": 0, "launch": 0}
+
+    def counted(name, function):
+        return lambda *arguments: calls.update({name: calls[name] + 1}) or function(*arguments)
+
+    monkeypatch.setattr(mx, "eval", counted("eval", mx.eval))
+    monkeypatch.setattr(Stepper, "launch", counted("launch", Stepper.launch))
+    tiny.generate(PROMPTS[3], max_tokens=LENGTH, num_draft_tokens=depth, **SEEDED)
+    assert 0 < calls["eval"] == calls["launch"] <= LENGTH
+
+
+def test_cancelling(tiny):
+    stream = tiny.stream(PROMPTS[0], max_tokens=4000, ignore_eos=True)
+    next(event for event in stream if isinstance(event, Text))
+    stream.cancel()
+    *_, last = stream
+    assert isinstance(last, Done) and last.result.finish_reason == "cancelled" and len(last.result.tokens) < 2000
+
+    dropped = tiny.stream(PROMPTS[0], max_tokens=4000, ignore_eos=True)
+    next(dropped)
+    (sequence,) = tiny.worker.engine.running.values()
+    del dropped
+    tiny.wait_until_idle()
+    assert sequence.generated < 2000
+
+
+def test_the_context_is_a_limit(tiny):
+    with pytest.raises(ContextError, match="5000 tokens.*4096"):
+        tiny.generate(tokens(5000))
+    with pytest.raises(ContextError, match="over .* tokens.*4096"):
+        tiny.generate("word " * 5_000_000)
+    result = tiny.generate(tokens(4090), max_tokens=100, num_draft_tokens=5, ignore_eos=True)
+    assert (len(result.tokens), result.finish_reason) == (6, "length")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "named"),
+    [
+        ("", {}, "empty"),
+        ([5000], {}, "token ids"),
+        ([1.5], {}, "token ids"),
+        (None, {}, "must be text"),
+        ("\ud800", {}, "Unicode"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_p": 2}, "top_p"),
+        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"num_draft_tokens": "many"}, "num_draft_tokens"),
+        ("a", {"stop": [1]}, "stop"),
+        ("a", {"temp": 1}, "unknown option: temp"),
+    ],
+)
+def test_bad_input_is_named(tiny, prompt, options, named):
+    with pytest.raises(InputError, match=named):
+        tiny.generate(prompt, **options)
+
+
+def test_a_closed_model_says_so(tiny_folder):
+    llm = load(tiny_folder)
+    llm.close()
+    with pytest.raises(ExaoneError, match="closed"):
+        llm.generate("a")

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+
+from exaone_mlx import Reasoning, Text, ToolCall
+from exaone_mlx.chat.parser import Parser
+
+TYPES = {"n": {"type": "integer"}, "s": {"type": "string"}, "b": {"type": "boolean"}, "o": {"$ref": "#/$defs/O"}}
+TYPES["either"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+TOOLS = [{"function": {"name": "f", "parameters": {"properties": TYPES, "$defs": {"O": {"type": "object"}}}}}]
+
+
+@pytest.fixture
+def parse(demo):
+    def parse(reply, thinking=False, stop=(), tools=TOOLS):
+        parser, pieces = Parser(demo.tokenizer, True, thinking, tools, list(stop)), []
+        for token in demo.tokenizer.encode(reply) if isinstance(reply, str) else reply:
+            pieces += [] if parser.ended else parser.feed(token)
+        pieces += parser.finish()
+        texts = ("".join(piece.text for piece in pieces if isinstance(piece, kind)) for kind in (Reasoning, Text))
+        return *texts, [piece for piece in pieces if isinstance(piece, ToolCall)]
+
+    return parse
+
+
+def call(arguments):
+    return f"<tool_call>{json.dumps({'name': 'f', 'arguments': arguments})}</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("reply", "thinking", "expected"),
+    [
+        ("a b\n</think>\n\nc\n<|endofturn|>", True, ("a b", "c\n", [])),
+        ("the answer", False, ("", "the answer", [])),
+        ("<think>\na\n</think>\n\nb", False, ("a", "b", [])),
+        ("a</think>the tag </think> ends it", True, ("a", "the tag </think> ends it", [])),
+        (
+            f"ok\n{call({'n': 1})}\n{call({'n': 2})}\n",
+            False,
+            ("", "ok", [ToolCall("f", {"n": 1}), ToolCall("f", {"n": 2})]),
+        ),
+        (
+            call({"s": 'a " </tool_call> </think>'}),
+            False,
+            ("", "", [ToolCall("f", {"s": 'a " </tool_call> </think>'})]),
+        ),
+        ('<tool_call>{"name": "f"}</tool_call>', False, ("", "", [ToolCall("f", {})])),
+        ('<tool_call>{"name": f}</tool_call>', False, ("", '{"name": f}', [])),
+        ('<tool_call>{"name": "f</tool_call>', False, ("", '{"name": "f', [])),
+        (
+            '<tool_call>{"name": "f", "arguments": {"n": NaN}}</tool_call>',
+            False,
+            ("", '{"name": "f", "arguments": {"n": NaN}}', []),
+        ),
+        (f"hm{call({})}\n</think>\n\ndone", True, ("hm", "done", [ToolCall("f", {})])),
+        (f"hm{call({})}", True, ("hm", "", [ToolCall("f", {})])),
+        ("use <tool_call>?</think>yes", True, ("use?", "yes", [])),
+    ],
+)
+def test_replies(parse, reply, thinking, expected):
+    assert parse(reply, thinking) == expected
+
+
+def test_without_tools_a_call_is_text(parse):
+    assert parse(call({}), tools=[]) == ("", call({}), [])
+
+
+def test_only_whole_characters(demo, parse):
+    tokens = demo.tokenizer.encode("잠겼다 😀")
+    assert any("\ufffd" in demo.tokenizer.decode([token]) for token in tokens)
+    assert parse(tokens)[1] == "잠겼다 😀"
+    assert all("잠겼다 😀".startswith(parse(tokens[:cut])[1]) for cut in range(len(tokens)))
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [(["ell"], "say h"), (["lo", "ay"], "s"), (["hello!"], "say hello"), (["say hello", "y"], "sa")],
+)
+def test_stop_strings_however_the_text_is_split(demo, parse, stop, expected):
+    encode = demo.tokenizer.encode
+    for cut in range(10):
+        assert parse(encode("say hello"[:cut]) + encode("say hello"[cut:]), stop=stop)[1] == expected
+
+
+def test_stop_strings_leave_reasoning_alone(parse):
+    assert parse("a\nb\n</think>\n\nc\nd", thinking=True, stop=["\n"]) == ("a\nb", "c", [])
+
+
+def test_xml_arguments_are_typed_by_the_schema_at_every_split(demo, parse):
+    arguments = {
+        "n": 20,
+        "s": "20",
+        "b": True,
+        "o": {"k": ["한"]},
+        "either": "7",
+        "other": " a\n</tool_call></parameter> b\n",
+    }
+    values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in arguments.items()}
+    body = (
+        "\n<function=f>\n"
+        + "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+        + "</function>\n"
+    )
+    encode = demo.tokenizer.encode
+    for cut in range(len(body)):
+        tokens = encode("<tool_call>" + body[:cut]) + encode(body[cut:] + "</tool_call>")
+        assert parse(tokens) == ("", "", [ToolCall("f", arguments)])

@@ -1,0 +1,216 @@
+"""Reusing what has been read, in memory and on disk; long contexts; the memory budget."""
+
+import random
+import shutil
+import stat
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from exaone_mlx import CapacityError, Progress, load
+from exaone_mlx.engine.scheduler import ATTENTION_BUDGET, Scheduler
+from tests import checkpoints
+from tests.checkpoints import tokens
+from tests.test_chat import QUESTION, ROLL, roll_dice
+from tools.demo_conversations import COMMON_WORDS, user
+
+
+def words(count, seed=0):
+    return " ".join(random.Random(seed).choices(COMMON_WORDS, k=count))
+
+
+def read_again(result):
+    return result.stats.prompt_tokens - result.stats.cached_tokens
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ("tiny_folder", {}),
+        ("tiny_folder", {"prompt_cache_bytes": "400KB", "prefill_step_size": 40}),
+        ("second_folder", {"prompt_cache_bytes": "2MB"}),
+        ("second_folder", {"prompt_cache_bytes": 0, "prompt_cache_dir": True, "prompt_cache_dir_bytes": "2MB"}),
+    ],
+)
+def test_warm_replies_equal_cold_ones_over_random_conversation_trees(request, tmp_path, shape, settings):
+    folder, rng = request.getfixturevalue(shape), random.Random(len(str(settings)))
+    settings = settings | ({"prompt_cache_dir": tmp_path} if "prompt_cache_dir" in settings else {})
+    conversations, reused = [[]], 0
+    with load(folder, **settings) as warm, load(folder, prompt_cache_bytes=0) as cold:
+        for step in range(40):
+            earlier = rng.choice(conversations[-8:])
+            earlier = earlier[: 2 * rng.randint(len(earlier) // 4, 4)]  # going back is an edit
+            batch = [[*earlier, user(words(rng.randint(1, 30), rng.random()))] for _ in range(rng.choice([1, 1, 3]))]
+            options = {"max_tokens": rng.randint(1, 20), "seed": step, "thinking": rng.random() < 0.5}
+            if rng.random() < 0.3:
+                stream = warm.stream(batch[0], **options)
+                [next(stream) for _ in range(2)]
+                stream.close()
+            if rng.random() < 0.5:
+                warm.wait_until_idle()
+            results = warm.generate_batch(batch, num_draft_tokens=rng.choice([0, 2, "auto"]), **options)
+            assert [r.tokens for r in results] == [cold.chat(m, num_draft_tokens=0, **options).tokens for m in batch]
+            conversations += [[*messages, result.message] for messages, result in zip(batch, results)]
+            reused += results[0].stats.cached_tokens > 0
+        warm.wait_until_idle()
+        assert all(tree.size <= tree.capacity for tree in warm.worker.engine.prefixes)
+    assert reused > 15
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 2 * 2**20
+
+
+@pytest.mark.parametrize("depth", [0, 3])
+def test_continuing_and_diverging_beyond_the_window(tiny_folder, naive, depth):
+    shared, options = [*tokens(30), 51], {"max_tokens": 6, "seed": 1, "top_p": 1.0}
+    with load(tiny_folder) as llm:
+        first = shared + tokens(60, 1)
+        first += llm.generate(first, num_draft_tokens=depth, **options).tokens
+        for prompt, cached in ((shared + tokens(20, 2), 30), (first + tokens(3, 3), len(first) - 1)):
+            result = llm.generate(prompt, num_draft_tokens=depth, **options)
+            assert (result.tokens, result.stats.cached_tokens) == (naive.generate(prompt, **options), cached)
+
+
+def new_message_and_template(llm, text):
+    return len(llm.prepare([user(text)]).request.prompt)
+
+
+def test_the_turn_after_five_tool_steps_reads_only_the_new_message(demo):
+    messages = [user(f"{words(5, 77)}. {ROLL}")]
+    for step in range(5):
+        calls = [{"name": "roll_dice", "arguments": {"max_num": 20}}]
+        messages += [{"role": "assistant", "reasoning_content": "Again.", "tool_calls": calls}]
+        messages += [{"role": "tool", "content": words(150, step)}]
+    messages.append(demo.chat(messages, tools=[roll_dice], tool_choice="none", max_tokens=40).message)
+    demo.wait_until_idle()
+    assert read_again(
+        demo.chat([*messages, user(QUESTION)], tools=[roll_dice], max_tokens=1)
+    ) == new_message_and_template(demo, QUESTION)
+
+
+def test_sixteen_chats_in_turn_stay_warm(demo):
+    chats = [[user(words(150, 100 + i))] for i in range(16)]
+    for turn in range(2):
+        for messages in chats:
+            result = demo.chat(messages, seed=1, max_tokens=30)
+            assert not turn or read_again(result) == new_message_and_template(demo, QUESTION)
+            messages += [result.message, user(QUESTION)]
+        demo.wait_until_idle()
+
+
+def test_a_second_question_on_one_document(demo):
+    document = words(2500, 5)
+    demo.chat([user(f"{document}\nFirst question?")], max_tokens=1)
+    result = demo.chat([user(f"{document}\n{QUESTION}")], max_tokens=1)
+    assert result.stats.prompt_tokens > 2500 and read_again(result) <= 1024 + new_message_and_template(demo, QUESTION)
+
+
+def test_a_cancelled_prefill_keeps_its_progress(tiny_folder):
+    with load(tiny_folder, prefill_step_size=16) as llm:
+        stream = llm.stream(tokens(3000), max_tokens=1)
+        next(event for event in stream if isinstance(event, Progress) and event.read)
+        stream.close()
+        assert 0 < llm.generate(tokens(3000), max_tokens=1).stats.cached_tokens < 2999
+
+
+def test_a_long_prefill_does_not_stall_a_stream(tiny):
+    streaming = tiny.stream([200], max_tokens=4000, ignore_eos=True, num_draft_tokens=0)
+    next(event for event in streaming if event.type == "text")
+    (sequence,) = tiny.worker.engine.running.values()
+    seen = [sequence.generated for event in tiny.stream(tokens(3500), max_tokens=1) if isinstance(event, Progress)]
+    streaming.close()
+    assert len(seen) >= 7 and seen[-1] - seen[0] >= 30
+
+
+RECALL = [user(f"The code word is walrus. {words(220, 9)} What is the code word?")]
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8])
+def test_the_code_word_from_a_cold_a_warm_and_a_disk_cache(tmp_path, kv_bits):
+    results = []
+    for repeats in (2, 1):
+        with load(prompt_cache_dir=tmp_path / "cache", kv_bits=kv_bits) as llm:
+            results += [llm.chat(RECALL, temperature=0) for _ in range(repeats)]
+    assert [result.text for result in results] == ["The code word is walrus."] * 3
+    assert results[0].stats.prompt_tokens > 220 and [read_again(result) for result in results[1:]] == [2, 2]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o700, 0o600}
+
+
+@pytest.mark.parametrize("part", ["global", "window"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9] + b"damaged!!", lambda data: data[: len(data) // 2], lambda _: b"junk"]
+)
+def test_a_damaged_cache_file_is_skipped_with_a_notice(tiny_folder, tmp_path, caplog, part, damage):
+    def ask():
+        with load(tiny_folder, prompt_cache_dir=tmp_path) as llm:
+            return llm.generate(tokens(60), max_tokens=5, seed=1)
+
+    cold = ask()
+    for file in tmp_path.glob(f"*.{part}.safetensors"):
+        file.write_bytes(damage(file.read_bytes()))
+    again = ask()
+    assert (again.tokens, again.stats.cached_tokens) == (cold.tokens, 0) and "damaged" in caplog.text
+    assert ask().stats.cached_tokens == 59
+
+
+def test_a_cache_is_tied_to_the_weights_and_kv_settings(tiny_folder, tmp_path, caplog):
+    model = shutil.copytree(tiny_folder, tmp_path / "model")
+
+    def cached(**settings):
+        with load(model, prompt_cache_dir=tmp_path / "cache", **settings) as llm:
+            return llm.generate(tokens(60), max_tokens=1).stats.cached_tokens
+
+    assert [cached(), cached(), cached(kv_bits=8), cached(mtp_window=8), cached()] == [0, 59, 0, 0, 59]
+    tensors = checkpoints.tensors_of(model)
+    tensors["model.layers.1.self_attn.k_proj.weight"][-1, -1] += 1
+    checkpoints.write(model, tensors=tensors)
+    assert cached() == 0 and "another model" in caplog.text
+
+
+@pytest.mark.parametrize(("kv_bits", "tolerance"), [(8, 0.03), (4, 0.5)])
+def test_quantized_kv(tiny_folder, tiny, kv_bits, tolerance):
+    prompt, logits = tokens(120), []
+    for chunk in (2048, 5, 1):
+        with load(tiny_folder, kv_bits=kv_bits, prefill_step_size=chunk) as llm:
+            logits.append(np.array(llm.logits(prompt)))
+            replies = [llm.generate(prompt, max_tokens=12, seed=1, num_draft_tokens=depth).tokens for depth in (0, 3)]
+            assert replies[0] == replies[1]
+    assert 0 < np.abs(logits[0] - np.array(tiny.logits(prompt))).max() < tolerance
+    assert all(np.abs(other - logits[0]).max() < tolerance / 3 for other in logits[1:])
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8])
+def test_a_long_prompt_takes_the_memory_of_the_formula(kv_bits):
+    with load(kv_bits=kv_bits, prompt_cache_bytes=0, prefill_step_size=512) as llm:
+        stream = llm.stream(tokens(5200), max_tokens=10000, ignore_eos=True, num_draft_tokens=0)
+        next(stream)
+        (sequence,) = llm.worker.engine.running.values()
+        while sequence.generated < 3:
+            next(stream)
+        stream.close()
+        llm.wait_until_idle()
+        layers, layout = sequence.cache.layers, llm.worker.engine.layout
+        assert sum(array.nbytes for layer in layers for array in layer.arrays) == pytest.approx(
+            layout.bytes_for(5200), rel=0.02
+        )
+        assert [(array.shape[2], array.dtype) for array in layers[0].arrays] == [(128, mx.float32)] * 2
+
+
+def test_chunks_shrink_as_the_context_grows():
+    chunks = {position: Scheduler(2048).chunk_at(position) for position in range(0, 262144, 1000)}
+    assert chunks[0] == 2048 and all(
+        chunk * (position + chunk) <= ATTENTION_BUDGET for position, chunk in chunks.items()
+    )
+
+
+def test_requests_wait_for_memory_and_prefixes_give_way(tiny_folder, tiny):
+    with load(tiny_folder, memory_limit="6MB", prefill_step_size=64) as llm:
+        engine = llm.worker.engine
+        fits = engine.layout.tokens_in(engine.limits.cache_bytes)
+        with pytest.raises(CapacityError, match=f"enough for {fits} tokens.*kv-bits"):
+            llm.generate(tokens(fits), max_tokens=5)
+        prompts = [tokens(fits * 2 // 3, seed) for seed in range(3)]
+        results = llm.generate_batch(prompts, max_tokens=3, seed=1)
+        assert [r.tokens for r in results] == [r.tokens for r in tiny.generate_batch(prompts, max_tokens=3, seed=1)]
+        assert results[1].stats.time_to_first_token > results[0].stats.total_time
+        llm.wait_until_idle()
+        assert engine.prefixes[0].size <= engine.limits.cache_bytes

@@ -1,0 +1,147 @@
+"""Several ranks on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from exaone_mlx import convert, load
+from tests import checkpoints
+from tests.checkpoints import SECOND, tensors_of
+from tests.processes import ROOT, Server, run
+from tests.test_server import CHAT, ENDLESS, TEXT, post
+from tools.demo_conversations import user
+
+PROMPT = "The quick brown fox jumps over the lazy dog, and the river keeps the morning light. " * 2
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def ranks(tmp_path, commands, **environment):
+    """Starts the processes as mlx.launch would, but lets each have its own arguments, and does not clean up after them."""
+    hosts, processes = tmp_path / "hosts.json", []
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(len(commands))]))
+    for rank, command in enumerate(commands):
+        own = os.environ | environment | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(hosts), "MLX_DISABLE_COMPILE": "1"}
+        with open(tmp_path / f"{rank}.log", "w") as log:
+            processes.append(
+                subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log, cwd=ROOT, env=own)
+            )
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def quantized(second_folder, tmp_path_factory):
+    return convert(second_folder, tmp_path_factory.mktemp("ranks") / "out", calibration=False, macs=4).path
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("model", ["second_folder", "quantized"])
+def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
+    folder = request.getfixturevalue(model)
+    with (
+        load(folder) as alone,
+        ranks(tmp_path, [["-m", "exaone_mlx", "serve", "--model", folder, "--port", 0]] * count) as processes,
+    ):
+        server = Server(processes[0], tmp_path / "0.log")
+        replicated = alone.worker.engine.model
+        shared = sum(
+            a.nbytes for part in (replicated.embedding, replicated.head, replicated.mtp.fc) for a in part.arrays
+        )
+        whole = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        assert server.metric("memory_bytes") < 1.1 * (shared + (whole - shared) / count)
+        post(server, ENDLESS | {"max_tokens": 3000}).close()
+        for options in ({"temperature": 0, "num_draft_tokens": 3}, {"seed": 1}, {"seed": 2, "num_draft_tokens": 0}):
+            prompts = [PROMPT, PROMPT[:20]]
+            _, body = server.call(TEXT, {"prompt": prompts, "max_tokens": 20, **options})
+            assert [c["text"] for c in body["choices"]] == [
+                r.text for r in alone.generate_batch(prompts, max_tokens=20, **options)
+            ]
+        assert body["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+        options = {"max_tokens": 12, "seed": 1, "thinking_budget": 3}
+        message = server.call(CHAT, {"messages": [user(PROMPT)], **options})[1]["choices"][0]["message"]
+        assert message["content"] == alone.chat([user(PROMPT)], **options).text
+        assert server.metric('tokens_total{kind="accepted"}') > 0
+        processes[0].send_signal(signal.SIGTERM)
+        assert [process.wait(60) for process in processes] == [0] * count
+    assert not any((tmp_path / f"{rank}.log").read_text() for rank in range(1, count))
+
+
+@pytest.mark.parametrize(
+    ("count", "model", "sampling"), [(2, "second_folder", ["--temp", 0]), (4, "quantized", ["--seed", 1])]
+)
+def test_generate_under_mlx_launch(request, count, model, sampling):
+    arguments = [
+        "generate.py",
+        "--model",
+        request.getfixturevalue(model),
+        "-p",
+        PROMPT,
+        "-m",
+        24,
+        "--json",
+        "--num-draft-tokens",
+        2,
+        *sampling,
+    ]
+    launch = [Path(sys.executable).with_name("mlx.launch"), "-n", count, "--starting-port", free_ports(1)[0] - 20000]
+    together = json.loads(run(*launch, "--env", "MLX_DISABLE_COMPILE=1", "--", sys.executable, *arguments).stdout)
+    assert together["tokens"] == json.loads(run(*arguments).stdout)["tokens"] and together["stats"]["drafted"]
+
+
+def test_two_reductions_a_layer(tmp_path, second_folder):
+    script = f"""
+import mlx.core as mx
+from exaone_mlx import load
+calls, all_sum = [], mx.distributed.all_sum
+mx.distributed.all_sum = lambda x, **options: calls.append(x.ndim) or all_sum(x, **options)
+load({str(second_folder)!r}).logits([200] * 5)
+print(calls.count(2))"""
+    with ranks(tmp_path, [["-c", script]] * 2) as processes:
+        assert [process.wait(120) for process in processes] == [0, 0]
+    assert (tmp_path / "0.log").read_text() == f"{2 * SECOND['num_hidden_layers']}\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("three", "counts that work are 1, 2, 4"), ("other", "different checkpoints"), ("hole", "lacks model.layers.3")],
+)
+def test_refused_at_start(second_folder, tmp_path, fault, message):
+    holed = {name: value for name, value in tensors_of(second_folder).items() if "layers.3." not in name}
+    folders = {
+        "three": [second_folder] * 3,
+        "other": [second_folder, checkpoints.write(tmp_path / "other", SECOND, seed=1)],
+        "hole": [checkpoints.write(tmp_path / "hole", SECOND, holed)] * 2,
+    }[fault]
+    with ranks(tmp_path, [["generate.py", "--model", folder, "-p", "a"] for folder in folders]) as processes:
+        assert all(process.wait(60) == 1 for process in processes)
+    assert message in (tmp_path / "0.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "busy"), [(1, signal.SIGKILL, True), (0, signal.SIGKILL, False), (1, signal.SIGSTOP, False)]
+)
+def test_when_a_rank_dies_the_other_exits_with_an_error(second_folder, tmp_path, victim, how, busy):
+    command = ["-m", "exaone_mlx", "serve", "--model", second_folder, "--port", 0]
+    with ranks(tmp_path, [command] * 2, EXAONE_MLX_RANK_TIMEOUT="5") as processes:
+        server = Server(processes[0], tmp_path / "0.log")
+        with post(server, ENDLESS | {"max_tokens": 3000 if busy else 1, "stream": True}) as connection:
+            connection.recv(100)
+            processes[victim].send_signal(how)
+            assert processes[1 - victim].wait(30) == 1
+    assert "is stopping" in (tmp_path / f"{1 - victim}.log").read_text()
