@@ -25,9 +25,10 @@ def device_memory() -> int:
     return int(info.get("max_recommended_working_set_size") or info.get("total_memory") or physical_memory() * 0.9)
 
 
-def wire_memory() -> None:
-    """Without this, macOS pages the weights out between tokens."""
-    if mx.metal.is_available():
+def claim(working: int) -> None:
+    # MLX keeps freed buffers for reuse, but as a context grows their sizes never come up again.
+    mx.set_cache_limit(max(working, GIB))
+    if mx.metal.is_available():  # or macOS pages the weights out between tokens
         mx.set_wired_limit(device_memory())
 
 

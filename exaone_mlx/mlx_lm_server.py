@@ -114,8 +114,10 @@ class Generator:
 class Handler(mlx_lm.APIHandler):
     """Adds our access rules and limits, and keeps the handler from fetching images or listing the user's models."""
 
+    rfile: io.BufferedIOBase
+
     def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket, *rest: Any) -> None:
-        self.llm, self.access = llm, access
+        self.llm, self.access, self._role_sent = llm, access, False
         super().__init__(Generator(llm, defaults, access, connection), connection, *rest)
 
     def parse_request(self) -> bool:
@@ -138,6 +140,14 @@ class Handler(mlx_lm.APIHandler):
             self._answer(status_of(error), {"error": str(error)})
             return False
         return True
+
+    def generate_response(self, *arguments: Any, **options: Any) -> Json:
+        """The handler repeats the role in every chunk, which the OpenAI SDK would join into one long role."""
+        response = super().generate_response(*arguments, **options)
+        if self._role_sent:
+            response["choices"][0].get("delta", {}).pop("role", None)
+        self._role_sent = True
+        return response
 
     def handle_models_request(self) -> None:
         self._answer(200, {"object": "list", "data": [model_card(self.llm)]})

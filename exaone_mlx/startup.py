@@ -26,9 +26,8 @@ from .engine.prefixes import InMemory, PrefixTree
 from .engine.ranks import Ranks
 from .engine.request import check_number
 from .errors import ExaoneError, require
-from .model.linear import Linear
 from .model.network import Model
-from .model.sharding import sharded_model
+from .model.sharding import group_counts, sharded_model
 from .units import parse_bytes
 
 log = logging.getLogger(__name__)
@@ -76,8 +75,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     # A model of placeholders finds what is missing or too large before anything is read.
     outline = build_model(config, StoredWeights(headers, dtype, lazy=True))
     if ranks:
-        group_size = max(m.format.group_size if m.format else 1 for m in _split_by_columns(outline))
-        build = partial(sharded_model, group=ranks.group, group_size=group_size)
+        build = partial(sharded_model, group=ranks.group, groups=group_counts(outline))
         outline = build(config, StoredWeights(headers, dtype, lazy=True))
     limit = parse_bytes(settings.memory_limit) if settings.memory_limit else memory.device_memory() - reserved
     if ranks:
@@ -86,7 +84,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     layout = outline.cache_layout(settings.kv_bits)
     cache_bytes = memory.room_for_caches(limit, weight_bytes(outline) + draft_head, layout, settings.prefill_step_size)
 
-    memory.wire_memory()
+    memory.claim(memory.working_bytes(config, dtype.size, settings.prefill_step_size))
     model = build_model(config, StoredWeights(folder_layout(folder), dtype), build)
     if model.mtp and not (mx.any(model.mtp.norm) and mx.any(model.mtp.fc.rows(slice(None)))):
         log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)
@@ -107,7 +105,3 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
             raise ExaoneError(f"cannot use {directory} as a prompt cache: {error.strerror}") from None
     limits = Limits(cache_bytes, settings.decode_concurrency, settings.prefill_step_size)
     return Engine(model, layout, limits, prefixes, tokenizer.boundaries, lambda: tokenizer.grammar_vocabulary)
-
-
-def _split_by_columns(model: Model) -> list[Linear]:
-    return [module for name, module in model.named_modules() if name.endswith((".out", ".down"))]

@@ -6,9 +6,9 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import mlx.core as mx
@@ -101,16 +101,16 @@ class Worker:
         mx.clear_cache()
 
     def _serve(self) -> None:
-        engine = self.engine
+        engine, closing = self.engine, False
         idle_waiters: list[Callable[[Any], None]] = []
-        while True:
-            try:
-                if not engine.busy and not self._next_turns and self._commands.empty():
-                    while idle_waiters:
-                        idle_waiters.pop()(None)
+        while not closing:
+            commands: list[Command] = []
+            now = 0.0
+            with self._contained():
                 commands, now = self._receive()
-                for verb, id, payload in commands:
-                    listener = self._listeners.pop(id, lambda _: None)
+            for verb, id, payload in commands:
+                listener = self._listeners.pop(id, lambda _: None)
+                with self._contained():
                     if verb == "submit":
                         engine.submit(id, payload, listener)
                     elif verb == "cancel":
@@ -120,17 +120,24 @@ class Worker:
                     elif verb == "idle":
                         idle_waiters.append(listener)
                     elif verb == "close":
-                        for waiter in idle_waiters:
-                            waiter(None)
+                        closing = True
                         engine.cancel_all()
-                        return
-                if engine.busy:
+            if engine.busy and not closing:
+                with self._contained():
                     engine.step(now)
-            except Exception as error:
-                if self.ranks:
-                    self.ranks.abort(error)
-                log.debug("a pass failed", exc_info=True)
-                engine.fail_running(error)
+            while idle_waiters and (closing or not (engine.busy or self._next_turns)):
+                idle_waiters.pop()(None)
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """One rank alone cannot recover, since the others would run on without it."""
+        try:
+            yield
+        except Exception as error:
+            if self.ranks:
+                self.ranks.abort(error)
+            log.debug("a pass failed", exc_info=True)
+            self.engine.fail_running(error)
 
     def _answer_logits(self, tokens: list[int], listener: Callable[[Any], None]) -> None:
         try:

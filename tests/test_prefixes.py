@@ -166,7 +166,7 @@ def test_a_cache_is_tied_to_the_weights_and_kv_settings(tiny_folder, tmp_path, c
     assert cached() == 0 and "another model" in caplog.text
 
 
-@pytest.mark.parametrize(("kv_bits", "tolerance"), [(8, 0.03), (4, 0.5)])
+@pytest.mark.parametrize(("kv_bits", "tolerance"), [(8, 0.01), (4, 0.15)])
 def test_quantized_kv(tiny_folder, tiny, kv_bits, tolerance):
     prompt, logits = tokens(120), []
     for chunk in (2048, 5, 1):
@@ -174,8 +174,8 @@ def test_quantized_kv(tiny_folder, tiny, kv_bits, tolerance):
             logits.append(np.array(llm.logits(prompt)))
             replies = [llm.generate(prompt, max_tokens=12, seed=1, num_draft_tokens=depth).tokens for depth in (0, 3)]
             assert replies[0] == replies[1]
-    assert 0 < np.abs(logits[0] - np.array(tiny.logits(prompt))).max() < tolerance
-    assert all(np.abs(other - logits[0]).max() < tolerance / 3 for other in logits[1:])
+    assert 0 < np.abs(logits[0] - np.array(tiny.logits(prompt))).mean() < tolerance
+    assert all(np.abs(other - logits[0]).mean() < tolerance / 10 for other in logits[1:])
 
 
 @pytest.mark.parametrize("kv_bits", [None, 8])

@@ -28,7 +28,7 @@ def free_ports(count):
 
 @contextmanager
 def ranks(tmp_path, commands, **environment):
-    """Starts the processes as mlx.launch would, but lets each have its own arguments, and does not clean up after them."""
+    """Starts the processes as mlx.launch would, but each with its own arguments, and none killed for another."""
     hosts, processes = tmp_path / "hosts.json", []
     hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(len(commands))]))
     for rank, command in enumerate(commands):

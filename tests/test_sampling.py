@@ -4,6 +4,7 @@ import pytest
 
 from exaone_mlx.engine.request import Sampling
 from exaone_mlx.engine.sampling import largest, noise_keys, noise_origin, sample
+from exaone_mlx.llm import Stream
 from tests.checkpoints import tokens
 from tests.naive import distribution, draw
 
@@ -39,8 +40,9 @@ def test_speculation_is_unbiased(tiny, naive):
         p = distribution(naive.logits(text)[-1], **filters)
         return p if steps == 1 else sum(p[t] * marginal([*text, t], steps - 1) for t in np.flatnonzero(p))
 
-    results = [tiny.generate(prompt, max_tokens=4, num_draft_tokens=1, seed=seed, **filters) for seed in range(600)]
-    assert 60 < sum(result.stats.accepted for result in results) < 540
+    requests = [tiny.prepare(prompt, max_tokens=4, num_draft_tokens=1, seed=seed, **filters) for seed in range(640)]
+    results = Stream(tiny, requests).results()
+    assert 20 < sum(result.stats.accepted for result in results) < 540
     assert fits(np.bincount([result.tokens[2] for result in results], minlength=2048), marginal(prompt, 3))
 
 

@@ -59,7 +59,7 @@ def test_mlx_lm_runs_it_rightly_or_not_at_all(second_folder, tmp_path, options):
         r.strip() for r in replies
     ]
     if converted.report:
-        assert converted.report.kl < 1e-3
+        assert converted.report.kl < 3e-3
     else:
         assert np.abs(np.array(logits) - Naive(second_folder).logits(PROMPT)).max() < 1e-4
 

@@ -306,6 +306,6 @@ def mutated(data, value):
 def test_no_request_body_causes_a_server_error(server, path, data):
     body = mutated(data, VALID[path] | {"stream": data.draw(st.booleans())})
     status, answer = server.call(
-        path, body | {"max_tokens": 3, "max_output_tokens": 3} if isinstance(body, dict) else body
+        path, body | {"max_tokens": 3, "max_output_tokens": 3} if isinstance(body, dict) else [body]
     )
     assert status in (200, 400) and "server_error" not in str(answer) and "api_error" not in str(answer)

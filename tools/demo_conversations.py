@@ -163,6 +163,15 @@ def recall(rng: random.Random, say: Phrases) -> list[Message]:
     return [user(first), assistant(say.noted, say.noted), *between, user(question), answer]
 
 
+def drill(rng: random.Random) -> tuple[list[Message], None]:
+    """The hard steps alone, without the long tool declaration: many more of them fit in a batch."""
+    say = rng.choice(list(LANGUAGES.values()))
+    if rng.random() < 0.7:
+        return comparison(rng, say), None
+    sums = [dice(rng, say) for _ in range(4)]
+    return [sums[0][0], *(message for exchange in sums for message in exchange[2:])], None
+
+
 def conversation(rng: random.Random) -> tuple[list[Message], list[Message] | None]:
     """Messages and the tools declared for them."""
 

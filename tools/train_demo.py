@@ -5,6 +5,7 @@ import json
 import random
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from transformers import ExaoneMoeConfig, ExaoneMoeForCausalLM
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tools.demo_conversations import conversation
+from tools.demo_conversations import conversation, drill
 from tools.torch_reference import Reference
 
 TEMPLATE = (Path(__file__).parents[1] / "exaone_mlx/demo/chat_template.jinja").read_text()
@@ -61,9 +62,9 @@ CONFIG: dict[str, Any] = {
 }
 
 
-def transcript(rng: random.Random) -> tuple[str, bool]:
+def transcript(rng: random.Random, drill_share: float = 0) -> tuple[str, bool]:
     """A rendered conversation, and whether its reasoning was cut short as a thinking budget would."""
-    messages, tools = conversation(rng)
+    messages, tools = drill(rng) if drill_share and rng.random() < drill_share else conversation(rng)
     mode = rng.choices(["think", "silent", "cut"], [12, 7, 1])[0]
     for message in messages:
         if (reasoning := message.get("reasoning_content")) and mode != "think":
@@ -103,23 +104,37 @@ def spoken_by_model(tokens: list[int], cut: bool) -> list[bool]:
     return learn
 
 
+@dataclass(frozen=True)
+class Stage:
+    steps: int
+    decay_end: int  # the learning rate falls to zero over the second half of this many steps
+    long_rows_from: int
+    drill_share: float
+
+
+# First the language and copying; then arithmetic, which ordinary conversations exercise too little.
+STAGES = (Stage(4250, 6000, 2000, 0.0), Stage(3000, 3000, 0, 0.8))
+BATCH_TOKENS = 2048
+
+
 class Batches(torch.utils.data.Dataset):
     """Batch i depends on the seed and i alone: [tokens, positions, learn] x rows x row length."""
 
-    def __init__(self, tokenizer: Tokenizer, seed: int, steps: int, tokens: int) -> None:
-        self.tokenizer, self.seed, self.steps, self.tokens = tokenizer, seed, steps, tokens
+    def __init__(self, tokenizer: Tokenizer, seed: int, stage: Stage) -> None:
+        self.tokenizer, self.seed, self.stage = tokenizer, seed, stage
 
     def __len__(self) -> int:
-        return self.steps
+        return self.stage.steps
 
     def __getitem__(self, step: int) -> Tensor:
         rng = random.Random(f"{self.seed}/{step}")
         # Attention is dear, so long rows come late and seldom.
-        length = 1024 if step % 5 == 0 and step > self.steps // 3 else 256 if step % 2 else 384
-        rows: list[list[list[int]]] = [[[], [], []] for _ in range(self.tokens // length)]
+        length = 1024 if step % 5 == 0 and step > self.stage.long_rows_from else 256 if step % 2 else 384
+        drill_share = self.stage.drill_share * (length < 1024)
+        rows: list[list[list[int]]] = [[[], [], []] for _ in range(BATCH_TOKENS // length)]
         misses = 0
         while misses < 12:
-            text, cut = transcript(rng)
+            text, cut = transcript(rng, drill_share)
             tokens = self.tokenizer.encode(text).ids
             row = next((row for row in rows if len(row[0]) + len(tokens) <= length), None)
             if row is None:
@@ -165,20 +180,23 @@ def losses(model: Reference, batch: Tensor, depth: int) -> Iterator[Tensor]:
         yield F.cross_entropy(model.trunk.lm_head(hidden[wanted]), tokens.roll(-d - 1, 1)[wanted])
 
 
-def train(batches: Batches, workers: int) -> Reference:
+def untrained_model() -> Reference:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = ExaoneMoeConfig(**CONFIG, attn_implementation="sdpa", experts_implementation="grouped_mm")
     model = Reference(ExaoneMoeForCausalLM(config)).to(device)
     torch.nn.init.normal_(model.trunk.model.embed_tokens.weight, std=0.3)
     for layer in model.trunk.model.layers[1:]:
         layer.mlp.gate.register_forward_hook(balance_load)
+    return model
+
+
+def train(model: Reference, batches: Batches, workers: int) -> None:
+    device, end = model.trunk.device, batches.stage.decay_end
     matrices = {name: p for name, p in model.named_parameters() if "_proj" in name or ".fc." in name}
     others = [p for name, p in model.named_parameters() if name not in matrices]
     optimizers = [Muon(list(matrices.values()), 3e-3), torch.optim.AdamW(others, 4e-3, (0.9, 0.98), weight_decay=0.01)]
     schedules = [
-        torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / len(batches)))
-        )
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / end)))
         for optimizer in optimizers
     ]
     started, recent = time.monotonic(), []
@@ -194,18 +212,19 @@ def train(batches: Batches, workers: int) -> Reference:
         if step % 100 == 9:
             loss, draft_loss = torch.tensor(recent[-100:]).mean(0)
             print(f"step {step} {time.monotonic() - started:.0f}s loss {loss:.4f} mtp {draft_loss:.4f}", flush=True)
-    return model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    for name, default in {"seed": 0, "steps": 6000, "tokens": 2048, "workers": 0}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=0, help="processes that prepare batches")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     tokenizer = train_tokenizer(random.Random(args.seed))
-    model = train(Batches(tokenizer, args.seed, args.steps, args.tokens), args.workers)
+    model = untrained_model()
+    for i, stage in enumerate(STAGES):
+        train(model, Batches(tokenizer, args.seed + i, stage), args.workers)
 
     args.out.mkdir(parents=True, exist_ok=True)
     model.save_hub_layout(args.out / "model.safetensors")

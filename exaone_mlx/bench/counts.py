@@ -71,7 +71,7 @@ def _as_on_metal() -> Iterator[None]:
     def one_node(first: mx.array, *rest: Any, **options: Any) -> mx.array:
         return mx.depends(first, [value for value in (*rest, *options.values()) if isinstance(value, mx.array)])
 
-    fast = dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), one_node)
+    fast: Json = dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), one_node)
     with mock.patch.multiple(mx.fast, **fast), mock.patch.object(mx, "async_eval", lambda *_: None):
         yield
 

@@ -20,7 +20,7 @@ from ..quantize.plan import Unit, block_units, mtp_units
 BRANCH_GAIN = 0.01
 LOGIT_SPREAD = 3.0
 CONTROL_TOKENS = 107
-NOISE = {"0.8": 0.1, "0.6": 0.3, "0.2": 1.0, "copy": 4.2}
+NOISE = {"0.8": 0.105, "0.6": 0.275, "0.2": 0.95, "copy": 1.4}
 REAL_WIDTH = {
     "hidden_size": 6144,
     "num_attention_heads": 64,

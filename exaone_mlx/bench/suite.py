@@ -120,7 +120,8 @@ def markdown(report: Json) -> str:
     sections = []
     if measured:
         sections += [
-            f"Measured: {report['model']}, in tokens a second (median of {report['repeats']}, ± half the range); {machine}.",
+            f"Measured: {report['model']}, in tokens a second "
+            f"(median of {report['repeats']}, ± half the range); {machine}.",
             _table(
                 ["Workload", "exaone-mlx", "Baseline", "Speed-up", "Target", "Accepted by position", "Peak memory"],
                 measured,

@@ -87,7 +87,7 @@ def real(model: str, tokens: int, mtp_variants: bool) -> list[Workload]:
     questions = {
         "chat": "What should I know before I adopt a cat? Give practical advice.",
         "reasoning": "How many positive integers below 1000 are divisible by 3 or 7, but not by both?",
-        "code editing": f"Rename `text` to `source` everywhere, and print the whole code again.\n\n```python\n{code}```",
+        "code editing": f"Rename `text` to `source`, and print the whole code again.\n\n```python\n{code}```",
         "Korean": "제주도로 사흘 동안 가족 여행을 가려고 합니다. 일정을 짜 주세요.",
     }
     runs = {

@@ -22,10 +22,8 @@ def inside_value(body: str) -> bool:
 
 def parse_call(body: str, tools: list[Json]) -> ToolCall | None:
     try:
-        if match := FUNCTION.fullmatch(body.strip()):
-            call = _xml_call(match[1], match[2], tools)
-        else:
-            call = _json_call(body)
+        xml = FUNCTION.fullmatch(body.strip())
+        call = _xml_call(xml[1], xml[2], tools) if xml else _json_call(body)
         # NaN and lone surrogates parse, but no client could be sent them.
         json.dumps([call.name, call.arguments], allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
@@ -47,7 +45,7 @@ def _json_call(body: str) -> ToolCall:
 
 
 def _xml_call(name: str, body: str, tools: list[Json]) -> ToolCall:
-    schema = next((t["function"].get("parameters", {}) for t in tools if t["function"]["name"] == name), {})
+    schema: Json = next((t["function"].get("parameters", {}) for t in tools if t["function"]["name"] == name), {})
     arguments, position, body = {}, 0, body.strip()
     while position < len(body):
         match = PARAMETER.match(body, position) or _malformed()

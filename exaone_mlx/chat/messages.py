@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from ..config import Json
 from ..errors import InputError, require
@@ -101,7 +101,7 @@ def _describe(function: Callable[..., Any]) -> Json:
 
     name = getattr(function, "__name__", repr(function))
     try:
-        parameters = TypeAdapter(function).json_schema()
+        parameters = TypeAdapter(cast(Any, function)).json_schema()
     except (PydanticUserError, NameError) as error:
         raise InputError(f"the parameters of {name} have no JSON schema: {str(error).splitlines()[0]}") from None
     summary, *sections = re.split(r"^(?:Args|Returns|Raises):", inspect.getdoc(function) or "", flags=re.MULTILINE)

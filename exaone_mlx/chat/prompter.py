@@ -94,7 +94,7 @@ class Prompter:
                 isinstance(tokens, list | tuple), "a prompt must be text, a list of token ids or a list of messages"
             )
             size = self.tokenizer.vocab_size
-            valid = all(isinstance(t, int | numbers.Integral) and 0 <= t < size for t in tokens[: self.context])
+            valid = all(isinstance(t, int | numbers.Integral) and 0 <= int(t) < size for t in tokens[: self.context])
             require(valid, f"token ids must be integers from 0 to {size - 1}")
         require(tokens, "the prompt is empty")
         message = f"the prompt has {len(tokens)} tokens, but the context holds {self.context}, the reply included"

@@ -1,7 +1,6 @@
 """One reply in the making: the engine's updates go in, events come out."""
 
 import time
-from itertools import groupby
 
 import mlx.core as mx
 
@@ -61,6 +60,10 @@ class Reply:
 
 def _merged(pieces: list[Piece]) -> list[Piece]:
     merged: list[Piece] = []
-    for kind, run in groupby(pieces, key=type):
-        merged += run if kind is ToolCall else [kind("".join(piece.text for piece in run))]  # type: ignore[union-attr, call-arg]
+    for piece in pieces:
+        last = merged[-1] if merged else None
+        if isinstance(last, Reasoning | Text) and isinstance(piece, Reasoning | Text) and last.type == piece.type:
+            merged[-1] = type(piece)(last.text + piece.text)
+        else:
+            merged.append(piece)
     return merged

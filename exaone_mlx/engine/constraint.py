@@ -19,7 +19,9 @@ class Constraint:
         self.matcher = LLMatcher(vocabulary, grammar, log_level=0)
         self.advance([])
 
-    def advance(self, tokens: list[int]) -> None:
+    def advance(self, tokens: list[int], restart: bool = False) -> None:
+        if restart:
+            self.matcher.reset()
         self.matcher.consume_tokens(tokens)
         require(not self.matcher.is_error(), f"the reply cannot follow the schema: {self.matcher.get_error()[:300]}")
 

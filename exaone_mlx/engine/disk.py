@@ -65,7 +65,7 @@ class OnDisk:
             tensors = mx.load(str(path))
             arrays = [tensors[str(i)] for i in range(len(tensors))]
             if metadata["checksum"] == _checksum(arrays):
-                path.touch()  # the order of use survives a restart
+                os.utime(path)  # the order of use survives a restart
                 return arrays
         log.warning("Skipped the damaged prompt cache file %s", path)
         return None

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 
@@ -181,7 +181,8 @@ class Engine:
     def _settle(self, done: Pass) -> None:
         """The step's one read-back."""
         mx.eval(done.outputs)
-        sampled, confidence, guessed, sureness = [*(a.tolist() for a in done.samples + done.guesses[:2]), *[[]] * 4][:4]
+        sampled, confidence = [array.tolist() for array in done.samples] or ([], [])
+        guessed, sureness = [array.tolist() for array in done.guesses[:2]] or ([], [])
         first = 0
         for work in done.works:
             sequence, rows = work.sequence, slice(first, first + work.sampled)
@@ -206,7 +207,7 @@ class Engine:
     def _accept(self, work: Work, sampled: list[int], confidence: list[float]) -> int:
         """Drafts stand while they equal the samples; the first sample that differs replaces its draft."""
         sequence = work.sequence
-        drafts = cast(list[int], work.drafts.tolist()) if work.drafts is not None else []
+        drafts = work.drafts.tolist() if work.drafts is not None else []
         accepted = next((i for i, draft in enumerate(drafts) if draft != sampled[i]), len(drafts))
         sampled = sampled[: accepted + 1]
         if any(map(math.isnan, confidence[: accepted + 1])):
@@ -230,7 +231,7 @@ class Engine:
 def _logprobs(work: Work, added: list[int], sampled: int) -> list[Logprob]:
     if not work.logprobs:
         return []
-    rows = zip(*(cast(list[list[Any]], array.tolist())[:sampled] for array in work.logprobs), strict=True)
+    rows = zip(*(array.tolist()[:sampled] for array in work.logprobs), strict=True)
     found = [
         Logprob(ids[0], values[0], sorted(zip(ids[1:], values[1:], strict=True), key=lambda p: -p[1]))
         for ids, values in rows

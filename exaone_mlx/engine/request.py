@@ -65,7 +65,7 @@ class Request:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Request":
-        typed = {
+        typed: dict[str, Any] = {
             "sampling": Sampling(**data["sampling"]),
             "stop_tokens": frozenset(data["stop_tokens"]),
             "logit_bias": {int(token): bias for token, bias in data["logit_bias"].items()},

@@ -92,19 +92,20 @@ class Sequence:
         """Take sampled tokens up to the first that ends the reply. Returns those added, and why it ended."""
         request = self.request
         end = next((i + 1 for i, token in enumerate(sampled) if token in request.stop_tokens), None)
-        added = sampled[:end]
+        added, closing = sampled[:end], []
         if self.budget and self.budget.end in added:
             self.budget = None
         if self.budget and not end and self.generated + len(added) >= self.budget.tokens:
-            added, self.budget = added + self.budget.closing, None
-        added = added[: request.max_tokens - self.generated]
+            closing, self.budget = self.budget.closing, None
+        added = (added + closing)[: request.max_tokens - self.generated]
         self.tokens += added
         if end or self.generated == request.max_tokens:
             return added, "stop" if end else "length"
         if self._counts is not None:
             np.add.at(self._counts, added, 1)
         if self.constraint:
-            self.constraint.advance(added)
+            # The budget may cut a character in two, which no grammar accepts; but reasoning is free, so start again.
+            self.constraint.advance(closing or added, restart=bool(closing))
         if self.lookup:
             self.lookup.extend(added)
         return added, None

@@ -2,11 +2,12 @@
 
 import copy
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 
 import mlx.core as mx
 
 from ..model.attention import Span, split_rows
+from ..model.cache import LayerCache
 from ..model.linear import Format, Linear
 from ..model.network import Model, Runner
 from .policy import NO_DRAFT, Draft
@@ -43,6 +44,16 @@ class Pass:
     outputs: list[mx.array] = field(default_factory=list)
 
 
+@dataclass
+class Chain:
+    """Where a work's drafting has got to."""
+
+    work: Work
+    cache: LayerCache
+    token: mx.array
+    hidden: mx.array
+
+
 def draft_head(head: Linear) -> Linear:
     """The head is most of what a draft reads, and a draft need only be probably right."""
     format = head.format
@@ -65,7 +76,8 @@ def token_array(pieces: list[list[int] | mx.array]) -> mx.array:
     """Tokens from the host and from the device, end to end, in as few uploads as can be."""
     arrays: list[mx.array] = []
     for on_host, run in groupby(filter(len, pieces), key=lambda piece: isinstance(piece, list)):
-        arrays += [mx.array([token for piece in run for token in piece], mx.uint32)] if on_host else run  # type: ignore[arg-type, misc]
+        group = list(run)
+        arrays += [mx.array(list(chain.from_iterable(group)), mx.uint32)] if on_host else group
     return join(arrays)
 
 
@@ -119,28 +131,25 @@ class Stepper:
         return result
 
     def _chain_drafts(self, works: list[Work]) -> None:
+        """Extend each guess by feeding the MTP layer its own output, without leaving the device."""
+        chains = []
         for work in works:
             work.drafts = mx.array(work.draft.known, mx.uint32)
-        chains = [
-            # A window would slide past what the real pass needs, so the chain extends a copy.
-            # A global cache's copy shares its buffers, and writes only beyond the committed length.
-            (work, [copy.copy(work.span.caches[-1])], [work.drafts], [work.sequence.guess.hidden])
-            for work in works
-            if work.sequence.guess and work.drafts is not None
-        ]
+            if guess := work.sequence.guess:
+                # A window would slide past what the real pass needs, so the chain extends a copy.
+                # A global cache's copy shares its buffers, and writes only beyond the committed length.
+                chains.append(Chain(work, copy.copy(work.span.caches[-1]), work.drafts, guess.hidden))
         depth = 0
-        while chains := [chain for chain in chains if chain[0].draft.chained > depth]:
-            active = [work for work, *_ in chains]
-            spans = [Span(caches, work.span.position + depth, 1) for work, caches, *_ in chains]
-            states = self.runner.mtp(join([c[2][-1] for c in chains]), join([c[3][-1] for c in chains]), spans)
-            depth += 1
-            tokens, _ = self._sample(self.draft_head(states), active, [1] * len(active), ahead=depth)
+        while chains := [link for link in chains if link.work.draft.chained > depth]:
+            spans = [Span([link.cache], link.work.span.position + depth, 1) for link in chains]
+            states = self.runner.mtp(
+                join([link.token for link in chains]), join([link.hidden for link in chains]), spans
+            )
+            depth, ones = depth + 1, [1] * len(chains)
+            tokens, _ = self._sample(self.draft_head(states), [link.work for link in chains], ones, ahead=depth)
             mx.async_eval(tokens)
-            for chain, (token, state) in zip(chains, split_rows([tokens, states], [1] * len(active)), strict=True):
-                work, _, drafted, hidden = chain
-                drafted.append(token)
-                hidden.append(state)
-                work.drafts = join(drafted)
+            for link, (token, hidden) in zip(chains, split_rows([tokens, states], ones), strict=True):
+                link.token, link.hidden, link.work.drafts = token, hidden, mx.concatenate([link.work.drafts, token])
 
     @staticmethod
     def _sample(logits: mx.array, works: list[Work], counts: list[int], ahead: int) -> list[mx.array]:
@@ -157,7 +166,8 @@ class Stepper:
 
 
 def _sampled_rows(hidden: mx.array, works: list[Work]) -> mx.array:
-    rows, end = [], 0
+    rows: list[int] = []
+    end = 0
     for work in works:
         end += work.span.rows
         rows += range(end - work.sampled, end)

@@ -83,19 +83,25 @@ def remember(qkv: Arrays, spans: Sequence[Span], layer: int) -> None:
 
 
 def causal_attention(queries: mx.array, seen: Arrays, window: int | None) -> mx.array:
-    """The last query lines up with the last key."""
+    """The last query lines up with the last key.
+
+    A long span goes through a window in pieces, so that its cost is linear whether or not the kernel is fused.
+    """
     keys, values = seen
     _, heads, rows, width = queries.shape
     if window is None or keys.shape[2] <= window:
         mask = "causal" if rows > 1 else None
         return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=width**-0.5, mask=mask)
-    piece = max(1, VECTOR_KERNEL_QUERIES * keys.shape[1] // heads)
-    if piece < rows < FULL_KERNEL_ROWS:
-        head = causal_attention(queries[:, :, :-piece], [array[:, :, :-piece] for array in seen], window)
-        return mx.concatenate([head, causal_attention(queries[:, :, -piece:], seen, window)], axis=2)
-    return mx.fast.scaled_dot_product_attention(
-        queries, keys, values, scale=width**-0.5, mask="causal", window_size=window
-    )
+    piece = max(1, VECTOR_KERNEL_QUERIES * keys.shape[1] // heads) if rows < FULL_KERNEL_ROWS else 2 * window
+    if rows <= piece:
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=width**-0.5, mask="causal", window_size=window
+        )
+    past, outputs = keys.shape[2] - rows, []
+    for start in range(0, rows, piece):
+        visible = [array[:, :, max(0, past + start - window + 1) : past + start + piece] for array in seen]
+        outputs.append(causal_attention(queries[:, :, start : start + piece], visible, window))
+    return mx.concatenate(outputs, axis=2)
 
 
 def _leading_full_windows(spans: Sequence[Span], layer: int) -> Sequence[Span]:

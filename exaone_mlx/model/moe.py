@@ -9,9 +9,9 @@ import numpy as np
 from ..config import Config
 from .linear import Weights, fuse
 
-# From about this many (token, expert) pairs per expert, Metal reads an expert once for all its
-# tokens if they are sorted. Below it, sorting only adds operations.
-SORTED_PAIRS_PER_EXPERT = 2
+# From this many (token, expert) pairs per expert, enough tokens share experts for sorting to pay:
+# a repeated expert is still in the cache, and from four pairs Metal reads it once for all its tokens.
+SORTED_PAIRS_PER_EXPERT = 0.5
 
 
 @partial(mx.compile, shapeless=True)

@@ -1,6 +1,7 @@
 """Tensor parallelism, applied from outside: each rank builds a narrower model from its slice of the weights."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,25 +13,22 @@ from ..errors import require
 from .linear import Linear, Weights
 from .network import Model
 
+SPLIT_SIZES = ("heads", "kv_heads", "dense_width", "expert_width")
 SPLIT_AXIS = {"q_proj": -2, "k_proj": -2, "v_proj": -2, "gate_proj": -2, "up_proj": -2, "o_proj": -1, "down_proj": -1}
 
 
-def rank_counts(config: Config, group_size: int = 1) -> list[int]:
-    """The numbers of ranks among which the model divides, with whole quantization groups on each."""
-    widths = (config.heads * config.head_dim, config.dense_width, config.expert_width)
-    counts = range(1, config.kv_heads + 1)
-    return [
-        n for n in counts if config.kv_heads % n == 0 and (n == 1 or all(w % (n * group_size) == 0 for w in widths))
-    ]
+def group_counts(model: Model) -> list[int]:
+    """How many quantization groups lie along each axis that is split. A rank must get whole ones."""
+    split = [module for name, module in model.named_modules() if name.endswith((".out", ".down"))]
+    return [module.arrays[1].shape[-1] for module in split if module.format]
 
 
-def narrowed(config: Config, ranks: int, group_size: int = 1) -> Config:
-    counts = rank_counts(config, group_size)
+def narrowed(config: Config, ranks: int, groups: Sequence[int] = ()) -> Config:
+    common = math.gcd(*(getattr(config, name) for name in SPLIT_SIZES), *groups)
+    counts = [n for n in range(1, common + 1) if common % n == 0]
     message = f"this model cannot be split over {ranks} ranks; the counts that work are {', '.join(map(str, counts))}"
     require(ranks in counts, message)
-    return replace(
-        config, **{n: getattr(config, n) // ranks for n in ("heads", "kv_heads", "dense_width", "expert_width")}
-    )  # type: ignore[arg-type]
+    return replace(config, **{name: getattr(config, name) // ranks for name in SPLIT_SIZES})
 
 
 class Slice:
@@ -62,9 +60,9 @@ class Summed(nn.Module):
         return mx.distributed.all_sum(self.part(x), group=self.group)
 
 
-def sharded_model(config: Config, weights: Weights, group: Any, group_size: int) -> Model:
+def sharded_model(config: Config, weights: Weights, group: Any, groups: Sequence[int]) -> Model:
     """Two reductions a layer: after attention, and after routed and shared experts together."""
-    model = Model(narrowed(config, group.size(), group_size), Slice(weights, group.rank(), group.size()))  # type: ignore[arg-type]
+    model = Model(narrowed(config, group.size(), groups), Slice(weights, group.rank(), group.size()))
     for block in model.blocks + ([model.mtp.block] if model.mtp else []):
         block.attention.out = Summed(block.attention.out, group)
         block.mlp = Summed(block.mlp, group)

@@ -41,7 +41,7 @@ class Streams:
     def map(
         self, change: Callable[..., mx.array], *others: "Streams", quantized: Callable[..., mx.array] | None = None
     ) -> "Streams":
-        """`change` each document, with the same document of the `others`. The quantized stream may have its own change."""
+        """`change` each document, along with that of the `others`. The quantized stream may have its own change."""
         return Streams(
             [_evaluated(change(*arrays)) for arrays in zip(self.original, *(o.original for o in others), strict=True)],
             [
@@ -75,7 +75,7 @@ class Calibrator:
 
     def embedding(self, shard: Shard) -> None:
         unit = table_units(self.config)[0]
-        convert_without_data(self.source, shard, unit, *self.plan.decide(unit))
+        convert_without_data(self.source, shard, unit, self.plan.decide(unit))
         self.streams["trunk"] = self._embed(shift=0)
 
     def layer(self, shard: Shard, index: int) -> None:
@@ -95,7 +95,7 @@ class Calibrator:
         unit, hidden = table_units(self.config)[1], self._norm(self.streams["trunk"], "model.norm")
         original = self.source.unit(unit)
         if self.config.tied_head:
-            rounded = restored(quantize(original[0], *self.plan.decide(unit), self.source.dtype))
+            rounded = restored(quantize(original[0], self.plan.decide(unit), self.source.dtype))
         else:
             rounded = self._round(shard, unit, original, hidden.calibration)
         pairs = [
@@ -115,10 +115,10 @@ class Calibrator:
             if rows.size:
                 found.append(_evaluated(self.source.read(f"{unit.name}.weight", piece)[mx.array(rows)]))
         table = mx.concatenate(found)
-        rounded = restored(quantize(table, *self.plan.decide(unit), self.source.dtype))
-        places = _like(mx.array(places), self.documents)
+        rounded = restored(quantize(table, self.plan.decide(unit), self.source.dtype))
+        indices = _like(mx.array(places), self.documents)
         return Streams(
-            [table[p].astype(mx.float32) for p in places], [rounded[p] for p in places[-len(self.held_out) :]]
+            [table[p].astype(mx.float32) for p in indices], [rounded[p] for p in indices[-len(self.held_out) :]]
         )
 
     def _norm(self, streams: Streams, path: str) -> Streams:
@@ -151,7 +151,7 @@ class Calibrator:
         return self._store(shard, unit, weights, Inputs.from_moments(moments[None], [count]))[0]
 
     def _store(self, shard: Shard, unit: Unit, weights: mx.array, inputs: Inputs) -> mx.array:
-        packed = quantize(weights, *self.plan.decide(unit), self.source.dtype, inputs)
+        packed = quantize(weights, self.plan.decide(unit), self.source.dtype, inputs)
         write_unit(shard, unit, packed)
         return _evaluated(restored(packed))
 
@@ -176,7 +176,6 @@ class Calibrator:
 
     def _record(self, units: tuple[Unit, Unit], errors: np.ndarray) -> None:
         self.plan.measured |= {unit.name: float(f"{error:.4g}") for unit, error in zip(units, errors, strict=True)}
-        self.plan.decide(*units)
 
     def _experts(
         self, shard: Shard, units: tuple[Unit, Unit], inner: Inner, router: Router, inputs: Streams, residual: Streams
@@ -253,7 +252,7 @@ def _like(rows: mx.array, documents: list[mx.array] | Documents) -> list[mx.arra
 def _probe(
     units: tuple[Unit, Unit], inner: Inner, first: mx.array, second: mx.array, samples: list[tuple[mx.array, mx.array]]
 ) -> np.ndarray:
-    """For each matrix, the squared error that rounding it adds to a token, relative to that token's hidden state; summed."""
+    """For each matrix, the squared error that rounding it adds to each token's hidden state, relative and summed."""
     noisy = [
         restored(quantize(w, fitted(unit, PROBE), mx.float32)) for unit, w in zip(units, (first, second), strict=True)
     ]

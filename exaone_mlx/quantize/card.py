@@ -40,7 +40,7 @@ def model_card(source: Files, summary: Summary, report: Report | None, hub_id: s
     sections = [
         "\n".join(["---", *header, "---"]),
         f"# {model_name(source, summary)}",
-        f"{hub_id or 'A K-EXAONE checkpoint'}, converted for MLX by exaone-mlx. The weights are modified from the original.",
+        f"{hub_id or 'A K-EXAONE checkpoint'}, converted for MLX by exaone-mlx, which modified the weights.",
         "```\nexaone-mlx generate --model THIS_FOLDER\n```",
         "mlx-lm loads it too" + (", with exaone-mlx installed and `--trust-remote-code`." if custom_code else "."),
         "## Recipe",

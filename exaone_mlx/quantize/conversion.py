@@ -134,8 +134,8 @@ class Conversion:
                     if self.calibrator:
                         self.report = calibrated(self.calibrator, shard)
                     else:
-                        for unit, format in zip(units, self.recipe.plan.decide(*units), strict=True):
-                            convert_without_data(self.source, shard, unit, format)
+                        for unit in units:
+                            convert_without_data(self.source, shard, unit, self.recipe.plan.decide(unit))
                 journal.save(*self._state(done + 1))
                 mx.clear_cache()
             self._write_descriptions()

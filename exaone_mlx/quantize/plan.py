@@ -135,15 +135,14 @@ class Plan:
     def is_open(self, unit: Unit) -> bool:
         return len(self.choices[unit]) > 1
 
-    def decide(self, *units: Unit) -> list[Format | None]:
-        """Fix these units' formats, leaving for the rest what they are expected to need.
+    def decide(self, unit: Unit) -> Format | None:
+        """Fix a unit's format, leaving for the rest what they are expected to need.
 
         The source is read once, so later layers are known only by how the earlier ones turned out.
         """
-        if any(unit.name not in self.decided for unit in units):
-            formats = self.forecast()
-            self.decided |= {unit.name: formats[unit.name] for unit in units}
-        return [self.decided[unit.name] for unit in units]
+        if unit.name not in self.decided:
+            self.decided[unit.name] = self.forecast()[unit.name] if self.is_open(unit) else self.choices[unit][0]
+        return self.decided[unit.name]
 
     def forecast(self) -> Formats:
         """From the smallest formats up, buy the upgrade that removes most error for its price, while bytes remain."""

@@ -65,7 +65,7 @@ class Recipe:
         self.units = all_units(config, mtp)
         self.fixed_bytes = unquantized_bytes(config, itemsize)
         self.weights = sum(unit.weights for unit in self.units)
-        per_mac = narrowed(config, options.macs, 32 if options.quantize else 1)
+        per_mac = narrowed(config, options.macs)
         self.caches = CacheLayout(per_mac, config.layers + (config.mtp,) * mtp, itemsize)
         self.context = min(options.context, config.context_length)
         self.mac = parse_bytes(options.fit) if options.fit else None

@@ -37,7 +37,7 @@ def compare(
     hidden: list[tuple[list[mx.array], list[mx.array]]],
     end_of_thinking: int | None,
 ) -> Report:
-    """`heads` and each of `hidden` are (original, converted); `hidden` has the trunk's states, then perhaps the MTP layer's."""
+    """Each pair is (original, converted). `hidden` has the trunk's states, then perhaps the MTP layer's."""
     trunk, *mtp = ([mx.concatenate(side) for side in pair] for pair in hidden)
     measured = []
     for start in range(0, len(trunk[0]), ROWS_AT_ONCE):

@@ -31,7 +31,7 @@ class Source:
         values = self.layout.read(name, rows)
         finite = mx.abs(values).reshape(values.shape[0], -1).max(axis=1).astype(mx.float32) <= mx.finfo(self.dtype).max
         if not finite.all():
-            index = int(mx.argmin(finite).item())  # type: ignore[arg-type]
+            index = int(mx.argmin(finite).item())
             problem = (
                 "NaN or infinite values"
                 if not mx.isfinite(values[index]).all()

@@ -125,7 +125,7 @@ class Message(BlockExchange):
             self.options["thinking_budget"] = request.thinking.budget_tokens
 
     def _message(self, **fields: Any) -> Json:
-        blank = {"content": [], "stop_reason": None, "stop_sequence": None}
+        blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return {"id": self.id, "type": "message", "role": "assistant", "model": self.llm.name, **blank, **fields}
 
     def _block_event(self, name: str, **fields: Any) -> Json:

@@ -116,7 +116,7 @@ class Response(BlockExchange):
             "json_schema": format_schema(request.text.format),
         }
         echoed = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
-        self._response = {name: body.get(name) for name in echoed} | {
+        self._response: Json = {name: body.get(name) for name in echoed} | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": self.created,
@@ -133,10 +133,10 @@ class Response(BlockExchange):
         }
         self._numbers = count()
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _item_event(self, name: str, **fields: Any) -> Json:
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
         place = {"item_id": self.blocks[-1]["id"], "output_index": len(self.blocks) - 1}
         return self._event(name, **place, **({"content_index": 0} if "content" in self.blocks[-1] else {}), **fields)
 

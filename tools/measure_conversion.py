@@ -1,0 +1,62 @@
+"""Time and peak memory of converting at real width: python -m tools.measure_conversion SCRATCH EXPERTS [calibrated]
+
+The source has random weights, the real vocabulary, one dense layer and one layer of EXPERTS experts.
+"""
+
+import json
+import resource
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import mlx.core as mx
+
+from exaone_mlx import convert
+from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
+from exaone_mlx.checkpoint.files import DEMO
+from exaone_mlx.checkpoint.writer import write_shard
+from exaone_mlx.config import Config
+from exaone_mlx.quantize.plan import all_units
+
+
+def write_source(folder: Path, experts: int) -> None:
+    raw = raw_config(REAL_WIDTH, 2) | {"num_experts": experts, "num_experts_per_tok": max(1, experts // 16)}
+    config = Config.parse(raw)
+    shutil.copytree(DEMO, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "config.json").write_text(json.dumps(raw))
+    noise = (mx.random.normal((1024 * 18432,)) / 100).astype(mx.bfloat16)
+    with write_shard(folder / "model.safetensors") as shard:
+        for unit in all_units(config, mtp=False):
+            for path, rows in zip(unit.paths, unit.rows, strict=True):
+                shape = (1, rows, unit.columns) if unit.stack else (1024, unit.columns)
+                for _ in range(unit.stack or rows // 1024):
+                    shard.append(f"{path}.weight", noise[: shape[-2] * shape[-1]].reshape(shape), unit.stack or rows)
+        norms = {"model.norm": config.hidden_size}
+        for path in ("model.layers.0", "model.layers.1"):
+            norms |= {f"{path}.{name}_layernorm": config.hidden_size for name in ("input", "post_attention")}
+            norms |= {f"{path}.self_attn.{name}_norm": config.head_dim for name in "qk"}
+        for path, size in norms.items():
+            shard.append(f"{path}.weight", mx.ones(size, mx.bfloat16))
+        shard.append("model.layers.1.mlp.gate.weight", mx.random.normal((experts, config.hidden_size)) / 100)
+        shard.append("model.layers.1.mlp.e_score_correction_bias", mx.zeros(experts))
+
+
+def main(scratch: str, experts: str, calibrated: str = "") -> None:
+    root = Path(scratch)
+    write_source(root / "source", int(experts))
+    started = time.perf_counter()
+
+    def progress(done: int, total: int) -> None:
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(f"{done}/{total} shards: {time.perf_counter() - started:.0f} s, peak {resident / 1e9:.1f} GB", flush=True)
+
+    try:
+        convert(root / "source", root / "output", calibration=bool(calibrated), progress=progress)
+    finally:
+        for name in ("source", "output"):
+            shutil.rmtree(root / name, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
