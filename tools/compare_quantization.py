@@ -78,10 +78,12 @@ def main() -> None:
         ours = isinstance(name, Path)
         model = load_model(name, lazy=True)[0] if ours else mlx_lm_conversion(args.source, name, calibration)
         size = compute_bits_per_weight(model)
-        kl = [(np.exp(p) * (p - q)).sum(-1) for p, q in zip(original, log_probabilities(model, documents), strict=True)]
-        means = {"kl": np.concatenate(kl[: len(texts)]), "report_kl": np.concatenate(kl[len(texts) :])}
+        converted = log_probabilities(model, documents if ours else texts)
+        kl = [(np.exp(p) * (p - q)).sum(-1) for p, q in zip(original, converted, strict=False)]
+        parts = {"kl": kl[: len(texts)], "report_kl": kl[len(texts) :]}
         row = {"engine": "exaone-mlx" if ours else "mlx-lm", "name": Path(name).name, "bpw": round(size, 3)}
-        print(json.dumps(row | {key: round(float(values.mean()), 4) for key, values in means.items()}), flush=True)
+        row |= {key: round(float(np.concatenate(part).mean()), 4) for key, part in parts.items() if part}
+        print(json.dumps(row), flush=True)
         del model
 
 

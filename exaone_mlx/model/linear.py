@@ -47,7 +47,7 @@ class Linear(nn.Module):
 
 
 class Joined(nn.Module):
-    """Projections of one input whose formats differ, so that they cannot be one matrix."""
+    """Projections of one input that cannot be one matrix, as when their formats differ."""
 
     def __init__(self, parts: Sequence[Linear]) -> None:
         super().__init__()
@@ -59,7 +59,8 @@ class Joined(nn.Module):
 
 def fuse(*parts: Linear) -> Linear | Joined:
     """One projection whose output is the parts' outputs side by side."""
-    if len({part.format for part in parts}) > 1:
+    too_large = sum(part.arrays[0].size for part in parts) >= 2**31  # not every kernel can index that far
+    if too_large or len({part.format for part in parts}) > 1:
         return Joined(parts)
     columns = zip(*(part.arrays for part in parts), strict=True)
     return Linear([mx.concatenate(list(arrays), axis=-2) for arrays in columns], parts[0].format)

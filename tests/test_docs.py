@@ -1,0 +1,23 @@
+"""The manual's Python examples run as written."""
+
+import re
+
+from tests.processes import ROOT, run, serving
+from tests.test_chat import ANSWER
+
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_readme():
+    assert run("-c", example("README.md")).stdout == f"{ANSWER}\n"
+
+
+def test_tool_loop():
+    assert run("-c", example("docs/python.md")).stdout == "I rolled 7 and 12. The sum is 19."
+
+
+def test_sdk_set_up():
+    with serving("--temp", 0) as server:
+        assert run("-c", example("docs/serving.md").replace("8080", str(server.port))).stdout == f"{ANSWER}\n" * 3
