@@ -30,7 +30,7 @@ def held_out(*case: object) -> bool:
     return zlib.crc32(repr(sorted(map(str, case))).encode()) % 10 == 0
 
 
-def decimal_pair(rng: random.Random, unseen: bool = False) -> tuple[str, str]:
+def decimal_pair(rng: random.Random, unseen: bool = False, same_whole: float = 0.7) -> tuple[str, str]:
     def whole() -> int:
         return rng.randrange(rng.choice([10, 10, 100]))
 
@@ -39,7 +39,7 @@ def decimal_pair(rng: random.Random, unseen: bool = False) -> tuple[str, str]:
 
     while True:
         left, digits = whole(), fraction()
-        right = left if rng.random() < 0.7 else whole()
+        right = left if rng.random() < same_whole else whole()
         other = (digits[: rng.choice([0, 0, 0, 1, 2])] + fraction())[:3]
         a, b = f"{left}.{digits}", f"{right}.{other}"
         if Decimal(a) != Decimal(b) and held_out(a, b) == unseen:
@@ -110,8 +110,8 @@ def assistant(reasoning: str, text: str) -> Message:
     return {"role": "assistant", "reasoning_content": reasoning, "content": text}
 
 
-def comparison(rng: random.Random, say: Phrases) -> list[Message]:
-    a, b = decimal_pair(rng)
+def comparison(rng: random.Random, say: Phrases, same_whole: float = 0.7) -> list[Message]:
+    a, b = decimal_pair(rng, same_whole=same_whole)
     (whole_a, fraction_a), (whole_b, fraction_b) = a.split("."), b.split(".")
     if whole_a == whole_b:
         reasoning = say.compare_fraction.format(a=fraction_a.ljust(3, "0"), b=fraction_b.ljust(3, "0"))
@@ -163,11 +163,11 @@ def recall(rng: random.Random, say: Phrases) -> list[Message]:
     return [user(first), assistant(say.noted, say.noted), *between, user(question), answer]
 
 
-def drill(rng: random.Random) -> tuple[list[Message], None]:
+def drill(rng: random.Random, comparisons: float, same_whole: float) -> tuple[list[Message], None]:
     """The hard steps alone, without the long tool declaration: many more of them fit in a batch."""
     say = rng.choice(list(LANGUAGES.values()))
-    if rng.random() < 0.7:
-        return comparison(rng, say), None
+    if rng.random() < comparisons:
+        return comparison(rng, say, same_whole), None
     sums = [dice(rng, say) for _ in range(4)]
     return [sums[0][0], *(message for exchange in sums for message in exchange[2:])], None
 

@@ -62,9 +62,9 @@ CONFIG: dict[str, Any] = {
 }
 
 
-def transcript(rng: random.Random, drill_share: float = 0) -> tuple[str, bool]:
+def transcript(rng: random.Random, drill_share: float = 0, drill_mix: tuple[float, ...] = ()) -> tuple[str, bool]:
     """A rendered conversation, and whether its reasoning was cut short as a thinking budget would."""
-    messages, tools = drill(rng) if drill_share and rng.random() < drill_share else conversation(rng)
+    messages, tools = drill(rng, *drill_mix) if drill_share and rng.random() < drill_share else conversation(rng)
     mode = rng.choices(["think", "silent", "cut"], [12, 7, 1])[0]
     for message in messages:
         if (reasoning := message.get("reasoning_content")) and mode != "think":
@@ -109,11 +109,13 @@ class Stage:
     steps: int
     decay_end: int  # the learning rate falls to zero over the second half of this many steps
     long_rows_from: int
-    drill_share: float
+    drill_share: float = 0
+    drill_mix: tuple[float, ...] = ()  # the arguments of `drill`
+    rate: float = 1
 
 
-# First the language and copying; then arithmetic, which ordinary conversations exercise too little.
-STAGES = (Stage(4250, 6000, 2000, 0.0), Stage(3000, 3000, 0, 0.8))
+# First the language and copying; then sums, and last whole parts, which ordinary conversations exercise too little.
+STAGES = (Stage(4250, 6000, 2000), Stage(3000, 3000, 0, 0.8, (0.7, 0.7)), Stage(1000, 1000, 0, 0.9, (0.93, 0.4), 0.4))
 BATCH_TOKENS = 2048
 
 
@@ -134,7 +136,7 @@ class Batches(torch.utils.data.Dataset):
         rows: list[list[list[int]]] = [[[], [], []] for _ in range(BATCH_TOKENS // length)]
         misses = 0
         while misses < 12:
-            text, cut = transcript(rng, drill_share)
+            text, cut = transcript(rng, drill_share, self.stage.drill_mix)
             tokens = self.tokenizer.encode(text).ids
             row = next((row for row in rows if len(row[0]) + len(tokens) <= length), None)
             if row is None:
@@ -191,10 +193,10 @@ def untrained_model() -> Reference:
 
 
 def train(model: Reference, batches: Batches, workers: int) -> None:
-    device, end = model.trunk.device, batches.stage.decay_end
+    device, end, rate = model.trunk.device, batches.stage.decay_end, batches.stage.rate
     matrices = {name: p for name, p in model.named_parameters() if "_proj" in name or ".fc." in name}
     others = [p for name, p in model.named_parameters() if name not in matrices]
-    optimizers = [Muon(list(matrices.values()), 3e-3), torch.optim.AdamW(others, 4e-3, (0.9, 0.98), weight_decay=0.01)]
+    optimizers = [Muon(list(matrices.values()), 3e-3 * rate), torch.optim.AdamW(others, 4e-3 * rate, (0.9, 0.98), weight_decay=0.01)]
     schedules = [
         torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / end)))
         for optimizer in optimizers
