@@ -96,11 +96,11 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     layout = model.cache_layout(settings.kv_bits)
     prefixes = [PrefixTree(InMemory(), layout, parse_bytes(settings.prompt_cache_bytes))]
     if settings.prompt_cache_dir:
-        from .engine.disk import open_disk_tree
+        from .engine.disk import DiskTree
 
         directory, capacity = Path(settings.prompt_cache_dir).expanduser(), parse_bytes(settings.prompt_cache_dir_bytes)
         try:
-            prefixes.append(open_disk_tree(directory, layout, capacity, f"{folder.version()}/{dtype}"))
+            prefixes.append(DiskTree(directory, layout, capacity, f"{folder.version()}/{dtype}"))
         except OSError as error:
             raise ExaoneError(f"cannot use {directory} as a prompt cache: {error.strerror}") from None
     limits = Limits(cache_bytes, settings.decode_concurrency, settings.prefill_step_size)

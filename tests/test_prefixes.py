@@ -165,6 +165,10 @@ def test_a_cache_is_tied_to_the_weights_and_kv_settings(tiny_folder, tmp_path, c
     checkpoints.write(model, tensors=tensors)
     assert cached() == 0 and "another model" in caplog.text
 
+    mine = shutil.copy(model / "model.safetensors", tmp_path / "cache/mine.safetensors")
+    assert cached(prompt_cache_dir_bytes="200KB") == 59 and mine.exists()
+    assert sum(file.stat().st_size for file in mine.parent.iterdir() if file != mine) <= 200 * 1024
+
 
 @pytest.mark.parametrize(("kv_bits", "tolerance"), [(8, 0.01), (4, 0.15)])
 def test_quantized_kv(tiny_folder, tiny, kv_bits, tolerance):

@@ -196,7 +196,10 @@ def train(model: Reference, batches: Batches, workers: int) -> None:
     device, end, rate = model.trunk.device, batches.stage.decay_end, batches.stage.rate
     matrices = {name: p for name, p in model.named_parameters() if "_proj" in name or ".fc." in name}
     others = [p for name, p in model.named_parameters() if name not in matrices]
-    optimizers = [Muon(list(matrices.values()), 3e-3 * rate), torch.optim.AdamW(others, 4e-3 * rate, (0.9, 0.98), weight_decay=0.01)]
+    optimizers = [
+        Muon(list(matrices.values()), 3e-3 * rate),
+        torch.optim.AdamW(others, 4e-3 * rate, (0.9, 0.98), weight_decay=0.01),
+    ]
     schedules = [
         torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1, 2 * (1 - step / end)))
         for optimizer in optimizers

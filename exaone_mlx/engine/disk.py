@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import zlib
+from array import array
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -22,9 +23,9 @@ PARTIAL = ".prefix-partial"
 
 def _checksum(arrays: Arrays) -> str:
     checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(f"{array.shape}{array.dtype}".encode(), checksum)
-        checksum = zlib.crc32(np.ascontiguousarray(array.view(mx.uint8)).data, checksum)
+    for tensor in arrays:
+        checksum = zlib.crc32(f"{tensor.shape}{tensor.dtype}".encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(tensor.view(mx.uint8)).data, checksum)
     return str(checksum)
 
 
@@ -48,7 +49,7 @@ class OnDisk:
         try:
             # Readable by this user alone, and named only once it is whole.
             with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                mx.save_safetensors(file, {str(i): array for i, array in enumerate(arrays)}, metadata)
+                mx.save_safetensors(file, {str(i): tensor for i, tensor in enumerate(arrays)}, metadata)
             return partial.replace(self.path(node, part)).stat().st_size
         except (OSError, RuntimeError) as error:
             with suppress(OSError):
@@ -80,49 +81,61 @@ def _metadata(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def open_disk_tree(folder: Path, layout: CacheLayout, capacity: int, weights: str) -> PrefixTree:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    identity = f"{weights}/{layout.itemsize}/{layout.kv_bits}/{zlib.crc32(repr(layout.specs).encode())}"
-    storage = OnDisk(folder, identity)
-    tree = PrefixTree(storage, layout, capacity, identity)
-    for leftover in folder.glob(f"*{PARTIAL}"):
-        leftover.unlink(missing_ok=True)
+class DiskTree(PrefixTree):
+    def __init__(self, folder: Path, layout: CacheLayout, capacity: int, weights: str) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for leftover in folder.glob(f"*{PARTIAL}"):
+            leftover.unlink(missing_ok=True)
+        identity = f"{weights}/{layout.itemsize}/{layout.kv_bits}/{zlib.crc32(repr(layout.specs).encode())}"
+        self.files = OnDisk(folder, identity)
+        super().__init__(self.files, layout, capacity, identity)
+        self._others: dict[Path, int] = {}  # the caches of other models and their sizes, oldest first
+        self._rebuild(*self._scan())
+        self.shrink(capacity)
 
-    ours, skipped = set(), []
-    children: dict[str, set[tuple[int, ...]]] = defaultdict(set)
-    for path in folder.glob("*.safetensors"):
-        with suppress(OSError, ValueError, KeyError, TypeError, SafetensorError):
-            metadata = _metadata(path)
-            if (metadata["format"], metadata["model"]) == (FORMAT, identity):
-                children[metadata["parent"]].add(tuple(abs(int(t)) % 2**32 for t in json.loads(metadata["tokens"])))
-                ours.add(path)
-        if path not in ours:
-            skipped.append(path.name)
-    if skipped:
-        log.warning(
-            "Skipped %d files in %s that are damaged or from another model, such as %s",
-            len(skipped),
-            folder,
-            skipped[0],
-        )
+    def shrink(self, size: int) -> None:
+        """Other models' caches count towards the bound, and go first. Files that are no cache are left alone."""
+        excess = self.size + sum(self._others.values()) - size
+        while excess > 0 and self._others:
+            oldest = next(iter(self._others))
+            excess -= self._others.pop(oldest)
+            oldest.unlink(missing_ok=True)
+        super().shrink(size)
 
-    nodes = [tree.root]
-    for parent in nodes:
-        # A name is a hash of the tokens and the parent, so a file cannot pass for another prefix.
-        for node in (parent.child(list(tokens)) for tokens in children[parent.key]):
-            if storage.path(node, "global") in ours:
-                nodes.append(node)
-                for part in ("global", "window"):
-                    if (path := storage.path(node, part)) in ours:
-                        ours.remove(path)
-                        tree.adopt(node, part, path.stat().st_size)
-    for orphan in ours:
-        orphan.unlink(missing_ok=True)
-    resumable = [node for node in nodes if "window" in node.sizes]
-    for node in sorted(resumable, key=lambda node: storage.path(node, "window").stat().st_mtime_ns):
-        tree.touch(node)
-    for node in nodes:
-        if node.sizes:
-            tree.prune(node)
-    tree.shrink(capacity)
-    return tree
+    def _scan(self) -> tuple[list[Path], dict[str, set[tuple[int, ...]]]]:
+        """This model's files, oldest first, and for each key the tokens of its children."""
+        ours, skipped, children = [], [], defaultdict(set)
+        for path in sorted(self.files.folder.glob("*.safetensors"), key=lambda path: path.lstat().st_mtime_ns):
+            with suppress(OSError, ValueError, KeyError, TypeError, OverflowError, SafetensorError):
+                metadata = _metadata(path)
+                if (metadata["format"], metadata["model"]) == (FORMAT, self.files.identity):
+                    children[metadata["parent"]].add(tuple(array("I", json.loads(metadata["tokens"]))))
+                    ours.append(path)
+                    continue
+                if metadata["format"] == FORMAT:
+                    self._others[path] = path.stat().st_size
+            skipped.append(path)
+        if skipped:
+            log.warning("Skipped %d files that are damaged or from another model, such as %s", len(skipped), skipped[0])
+        return ours, children
+
+    def _rebuild(self, paths: list[Path], children: dict[str, set[tuple[int, ...]]]) -> None:
+        nodes, present = [self.root], set(paths)
+        owners: dict[Path, tuple[Node, str]] = {}
+        for parent in nodes:
+            # A name is a hash of the tokens and the parent, so a file cannot pass for another prefix.
+            for node in (parent.child(list(tokens)) for tokens in children[parent.key]):
+                if self.files.path(node, "global") in present:
+                    nodes.append(node)
+                    owners |= {self.files.path(node, part): (node, part) for part in ("global", "window")}
+        for path in paths:
+            if path not in owners:  # its ancestor has been lost
+                path.unlink(missing_ok=True)
+                continue
+            node, part = owners[path]
+            self.adopt(node, part, path.stat().st_size)
+            if part == "window":
+                self.touch(node)
+        for node in nodes:
+            if node.sizes:
+                self.prune(node)
