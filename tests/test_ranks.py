@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from exaone_mlx import convert, load
+from exaone_mlx.checkpoint.loader import weight_bytes
 from tests import checkpoints
 from tests.checkpoints import SECOND, tensors_of
 from tests.processes import ROOT, Server, run
@@ -59,12 +60,11 @@ def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
         ranks(tmp_path, [["-m", "exaone_mlx", "serve", "--model", folder, "--port", 0]] * count) as processes,
     ):
         server = Server(processes[0], tmp_path / "0.log")
-        replicated = alone.worker.engine.model
-        shared = sum(
-            a.nbytes for part in (replicated.embedding, replicated.head, replicated.mtp.fc) for a in part.arrays
-        )
-        whole = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        assert server.metric("memory_bytes") < 1.1 * (shared + (whole - shared) / count)
+        model, draft_head = alone.worker.engine.model, alone.worker.engine.stepper.draft_head
+        replicated = sum(map(weight_bytes, (model.embedding, model.head, model.mtp.fc)))
+        sliced = weight_bytes(model) - replicated
+        replicated += weight_bytes(draft_head) * (draft_head is not model.head)
+        assert server.metric("memory_bytes") < 1.1 * (replicated + sliced / count)
         post(server, ENDLESS | {"max_tokens": 3000}).close()
         for options in ({"temperature": 0, "num_draft_tokens": 3}, {"seed": 1}, {"seed": 2, "num_draft_tokens": 0}):
             prompts = [PROMPT, PROMPT[:20]]

@@ -118,6 +118,7 @@ def round_with_feedback(weights: mx.array, inputs: Inputs, format: Format, dtype
         return errors
 
     solve(0, size, columns)
+    del solve  # it refers to itself, and would hold these arrays until the next garbage collection
     unordered = _take_rows(mx.concatenate(codes[::-1], axis=1), mx.argsort(inputs.order, axis=-1))
     packed = Linear([mx.contiguous(a.swapaxes(1, 2)) for a in (_pack(unordered, format.bits), *stored)], format)
     mx.eval(packed.arrays)
