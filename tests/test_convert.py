@@ -260,7 +260,7 @@ def test_calibration_files_as_people_save_them(demo, tmp_path):
 
 def test_peak_memory_does_not_grow_with_depth(tmp_path, calibration_text):
     peaks = []
-    for depth in (2, 8):
+    for depth in (4, 12):  # both with a global layer, whose attention sets the peak
         layers = {
             "num_hidden_layers": depth,
             "mlp_layer_types": ["sparse"] * depth,

@@ -18,4 +18,6 @@ class Lookup:
             if found < 0:
                 break
             self.matched, end = length, found + length
-        self.proposal = [ord(token) for token in text[end : end + MAX_DRAFTS]] if self.matched else []
+        following = text[end : end + MAX_DRAFTS] if self.matched else ""
+        # A match that lies close behind means a short cycle, which goes on repeating.
+        self.proposal = [ord(token) for token in (following * MAX_DRAFTS)[:MAX_DRAFTS]]

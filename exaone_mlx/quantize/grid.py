@@ -101,28 +101,35 @@ def round_with_feedback(weights: mx.array, inputs: Inputs, format: Format, dtype
     scales = mx.where(scales == 0, 1, scales)
     columns = _take_rows(columns, inputs.order)
     codes: list[mx.array] = []
-
-    def solve(first: int, end: int, target: mx.array) -> mx.array:
-        """Round columns first..end, last to first, and return their errors."""
-        if end - first == 1:
-            code, error = _round(target, *(array[:, first:end] for array in (columns, scales, biases)), top)
-            codes.append(code)
-            return error
-        middle = (first + end) // 2
-        earlier, later = mx.split(target, [middle - first], axis=1)
-        later = solve(middle, end, later)
-        earlier = solve(first, middle, earlier + inputs.feedback[:, middle:end, first:middle].swapaxes(1, 2) @ later)
-        errors = mx.concatenate([earlier, later], axis=1)
-        if 64 <= end - first < 128:
-            mx.async_eval(errors, codes[first - end :])
-        return errors
-
-    solve(0, size, columns)
-    del solve  # it refers to itself, and would hold these arrays until the next garbage collection
+    _solve(0, size, columns, (columns, scales, biases), inputs.feedback, top, codes)
     unordered = _take_rows(mx.concatenate(codes[::-1], axis=1), mx.argsort(inputs.order, axis=-1))
     packed = Linear([mx.contiguous(a.swapaxes(1, 2)) for a in (_pack(unordered, format.bits), *stored)], format)
     mx.eval(packed.arrays)
     return packed
+
+
+def _solve(
+    first: int,
+    end: int,
+    target: mx.array,
+    grid: tuple[mx.array, ...],  # each column's values, scales and biases
+    feedback: mx.array,
+    top: mx.array,
+    codes: list[mx.array],
+) -> mx.array:
+    """Round columns first..end, last to first. Appends their codes, and returns their errors."""
+    if end - first == 1:
+        code, error = _round(target, *(array[:, first:end] for array in grid), top)
+        codes.append(code)
+        return error
+    middle = (first + end) // 2
+    earlier, later = mx.split(target, [middle - first], axis=1)
+    later = _solve(middle, end, later, grid, feedback, top, codes)
+    earlier = earlier + feedback[:, middle:end, first:middle].swapaxes(1, 2) @ later
+    errors = mx.concatenate([_solve(first, middle, earlier, grid, feedback, top, codes), later], axis=1)
+    if 64 <= end - first < 128:
+        mx.async_eval(errors, codes[first - end :])
+    return errors
 
 
 def _pack(codes: mx.array, bits: int) -> mx.array:
