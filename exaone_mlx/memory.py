@@ -27,7 +27,7 @@ def device_memory() -> int:
 
 def claim(working: int) -> None:
     # MLX keeps freed buffers for reuse, but as a context grows their sizes never come up again.
-    mx.set_cache_limit(max(working, GIB))
+    mx.set_cache_limit(max(working, GIB // 8))
     if mx.metal.is_available():  # or macOS pages the weights out between tokens
         mx.set_wired_limit(device_memory())
 

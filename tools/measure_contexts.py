@@ -23,7 +23,7 @@ from tools.demo_conversations import COMMON_WORDS, user
 NARROW = dict(zip(scale.REAL_WIDTH, (32, 1, 1, 32, 32, 64, 2048), strict=True))
 QUESTION = user("Which one is bigger, 3.9 vs 3.12?")
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object", "properties": {}}}}]
-THINKING_SECONDS = 40  # how long the user takes over an agent's answer
+THINKING_SECONDS = 45  # how long the user takes over an agent's answer
 
 
 def tokens_read_again(url: str) -> None:
@@ -58,7 +58,7 @@ def tokens_read_again(url: str) -> None:
     for step in range(5):
         call = {"id": str(step), "type": "function", "function": {"name": "read", "arguments": "{}"}}
         transcript.append({"role": "assistant", "content": "", "reasoning_content": "One more.", "tool_calls": [call]})
-        transcript.append({"role": "tool", "tool_call_id": str(step), "content": words(3700)})
+        transcript.append({"role": "tool", "tool_call_id": str(step), "content": words(2950)})
         answer, _ = ask(transcript, tools=TOOLS, logit_bias={"56": -100}, pause=THINKING_SECONDS * (step == 4))
     ask([*transcript, answer, QUESTION], "first token after five tool steps", tools=TOOLS, max_tokens=1)
 
