@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 
@@ -30,6 +32,16 @@ def claim(working: int) -> None:
     mx.set_cache_limit(max(working, GIB // 8))
     if mx.metal.is_available():  # or macOS pages the weights out between tokens
         mx.set_wired_limit(device_memory())
+
+
+@contextmanager
+def few_freed_buffers() -> Iterator[None]:
+    """By default MLX keeps freed buffers until the machine's memory is nearly full."""
+    before = mx.set_cache_limit(2 * GIB)
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(before)
 
 
 def widen_command_buffers(weights: int) -> int:

@@ -1,8 +1,11 @@
 """Time and peak memory of converting at real width: python -m tools.measure_conversion SCRATCH EXPERTS [calibrated]
 
 The source has random weights, the real vocabulary, one dense layer and one layer of EXPERTS experts.
+A calibrated run reads as much text as a conversion accepts, so its peak is the largest there can be.
 """
 
+import argparse
+import inspect
 import json
 import resource
 import shutil
@@ -45,14 +48,17 @@ def write_source(folder: Path, experts: int) -> None:
 def main(scratch: str, experts: str, calibrated: str = "") -> None:
     root = Path(scratch)
     write_source(root / "source", int(experts))
-    started = time.perf_counter()
+    options = {"calibration_data": root / "text.txt"} if calibrated else {"calibration": False}
+    (root / "text.txt").write_text(inspect.getsource(argparse) * 3)
+    started = time.process_time()
 
     def progress(done: int, total: int) -> None:
+        seconds = time.process_time() - started
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(f"{done}/{total} shards: {time.perf_counter() - started:.0f} s, peak {resident / 1e9:.1f} GB", flush=True)
+        print(f"{done}/{total} shards: {seconds:.0f} s of CPU, peak {resident / 1e9:.1f} GB", flush=True)
 
     try:
-        convert(root / "source", root / "output", calibration=bool(calibrated), progress=progress)
+        convert(root / "source", root / "output", progress=progress, **options)
     finally:
         for name in ("source", "output"):
             shutil.rmtree(root / name, ignore_errors=True)

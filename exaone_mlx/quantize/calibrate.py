@@ -56,11 +56,18 @@ def _evaluated(array: mx.array) -> mx.array:
     return array
 
 
-def _moments(documents: Iterable[mx.array]) -> tuple[mx.array, int]:
-    total, count = mx.zeros(()), 0
-    for x in documents:
-        total, count = _evaluated(total + x.T @ x), count + len(x)
-    return total / count, count
+class Moments:
+    """The mean of x x^T over the rows of the documents added."""
+
+    def __init__(self, documents: Iterable[mx.array] = ()) -> None:
+        self.mean, self.count = mx.zeros(()), 0
+        for x in documents:
+            self.add(x)
+
+    def add(self, x: mx.array) -> None:
+        earlier, self.count = self.count, self.count + len(x)
+        self.mean = (earlier * self.mean + x.T @ x) / self.count
+        mx.eval(self.mean)
 
 
 def _energy(x: mx.array) -> mx.array:
@@ -97,7 +104,7 @@ class Calibrator:
         if self.config.tied_head:
             rounded = restored(quantize(original[0], self.plan.decide(unit), self.source.dtype))
         else:
-            rounded = self._round(shard, unit, original, hidden.calibration)
+            rounded = self._round(shard, unit, original, Moments(hidden.calibration))
         pairs = [
             (stream.original[-len(self.held_out) :], stream.quantized)
             for stream in (hidden, self.streams.get("mtp"))
@@ -146,18 +153,17 @@ class Calibrator:
                 x = x.map(mx.add, self._pair(shard, pair, activate, inputs, x))
         return x
 
-    def _round(self, shard: Shard, unit: Unit, weights: mx.array, seen: Iterable[mx.array]) -> mx.array:
-        moments, count = _moments(seen)
-        return self._store(shard, unit, weights, Inputs.from_moments(moments[None], [count]))[0]
+    def _round(self, shard: Shard, unit: Unit, weights: mx.array, seen: Moments) -> mx.array:
+        return self._store(shard, unit, weights, Inputs.from_moments(seen.mean[None], [seen.count]))[0]
 
     def _store(self, shard: Shard, unit: Unit, weights: mx.array, inputs: Inputs) -> mx.array:
         packed = quantize(weights, self.plan.decide(unit), self.source.dtype, inputs)
         write_unit(shard, unit, packed)
         return _evaluated(restored(packed))
 
-    def _project(self, shard: Shard, unit: Unit, inputs: Streams, weights: mx.array | None = None) -> Streams:
-        weights = self.source.unit(unit).astype(mx.float32) if weights is None else weights
-        exact, rounded = weights[0], self._round(shard, unit, weights, inputs.calibration)
+    def _project(self, shard: Shard, unit: Unit, inputs: Streams) -> Streams:
+        weights = self.source.unit(unit).astype(mx.float32)
+        exact, rounded = weights[0], self._round(shard, unit, weights, Moments(inputs.calibration))
         return inputs.map(lambda x: x @ exact.T, quantized=lambda x: x @ rounded.T)
 
     def _pair(
@@ -170,9 +176,16 @@ class Calibrator:
             samples = list(zip(inputs.calibration[chosen], residual.calibration[chosen], strict=True))
             errors = _probe(units, inner, first[0], second[0], samples)
             self._record(units, errors / sum(len(x) for x, _ in samples))
-        rounded = self._round(shard, units[0], first, inputs.calibration)
-        between = inputs.map(lambda x: inner(first[0], x), quantized=lambda x: inner(rounded, x))
-        return self._project(shard, units[1], between, second)
+        # What lies between the matrices is up to three times as wide as a stream, so it is never held whole.
+        outputs, seen = [], Moments()
+        for i, x in enumerate(inputs.original):
+            between = inner(first[0], x)
+            outputs.append(_evaluated(between @ second[0].T))
+            if i < len(inputs.calibration):
+                seen.add(between)
+        first = self._round(shard, units[0], first, Moments(inputs.calibration))
+        second = self._round(shard, units[1], second, seen)
+        return Streams(outputs, [_evaluated(inner(first, x) @ second.T) for x in inputs.quantized])
 
     def _record(self, units: tuple[Unit, Unit], errors: np.ndarray) -> None:
         self.plan.measured |= {unit.name: float(f"{error:.4g}") for unit, error in zip(units, errors, strict=True)}
@@ -182,7 +195,8 @@ class Calibrator:
     ) -> Streams:
         """The routed experts' output. Only a few experts are in memory at a time."""
         original, quantized = (Routed(router, mx.concatenate(stream)) for stream in (inputs.original, inputs.quantized))
-        layer_moments, count = _moments(inputs.calibration)
+        layer = Moments(inputs.calibration)
+        count = layer.count
         borrowed = original.x[: count : max(1, count // BORROWED_TOKENS)]
         experts = self.config.experts
         if any(map(self.plan.is_open, units)):
@@ -211,7 +225,7 @@ class Calibrator:
                 own = len(original.of(e, count)[0])
                 stand_in = inner(first, borrowed)
                 for kept, seen, prior in zip(
-                    moments, (x, between), (layer_moments, stand_in.T @ stand_in / len(borrowed)), strict=True
+                    moments, (x, between), (layer.mean, stand_in.T @ stand_in / len(borrowed)), strict=True
                 ):
                     weighted = seen[:own] * scores[:own]
                     mine = weighted.T @ weighted / mx.maximum(mx.square(scores[:own]).sum(), 1e-30)

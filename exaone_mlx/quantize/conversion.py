@@ -20,6 +20,7 @@ from ..checkpoint.loader import StoredWeights, build_model, float_type, placehol
 from ..checkpoint.writer import MODEL_FILE, MODEL_FILE_SOURCE, Shard, output_config, write_file, write_shard
 from ..config import Json
 from ..errors import CapacityError, CheckpointError, require
+from ..memory import few_freed_buffers
 from ..model.linear import Format
 from ..textfile import read_text
 from ..units import format_bytes
@@ -125,7 +126,7 @@ class Conversion:
         journal = Journal(self.output, self.job)
         _check_disk(self.output, disk - sum(file.stat().st_size for file in self.output.glob("model*.safetensors")))
         steps = self._steps()
-        with journal:
+        with journal, few_freed_buffers():
             for done in range(self._restore(*journal.load()), len(steps)):
                 progress(done, len(steps))
                 file, prefix, units, calibrated = steps[done]

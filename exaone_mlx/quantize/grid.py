@@ -29,15 +29,15 @@ class Inputs(NamedTuple):
         importance = mx.where(importance > 0, importance, 1)
         order = mx.argsort(importance, axis=-1)
         spread = mx.take_along_axis(mx.sqrt(importance), order, -1)
-        ordered = _take_rows(_take_rows(moments, order).swapaxes(-1, -2), order)
         trust = mx.array([0.97 * n / (n + 0.25 * size) for n in samples])[:, None, None]
-        correlation = mx.where(
-            mx.eye(size, dtype=mx.bool_), 1, trust * ordered / (spread[:, :, None] * spread[:, None])
-        )
-        factor = mx.linalg.cholesky(correlation, stream=mx.cpu) * spread[:, :, None]
-        inputs = cls(importance, order, factor / mx.diagonal(factor, axis1=-2, axis2=-1)[:, None])
-        mx.eval(inputs)
-        return inputs
+        # These matrices reach 1.4 GB. One name for them all lets each go as soon as the next exists.
+        matrix = _take_rows(_take_rows(moments, order).swapaxes(-1, -2), order)
+        matrix = mx.where(mx.eye(size, dtype=mx.bool_), 1, matrix * (trust / spread[:, :, None]) / spread[:, None])
+        mx.eval(matrix)
+        matrix = mx.linalg.cholesky(matrix, stream=mx.cpu) * spread[:, :, None]
+        matrix = matrix / mx.contiguous(mx.diagonal(matrix, axis1=-2, axis2=-1))[:, None]
+        mx.eval(importance, order, matrix)
+        return cls(importance, order, matrix)
 
 
 def _take_rows(matrices: mx.array, rows: mx.array) -> mx.array:
