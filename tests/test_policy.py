@@ -1,43 +1,68 @@
 """The draft policy, against a simulated machine and drafter."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from exaone_mlx.engine.costs import CostModel, Shape
+from exaone_mlx.engine.lookup import Lookup
 from exaone_mlx.engine.policy import DraftPolicy
 from exaone_mlx.engine.request import Request
 from exaone_mlx.engine.sequence import Guess, Sequence
 
 
+def seconds(shape, row_cost):
+    return 1 + row_cost * shape.rows + 0.04 * shape.mtp_passes + 0.01 * shape.mtp_rows
+
+
+def started(prompt):
+    return Sequence(Request(prompt, 10**9), print, SimpleNamespace(length=0), 10)
+
+
 class Simulation:
     def __init__(self, row_cost):
         self.policy, self.row_cost, self.rng = DraftPolicy(), row_cost, random.Random(0)
-        self.sequence = Sequence(Request([1], 10**9), print, type("Cache", (), {"length": 0}), 10)
-        self.sequence.lookup = None
 
-    def speedup(self, acceptance, steps=400):
-        policy, sequence, tokens, time = self.policy, self.sequence, 0, 0.0
+    def speedup(self, acceptance, steps=400, batch=1):
+        policy, sequences, tokens, time = self.policy, [started([1]) for _ in range(batch)], 0, 0.0
         for _ in range(steps):
-            policy.begin_step([sequence])
-            draft = policy.choose(sequence)
-            guess = policy.wants_guess(sequence)
-            right = next(i for i in range(999) if self.rng.random() > acceptance)
-            sampled = [int(right > 0)] * (1 + min(right, draft.length))
-            policy.score(sequence, draft, sampled)
-            cost = 1 + self.row_cost * draft.length + 0.06 * (guess + draft.chained)
-            policy.costs.observe(draft.length, guess + draft.chained, cost * self.rng.uniform(0.95, 1.05))
-            sequence.guess = Guess(1, 0.7, None) if guess else None
-            tokens, time = tokens + len(sampled), time + cost
-        return tokens / time
+            policy.begin_step(sequences)
+            drafts = [policy.choose(sequence) for sequence in sequences]
+            guess = any(map(policy.wants_guess, sequences, drafts))
+            for sequence, draft in zip(sequences, drafts, strict=True):
+                right = next(i for i in range(999) if self.rng.random() > acceptance)
+                sampled = [int(right > 0)] * (1 + min(right, draft.length))
+                policy.score(sequence, draft, sampled)
+                sequence.guess = Guess(1, 0.7, None) if guess else None
+                tokens += len(sampled)
+            shape = Shape.of([draft.length for draft in drafts], [draft.chained for draft in drafts], guess)
+            policy.costs.observe(shape, seconds(shape, self.row_cost) * self.rng.uniform(0.95, 1.05))
+            time += seconds(shape, self.row_cost)
+        return tokens / time * (1 + self.row_cost * (batch - 1)) / batch
+
+
+def best_fixed_depth(row_cost, acceptance, batch=1):
+    def speed(depth):
+        shape = Shape.of([depth] * batch, [max(0, depth - 1)], depth > 0)
+        return sum(acceptance**i for i in range(depth + 1)) / seconds(shape, row_cost)
+
+    return max(map(speed, range(7))) / speed(0)
 
 
 @pytest.mark.parametrize("row_cost", [0.05, 0.35, 1.0])
 @pytest.mark.parametrize("acceptance", [0.2, 0.6, 0.8, 0.95])
 def test_it_comes_close_to_the_best_fixed_depth(row_cost, acceptance):
-    best = max(sum(acceptance**i for i in range(d + 1)) / (1 + (row_cost + 0.06) * d) for d in range(7))
-    simulation = Simulation(row_cost)
+    best, simulation = best_fixed_depth(row_cost, acceptance), Simulation(row_cost)
     simulation.speedup(acceptance, 100)
     assert simulation.speedup(acceptance, 3000) > (0.97 if best == 1 else 0.94) * best
+
+
+@pytest.mark.parametrize("row_cost", [0.05, 0.45])
+def test_what_one_sequence_taught_holds_at_once_for_a_batch(row_cost):
+    simulation = Simulation(row_cost)
+    simulation.speedup(0.7, 100)
+    assert simulation.speedup(0.7, 40, batch=8) > 0.95 * best_fixed_depth(row_cost, 0.7, batch=8)
 
 
 def test_it_probes_again_after_giving_up():
@@ -45,3 +70,49 @@ def test_it_probes_again_after_giving_up():
     simulation.speedup(0.05, 1000)
     simulation.speedup(0.9, 400)
     assert simulation.speedup(0.9) > 1.35
+
+
+def test_prices_survive_stalls_and_a_machine_that_slows_down():
+    costs, rng = CostModel(), random.Random(0)
+    for step in range(300):
+        # The deep steps happen to be the slow machine's.
+        depth = rng.randrange(2) + 2 * (step >= 150)
+        shape = Shape.of([depth], [0], guess=True)
+        slowness = (3 if step >= 150 else 1) * (40 if rng.random() < 0.05 else rng.uniform(0.95, 1.05))
+        costs.observe(shape, 0.02 * slowness * seconds(shape, 0.45))
+    assert costs.prices(1).row == pytest.approx(0.45, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("written", "following"),
+    [([7], 141), ([7, 8, 9, 140], 141), ([150], 151), ([7, 8, 145, 146], 147)],
+    ids=["replaced", "inserted", "deleted", "rewritten"],
+)
+def test_copying_resumes_after_an_edit(written, following):
+    lookup = Lookup([*range(100, 200), 141, 1, 2, 100, 101, 102])
+    lookup.extend(list(range(103, 140)))
+    for token in written:
+        lookup.extend([token])
+    assert lookup.proposal[:3] == [following, following + 1, following + 2]
+
+
+def test_a_long_copy_keeps_its_place_when_the_passage_repeats_itself():
+    refrain = list(range(10, 50))
+    lookup = Lookup([1, 2, 3, *refrain, 4, 5, 6, *refrain, 7, 8, 9, 1, 2, 3])
+    for token in refrain:
+        lookup.extend([token])
+    assert lookup.proposal[:3] == [4, 5, 6]
+
+
+def test_proposals_are_always_what_followed_the_match():
+    rng = random.Random(0)
+    for _ in range(100):
+        text = [rng.randrange(4) for _ in range(rng.randint(1, 30))]
+        lookup = Lookup(text)
+        for _ in range(40):
+            added = lookup.proposal[: rng.randrange(20)] + [rng.randrange(4)] * rng.randrange(2)
+            text += added
+            lookup.extend(added)
+            if match := lookup.match:
+                assert text[match.end - match.length : match.end] == text[len(text) - match.length :]
+                assert lookup.proposal[0] == text[match.end]

@@ -1,64 +1,86 @@
 """What drafting costs on this machine, learned from the steps that it runs."""
 
-import statistics
-from collections import deque
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-REFIT_STEPS = 4
-FORGET_STEPS = 1500
-# Always making the best choice would never tell a row's cost from the drafter's. So once in each
-# period of forgetting, after a short reply would have ended, these (depth, guess) are run.
-EXPERIMENTS = dict(enumerate([(0, True)] * 3 + [(2, True)] * 3 + [(0, False)] * 3, 24))
+# Always making the best choice might never tell a row's cost from the drafter's. So once in each
+# period, after a short reply would have ended, these (depth, guess) are run.
+EXPERIMENT_PERIOD = 1500
+EXPERIMENTS = dict(enumerate([(0, True)] * 2 + [(1, True)] * 2 + [(0, False)] * 3, 24))
+CHANGES_KEPT = 256
+NOISE = 0.07  # the standard deviation of the ratio of two steps' times
+
+
+class Shape(NamedTuple):
+    """What a step has beyond a plain step of one sequence. Its time is taken to be linear in these."""
+
+    sequences: float
+    rows: float
+    mtp_passes: float
+    mtp_rows: float
+
+    @classmethod
+    def of(cls, drafted: list[int], chained: list[int], guess: bool) -> "Shape":
+        rows = len(drafted) + sum(drafted)
+        return cls(len(drafted) - 1, rows - 1, guess + max(chained), guess * rows + sum(chained))
+
+
+# In plain steps. On the cheap side of an MoE's costs, so that drafting is tried before it is ruled out.
+PRIOR = Shape(sequences=0.02, rows=0.3, mtp_passes=0.03, mtp_rows=0.01)
+UNCERTAINTY = Shape(sequences=0.03, rows=0.3, mtp_passes=0.05, mtp_rows=0.02)
 
 
 class Prices(NamedTuple):
-    """In plain steps."""
+    """In plain steps, for drafting in every sequence of a batch."""
 
-    row: float  # one more row in the pass
+    row: float  # one more row each
     drafter: float  # one pass of the MTP layer and its head
 
 
 class CostModel:
-    """Fits seconds = plain + row x drafted rows + drafter x MTP passes, for one batch size and context scale."""
+    """Fits the costs of a `Shape`'s terms to how a step's time changes when its shape does.
 
-    def __init__(self, batch: int) -> None:
-        # On the cheap side of an MoE's costs, so that drafting is tried before it is ruled out.
-        self.prior = self.prices = Prices(0.3 / batch, 0.05 / batch**0.5)
-        self._batch = batch
-        self._times: dict[tuple[int, int], deque[float]] = {}
-        self._last_seen: dict[tuple[int, int], int] = {}
-        self._steps = 0
+    Only neighbouring steps are compared, so a machine that slows down does not mislead it. What one
+    batch size teaches holds for the next.
+    """
+
+    def __init__(self) -> None:
+        self._costs = np.array(PRIOR)
+        self._shapes = np.zeros((2, CHANGES_KEPT, len(PRIOR)))  # before and after each change
+        self._log_ratios = np.zeros(CHANGES_KEPT)
+        self._last: tuple[Shape, float] | None = None
+        self._traced: set[tuple[float, bool]] = set()
+        self._steps = self._changes = 0
 
     @property
     def experiment(self) -> tuple[int, bool] | None:
-        return EXPERIMENTS.get(self._steps % FORGET_STEPS)
+        return EXPERIMENTS.get(self._steps % EXPERIMENT_PERIOD)
 
-    def observe(self, rows: int, passes: int, seconds: float) -> None:
-        shape = (rows, passes)
-        if shape in self._times:
-            self._times[shape].append(seconds)
-        else:  # its first run pays for tracing
-            self._times[shape] = deque(maxlen=7)
+    def prices(self, batch: int) -> Prices:
+        cost = Shape(*self._costs.tolist())
+        plain = 1 + (batch - 1) * (cost.sequences + cost.rows)
+        # Rounded, so that ranks on different processors reach the same decisions.
+        return Prices(round(batch * cost.rows / plain, 4), round((cost.mtp_passes + batch * cost.mtp_rows) / plain, 4))
+
+    def observe(self, shape: Shape, seconds: float) -> None:
         self._steps += 1
-        self._last_seen[shape] = self._steps
-        if self._steps % REFIT_STEPS == 0:
-            self._fit()
-
-    def _fit(self) -> None:
-        equations, targets = [], []
-        for shape, times in self._times.items():
-            if times and self._steps - self._last_seen[shape] < FORGET_STEPS:
-                weight = len(times) ** 0.5
-                equations.append(np.array([1, *shape]) * weight / max(1e-9, statistics.median_low(times)))
-                targets.append(weight)
-        if not equations:
+        if (graph := (shape.rows, shape.mtp_passes > 0)) not in self._traced:  # its first run pays for tracing
+            self._traced.add(graph)
             return
-        pull = 0.4 * equations[0][0] / targets[0]
-        equations.append(np.array([-self.prior.row, 1, 0]) * pull * self._batch)
-        equations.append(np.array([-self.prior.drafter, 0, 1]) * pull)
-        plain, row, drafter = np.linalg.lstsq(np.array(equations), np.array([*targets, 0, 0]))[0]
-        if plain > 0:
-            # Rounded, so that ranks on different processors reach the same decisions.
-            self.prices = Prices(*(round(max(0.01 / self._batch, float(cost / plain)), 4) for cost in (row, drafter)))
+        last, self._last = self._last, (shape, math.log(max(1e-9, seconds)))
+        if last and last[0] != shape:
+            slot = self._changes % CHANGES_KEPT
+            self._shapes[:, slot], self._log_ratios[slot] = (last[0], shape), self._last[1] - last[1]
+            self._changes += 1
+            self._improve()
+
+    def _improve(self) -> None:
+        """One Gauss-Newton step, with the weights of Student's t so that a stall counts for little."""
+        times = 1 + self._shapes @ self._costs
+        before, after = self._shapes / times[..., None]
+        slopes, errors = after - before, self._log_ratios - np.log(times[1] / times[0])
+        weighted, pull = slopes.T * (5 / (4 * NOISE**2 + errors**2)), 1 / np.square(UNCERTAINTY)
+        change = np.linalg.solve(weighted @ slopes + np.diag(pull), weighted @ errors + pull * (PRIOR - self._costs))
+        self._costs = np.maximum(self._costs + change, 0.002)

@@ -13,6 +13,7 @@ from ..model.attention import Span
 from ..model.cache import Cache, CacheLayout
 from ..model.network import Model
 from .constraint import Constraint
+from .costs import Shape
 from .prefixes import PrefixTree, snapshot_points
 from .request import Logprob, Request, Update
 from .scheduler import Scheduler
@@ -47,7 +48,7 @@ class Engine:
         self.background: deque[tuple[int, Request]] = deque(maxlen=MAX_BACKGROUND)
         self._prefix_capacity = prefixes[0].capacity
         self._in_flight: Pass | None = None
-        self._timed: tuple[int, int, float] | None = None
+        self._timed: tuple[Shape, float] | None = None
 
     @property
     def busy(self) -> bool:
@@ -74,12 +75,13 @@ class Engine:
         """`now` is the only clock that the engine sees, so ranks that share it decide alike."""
         policy = self.scheduler.policy
         if self._timed:
-            policy.costs.observe(*self._timed[:2], now - self._timed[2])
+            shape, started = self._timed
+            policy.costs.observe(shape, now - started)
         earlier, self._in_flight, self._timed = self._in_flight, None, None
         self._admit()
         works = self.scheduler.plan(list(self.running.values()))
         reading = [work for work in works if not work.sequence.generated and work.sequence.pending is None]
-        guess = bool(self.model.mtp) and not reading and any(policy.wants_guess(work.sequence) for work in works)
+        guess = bool(self.model.mtp) and not reading and any(policy.wants_guess(w.sequence, w.draft) for w in works)
         current = self.stepper.launch(works, guess) if works else None
         for work in reading:
             for end in snapshot_points(work.sequence.request.prompt, work.span.position, work.end, self.boundaries):
@@ -88,15 +90,15 @@ class Engine:
             self._settle(earlier)
         if not current:
             return
-        drafted = sum(work.draft.length for work in works)
+        drafted = [work.draft.length for work in works]
         sequences = [work.sequence for work in works]
-        if guess or reading or drafted or not all(s.can_run_ahead and not policy.would_copy(s) for s in sequences):
+        if guess or reading or any(drafted) or any(not s.can_run_ahead or policy.would_copy(s) for s in sequences):
             self._settle(current)
         else:
             # With nothing to verify, the next pass is built from the token while the device is still sampling it.
             self._in_flight = current
         if not reading and bool(earlier) == bool(self._in_flight) and not any(s.finished for s in sequences):
-            self._timed = (drafted, guess + max(work.draft.chained for work in works), now)
+            self._timed = (Shape.of(drafted, [work.draft.chained for work in works], guess), now)
 
     def fail_running(self, error: Exception) -> None:
         """After an error inside a pass, no cache that it touched can be trusted."""

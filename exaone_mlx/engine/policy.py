@@ -5,17 +5,17 @@ Nothing here can change a reply, only how fast it comes.
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from .costs import CostModel
-from .lookup import MATCH_LENGTHS
+from .lookup import CopyOdds
 from .request import MAX_DRAFTS
 from .sequence import Sequence
 
 log = logging.getLogger(__name__)
 MAX_AUTO_DEPTH = 6
 COPY_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)  # few, because each row count is traced once
+CONFIDENT_COPY = 3  # after a copy this long the next draft is most likely a copy too, and needs no guess
 PROBE_STEPS = 16
 CONFIDENCE_BINS = 8
 HOPELESS_GUESSES = 64
@@ -54,27 +54,27 @@ class Rate:
 
 class DraftPolicy:
     def __init__(self) -> None:
-        self._models: dict[tuple[int, int], CostModel] = {}
-        self.costs, self._batch = CostModel(1), 1
+        self._costs_by_context: dict[int, CostModel] = defaultdict(CostModel)
+        self.costs = self._costs_by_context[0]
+        self._prices = self.costs.prices(1)
         self._guesses, self._calibration = Rate(), Rate()
         self._by_confidence: dict[int, Rate] = defaultdict(Rate)
         self._by_depth: dict[int, Rate] = defaultdict(Rate)
-        self._by_match: dict[int, Rate] = defaultdict(Rate)
+        self._copies = CopyOdds()
         self._tokens, self._cost = 1.3, 1.0  # what recent guesses were expected to yield and to cost
         self._steps = self._misses = 0
 
     def begin_step(self, decoding: list[Sequence]) -> None:
-        self._batch = len(decoding)
-        key = (self._batch, (sum(len(sequence.tokens) for sequence in decoding) // 16384).bit_length())
-        if key not in self._models:
-            self._models[key] = CostModel(self._batch)
-        self.costs = self._models[key]
+        self.costs = self._costs_by_context[(sum(len(sequence.tokens) for sequence in decoding) // 16384).bit_length()]
+        self._prices = self.costs.prices(len(decoding))
         self._steps += 1
 
-    def wants_guess(self, sequence: Sequence) -> bool:
+    def wants_guess(self, sequence: Sequence, draft: Draft) -> bool:
         """A guess is scored even if it is never drafted, so probing costs only the MTP layer."""
         if sequence.request.depth is not None:
             return sequence.request.depth > 0
+        if draft.copied and draft.length >= CONFIDENT_COPY:
+            return False
         if experiment := self.costs.experiment:
             return experiment[1]
         return self._drafting_pays or self._steps % PROBE_STEPS == 0
@@ -103,15 +103,15 @@ class DraftPolicy:
         return Draft([guess.token], depth - 1) if depth else NO_DRAFT
 
     def _depth(self, confidence: float) -> tuple[int, float]:
-        row, drafter = self.costs.prices
+        row, drafter = self._prices
         speed = max(1.0, self._tokens / self._cost)
         prior = min(1.0, confidence * self._calibration.estimate(0.9))
         chance = self._by_confidence[int(confidence * CONFIDENCE_BINS)].estimate(prior)
-        depth, tokens, cost, price = 0, 1.0, 1 + drafter, row * self._batch
+        depth, tokens, cost, price = 0, 1.0, 1 + drafter, row
         while depth < MAX_AUTO_DEPTH and chance > speed * price:
             depth, tokens, cost = depth + 1, tokens + chance, cost + price
             chance *= self._by_depth[depth].estimate(self._guesses.estimate(0.7))
-            price = row * self._batch + drafter
+            price = row + drafter
         weight = 0.05 if self._drafting_pays else 0.15
         self._tokens += weight * (tokens - self._tokens)
         self._cost += weight * (cost - self._cost)
@@ -119,13 +119,12 @@ class DraftPolicy:
 
     def _copy(self, sequence: Sequence, limit: int) -> tuple[Draft, float]:
         lookup = sequence.lookup
-        if not lookup or not lookup.proposal:
+        if not lookup or not lookup.match:
             return NO_DRAFT, 1.0
-        price = self.costs.prices.row * self._batch
+        price = self._prices.row
         best, best_speed, chance, tokens = 0, 1.05, 1.0, 1.0
         for length in range(1, min(limit, len(lookup.proposal)) + 1):
-            tier = _tier(lookup.matched + length - 1)
-            chance *= self._by_match[tier].estimate(1 - 2 / tier)
+            chance *= self._copies.chance(lookup.match.evidence + length - 1)
             tokens += chance
             if length in COPY_LENGTHS and tokens / (1 + price * length) > best_speed:
                 best, best_speed = length, tokens / (1 + price * length)
@@ -149,23 +148,14 @@ class DraftPolicy:
         if not draft.copied:
             for depth in range(1, min(draft.length, len(sampled))):
                 self._by_depth[depth].add(depth + 1 < len(sampled))
-        if lookup := sequence.lookup:
-            for i, hit in enumerate(_until_first_miss(lookup.proposal, sampled)):
-                self._by_match[_tier(lookup.matched + i)].add(hit)
+        if (lookup := sequence.lookup) and lookup.match:
+            for i, (proposed, token) in enumerate(zip(lookup.proposal, sampled, strict=False)):
+                self._copies.add(lookup.match.evidence + i, proposed == token)
+                if proposed != token:
+                    break
 
     def _note_hopeless_drafter(self, hit: bool) -> None:
         if self._misses >= 0:  # -1 for good, once the drafter has been right
             self._misses = -1 if hit else self._misses + 1
         if self._misses == HOPELESS_GUESSES:
             log.warning("The MTP layer has never guessed right, so it brings no speed-up; its weights may be damaged.")
-
-
-def _tier(matched: int) -> int:
-    return max(length for length in MATCH_LENGTHS if length <= matched)
-
-
-def _until_first_miss(proposed: list[int], sampled: list[int]) -> Iterable[bool]:
-    for a, b in zip(proposed, sampled, strict=False):
-        yield a == b
-        if a != b:
-            return
