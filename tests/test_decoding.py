@@ -1,9 +1,11 @@
 """Whatever is drafted and whatever shares the batch, a reply is that of a naive uncached loop."""
 
 import functools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ from exaone_mlx.engine.costs import CostModel
 from exaone_mlx.engine.engine import Engine
 from exaone_mlx.engine.policy import NO_DRAFT, Draft, DraftPolicy
 from exaone_mlx.engine.step import Stepper
+from exaone_mlx.model.cache import WindowCache, extend_full_windows
 from tests.checkpoints import WINDOW, tokens
 from tests.naive import Naive
 
@@ -114,6 +117,38 @@ def test_overlapping_calls_with_different_options(tiny, expected):
 
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         assert all(pool.map(call, range(len(PROMPTS))))
+
+
+def test_without_an_mtp_layer(tiny_folder, expected, tmp_path):
+    mlx_lm.convert(str(tiny_folder), str(tmp_path / "plain"), dtype="float32")
+    with load(tmp_path / "plain", prefill_step_size=32) as llm:
+        assert llm.worker.engine.model.mtp is None
+        results = llm.generate_batch(PROMPTS, max_tokens=LENGTH, ignore_eos=True, **SEEDED)
+    assert [result.tokens for result in results] == expected(SEEDED)
+
+
+def test_windows_extended_together_survive_any_change_of_company():
+    rng, window = random.Random(0), 4
+    caches, histories = [WindowCache(window) for _ in range(4)], [rng.sample(range(999), window) for _ in range(4)]
+
+    def entries(values, axis):
+        return [sign * mx.array(values).reshape([-1 if i == axis else 1 for i in range(4)]) for sign in (1, -1)]
+
+    for cache, history in zip(caches, histories, strict=True):
+        cache.extend(entries(history, axis=2), 0)
+    batch = [0, 1, 2]
+    for _ in range(400):
+        change, one = rng.random(), rng.choice(batch)
+        if change < 0.3:
+            batch = rng.choice([rng.sample(range(4), 3), rng.sample(batch, len(batch)), batch[:2]])
+        elif change < 0.4:  # a span of drafts, all but the first rejected
+            caches[one].extend(entries([7, 8, 9], axis=2), len(histories[one]))
+            histories[one].append(7)
+        new = rng.sample(range(999), len(batch))
+        seen = extend_full_windows([caches[i] for i in batch], entries(new, 0), [len(histories[i]) for i in batch])
+        for i, value in zip(batch, new, strict=True):
+            histories[i].append(value)
+        assert seen[0][:, 0, :, 0].tolist() == (-seen[1])[:, 0, :, 0].tolist() == [histories[i][-window:] for i in batch]
 
 
 def test_log_probabilities(tiny, naive):

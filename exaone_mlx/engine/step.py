@@ -9,7 +9,7 @@ import mlx.core as mx
 from ..model.attention import Span, split_rows
 from ..model.cache import LayerCache
 from ..model.linear import Format, Linear
-from ..model.network import Model, Runner
+from ..model.network import Model, Runner, pick
 from .policy import NO_DRAFT, Draft
 from .sampling import log_probabilities, noise_keys, sample
 from .sequence import Sequence
@@ -97,12 +97,14 @@ class Stepper:
             )
             inputs.append(work.drafts if work.draft.chained and work.drafts is not None else work.draft.known)
         spans = [work.span for work in works]
-        hidden = self.runner.trunk(token_array(inputs), spans)
+        sampled = _sampled_rows(works)
+        # Only the MTP layer needs the last layer's output for rows that are not sampled.
+        hidden = self.runner.trunk(token_array(inputs), spans, None if self.model.mtp else sampled)
 
         result, samples = Pass(works), {}
         if sampling := [work for work in works if work.sampled]:
             counts = [work.sampled for work in sampling]
-            logits = self.model.head(_sampled_rows(hidden, works))
+            logits = self.model.head(pick(hidden, sampled) if self.model.mtp else hidden)
             result.samples = self._sample(logits, sampling, counts, ahead=0)
             for work, (rows, tokens) in zip(sampling, split_rows([logits, result.samples[0]], counts), strict=True):
                 samples[work.sequence] = tokens
@@ -117,7 +119,7 @@ class Stepper:
                 following.append(work.sequence.tokens[work.span.position + 1 : work.end + (not work.sampled)])
                 following.append(samples.get(work.sequence, []))
             if guess:
-                states = _sampled_rows(self.runner.mtp(token_array(following), hidden, spans), works)
+                states = pick(self.runner.mtp(token_array(following), hidden, spans), sampled)
                 result.guesses = [*self._sample(self.draft_head(states), sampling, counts, ahead=1), states]
             else:
                 self.runner.fill_mtp_cache(token_array(following), hidden, spans)
@@ -165,10 +167,11 @@ class Stepper:
         return [join(list(arrays)) for arrays in zip(*drawn, strict=True)]
 
 
-def _sampled_rows(hidden: mx.array, works: list[Work]) -> mx.array:
+def _sampled_rows(works: list[Work]) -> mx.array | None:
+    """None if that is all of them, or none: then nothing depends on them, and they are never computed."""
     rows: list[int] = []
     end = 0
     for work in works:
         end += work.span.rows
         rows += range(end - work.sampled, end)
-    return hidden if len(rows) == end else hidden[mx.array(rows)]
+    return mx.array(rows) if 0 < len(rows) < end else None

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config import Config, LayerSpec
-from .cache import Arrays, GlobalCache, LayerCache, WindowCache
+from .cache import Arrays, GlobalCache, LayerCache, WindowCache, extend_full_windows
 from .linear import Format, Weights, fuse
 
 # Metal's vector kernel takes this many query rows times the GQA factor. Between that and
@@ -115,10 +115,7 @@ def _leading_full_windows(spans: Sequence[Span], layer: int) -> Sequence[Span]:
 
 def _attend_full_windows(qkv: Arrays, spans: Sequence[Span], layer: int) -> mx.array:
     caches = [cast(WindowCache, span.caches[layer]) for span in spans]
-    old = zip(*(cache.before(span.position) for cache, span in zip(caches, spans, strict=True)), strict=True)
-    seen = [mx.concatenate([mx.concatenate(list(past)), new], axis=2) for past, new in zip(old, qkv[1:], strict=True)]
-    for cache, span, arrays in zip(caches, spans, split_rows(seen, [1] * len(spans)), strict=True):
-        cache.hold(arrays, span.position + 1)
+    seen = extend_full_windows(caches, qkv[1:], [span.position for span in spans])
     return causal_attention(qkv[0], seen, None)
 
 

@@ -4,6 +4,7 @@ A layer's cache has no length of its own: each pass says at which position its r
 lay there or beyond is forgotten. So rejecting drafts is lowering one integer, `Cache.length`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -22,6 +23,8 @@ class WindowCache:
         self.window = window
         self.arrays: Arrays = []
         self.start = 0  # the position of the first entry
+        self.stack: Arrays = []  # the windows of a whole batch, if this one is its `row`
+        self.row = 0
 
     def before(self, position: int) -> Arrays:
         """The entries that a token at `position` can see."""
@@ -29,7 +32,7 @@ class WindowCache:
         return [array[:, :, first - self.start : position - self.start] for array in self.arrays]
 
     def hold(self, arrays: Arrays, end: int) -> None:
-        self.arrays, self.start = arrays, end - arrays[0].shape[2]
+        self.arrays, self.start, self.stack = arrays, end - arrays[0].shape[2], []
 
     def extend(self, new: Arrays, position: int) -> Arrays:
         end = position + new[0].shape[2]
@@ -37,6 +40,23 @@ class WindowCache:
             new = [mx.concatenate([old, added], axis=2) for old, added in zip(self.before(position), new, strict=True)]
         self.hold(new, end)
         return new
+
+
+def extend_full_windows(caches: Sequence[WindowCache], new: Arrays, positions: Sequence[int]) -> Arrays:
+    """`extend` by one entry each, where row i of `new` is cache i's. Returns the windows as rows of one array."""
+    stack, members = caches[0].stack, list(enumerate(zip(caches, positions, strict=True)))
+    undisturbed = (c.stack is stack and c.row == row and at == c.start + c.window for row, (c, at) in members)
+    if stack and len(stack[0]) == len(caches) and all(undisturbed):  # the same batch, one token on
+        past = [array[:, :, 1:] for array in stack]
+    else:
+        own = (cache.before(position) for _, (cache, position) in members)
+        past = [mx.concatenate(list(arrays)) for arrays in zip(*own, strict=True)]
+    stack = [mx.concatenate(list(pair), axis=2) for pair in zip(past, new, strict=True)]
+    keys, values = (mx.split(array, len(caches)) for array in stack)
+    for row, (cache, position) in members:
+        cache.hold([keys[row], values[row]], position + 1)
+        cache.stack, cache.row = stack, row
+    return stack
 
 
 class GlobalCache:

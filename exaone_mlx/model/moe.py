@@ -11,7 +11,7 @@ from .linear import Weights, fuse
 
 # From this many (token, expert) pairs per expert, enough tokens share experts for sorting to pay:
 # a repeated expert is still in the cache, and from four pairs Metal reads it once for all its tokens.
-SORTED_PAIRS_PER_EXPERT = 0.5
+SORTED_PAIRS_PER_EXPERT = 0.25
 
 
 @partial(mx.compile, shapeless=True)

@@ -69,6 +69,10 @@ def compiled_when_short(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *rest: (compiled if x.shape[0] <= MAX_COMPILED_ROWS else function)(x, *rest)
 
 
+def pick(rows: mx.array, wanted: mx.array | None) -> mx.array:
+    return rows if wanted is None else rows[wanted]
+
+
 def positions_of(spans: Sequence[Span]) -> mx.array:
     return mx.array(np.concatenate([np.arange(s.position, s.position + s.rows, dtype=np.int32) for s in spans]))
 
@@ -117,15 +121,15 @@ class Runner:
             self._mtp_begin = compiled_when_short(lambda tokens, *rest: mtp.begin(embedding.rows(tokens), *rest))
             self._mtp_finish = compiled_when_short(lambda x, attended: mtp.finish(x, attended))
 
-    def trunk(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
-        """The final hidden state of every row. The device starts on early layers while later ones are built."""
+    def trunk(self, tokens: mx.array, spans: Sequence[Span], wanted: mx.array | None = None) -> mx.array:
+        """The final hidden states of all rows, or the `wanted`. The device starts while later layers are built."""
         positions = positions_of(spans)
         x, *qkv = self._enter(tokens, positions)
         for layer, bridge in enumerate(self._bridges):
             x, *qkv = bridge(x, attend(qkv, spans, layer), positions)
             if layer % LAYERS_PER_SUBMISSION == 1:
                 mx.async_eval(x)
-        return self._leave(x, attend(qkv, spans, len(self._bridges)))
+        return self._leave(*(pick(rows, wanted) for rows in (x, attend(qkv, spans, len(self._bridges)))))
 
     def mtp(self, next_tokens: mx.array, hidden: mx.array, spans: Sequence[Span]) -> mx.array:
         x, *qkv = self._mtp_begin(next_tokens, hidden, positions_of(spans))
