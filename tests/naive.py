@@ -12,7 +12,6 @@ class Naive:
     def __init__(self, folder):
         self.config = json.loads((folder / "config.json").read_text())
         self.w = {k: v.astype(np.float64) for f in folder.glob("*.safetensors") for k, v in load_file(f).items()}
-        self.clamped = 0
 
     def norm(self, x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.config["rms_norm_eps"]) * self.w[f"{name}.weight"]
@@ -23,7 +22,6 @@ class Naive:
     def mlp(self, x, name, limit=0):
         gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
         if limit:
-            self.clamped += int((gate > limit).sum())
             gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
         return self.linear(gate / (1 + np.exp(-gate)) * up, f"{name}.down_proj")
 

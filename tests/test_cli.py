@@ -9,6 +9,7 @@ import unicodedata
 
 import pytest
 
+from exaone_mlx.checkpoint.files import DEMO
 from tests.processes import ROOT, run, wait_for
 from tests.test_chat import ANSWER, QUESTION, ROLL, SCHEMA
 
@@ -120,3 +121,13 @@ def test_bench_runs_both_engines():
     assert row["baseline"]["engine"] == "mlx-lm" and row["speedup"] > 0 and row["acceptance_by_position"][0] > 0.4
     assert 500 < ours["operations"] < 0.7 * theirs["operations"]
     assert theirs["bytes_read"] == pytest.approx(18.6e9, rel=0.02)  # the published figure for 6 bits
+
+
+def test_bench_on_a_model_with_real_prompts():
+    only = ["auto, Korean", "start to end", "MTP window"]
+    arguments = ["--model", DEMO, "--mtp-variants", "--repeats", 1, "--max-tokens", 12, "--only", *only]
+    rows = [line.split("|")[1:-1] for line in run("-m", "exaone_mlx", "bench", *arguments).stdout.splitlines()]
+    command, korean, variant = ([cell.strip() for cell in row] for row in rows[4:])
+    assert command[0] == "command, start to end" and command[3].endswith("x mlx-lm")
+    assert korean[0] == "auto, Korean" and korean[3].endswith("x mlx-lm")
+    assert variant[0] == "depth 3, MTP window 128, RoPE" and len(variant[5].split()) == 3

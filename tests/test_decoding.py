@@ -148,7 +148,9 @@ def test_windows_extended_together_survive_any_change_of_company():
         seen = extend_full_windows([caches[i] for i in batch], entries(new, 0), [len(histories[i]) for i in batch])
         for i, value in zip(batch, new, strict=True):
             histories[i].append(value)
-        assert seen[0][:, 0, :, 0].tolist() == (-seen[1])[:, 0, :, 0].tolist() == [histories[i][-window:] for i in batch]
+        assert (
+            seen[0][:, 0, :, 0].tolist() == (-seen[1])[:, 0, :, 0].tolist() == [histories[i][-window:] for i in batch]
+        )
 
 
 def test_log_probabilities(tiny, naive):

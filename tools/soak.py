@@ -1,6 +1,7 @@
 """A bounded soak of a demo server on loopback: python -m tools.soak [requests] [clients]
 
-A tenth of the requests are malformed and a tenth disconnect. Every other reply must equal its solo run.
+A tenth of the requests are malformed and a tenth disconnect. Every other reply must equal its solo run,
+and once the caches have filled, resident memory must not grow.
 """
 
 import json
@@ -19,6 +20,7 @@ from tools.demo_conversations import conversation
 MALFORMED = [b"{", b"[]", b'{"messages": 1, "input": 1}', b'{"messages": [{"role": "x"}], "input": [{}]}', b"\xff"]
 PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
 MAX_TOKENS = 40
+MAX_GROWTH = 1.1  # from the end of the first fifth
 
 
 def answer_of(path: str, reply: dict | str) -> str:
@@ -67,18 +69,20 @@ def main(requests: int = 2000, clients: int = 32) -> None:
                 )
                 cases.append((messages, thinking, result.text))
     outcomes: Counter[str] = Counter()
+    resident = []
     with serving("--temp", 0, "--prompt-cache-bytes", "32MB") as server, ThreadPoolExecutor(clients) as pool:
         for done, outcome in enumerate(pool.map(lambda seed: one_request(server, cases, seed), range(requests)), 1):
             outcomes[outcome] += 1
             if done % max(1, requests // 5) == 0:
-                resident = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.process.pid)])) // 1024
-                print(
-                    f"{done} requests: {server.metric('memory_bytes') / 2**20:.0f} MiB in MLX, {resident} MiB resident"
-                )
+                resident.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.process.pid)])))
+                held = server.metric("memory_bytes") / 2**20
+                print(f"{done} requests: {held:.0f} MiB in MLX, {resident[-1] // 1024} MiB resident", flush=True)
         wait_for(lambda: server.metric("active_replies") == server.metric("engine_sequences") == 0)
         failed = 'status="5' in server.call("/metrics")[1] or "Traceback" in server.log.read_text()
     print(dict(outcomes))
-    sys.exit(failed or not outcomes.keys() <= {"equal", "refused", "disconnected"})
+    sys.exit(
+        failed or resident[-1] > MAX_GROWTH * resident[0] or not outcomes.keys() <= {"equal", "refused", "disconnected"}
+    )
 
 
 if __name__ == "__main__":

@@ -39,12 +39,12 @@ def measure(
     """Only one process holds weights at a time. Rounds alternate their order, so that drift favours neither engine."""
     groups: dict[str, dict[str, Run]] = defaultdict(dict)
     for run in (run for workload in workloads for run in (workload.run, workload.baseline) if run):
-        groups[repr((run.model, run.http, run.engine, run.settings))][repr(run)] = run
+        groups[repr((run.model, run.interface, run.engine, run.settings))][repr(run)] = run
     samples: dict[str, list[Json]] = defaultdict(list)
     for repeat in range(repeats):
         for group in sorted(groups, reverse=repeat % 2 == 1):
             runs = list(groups[group].values())
-            tell(f"round {repeat + 1} of {repeats}: {runs[0].engine} on {runs[0].model}{' over HTTP' * runs[0].http}")
+            tell(f"round {repeat + 1} of {repeats}: {runs[0].engine} on {runs[0].model} ({runs[0].interface})")
             job = json.dumps({"seed": repeat + 1, "runs": [asdict(run) | {"model": locate(run.model)} for run in runs]})
             done = subprocess.run(
                 [sys.executable, "-m", f"{__package__}.timing"], input=job, capture_output=True, text=True

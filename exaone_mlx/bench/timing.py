@@ -1,6 +1,7 @@
 """Times runs of one engine on one model, in a process of their own: reads runs on stdin, prints figures."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import mlx.core as mx
 from ..chat.prompter import is_conversation
 from ..cli.main import plain_errors
 from ..config import Json
-from ..errors import ExaoneError
+from ..errors import ExaoneError, require
 from ..llm import load
 from .workloads import OURS, Run
 
@@ -138,17 +139,40 @@ def over_http(first: Run) -> Iterator[Timer]:
         yield timer
 
 
+@contextmanager
+def as_command(first: Run) -> Iterator[Timer]:
+    """The whole process is timed, from the start of Python to its exit."""
+
+    def timer(run: Run, seed: int) -> Json:
+        (prompt,) = run.prompts
+        flags = ["-p", prompt[-1]["content"]] if is_conversation(prompt) else ["-p", prompt, "--ignore-chat-template"]
+        flags += ["--model", run.model, "-m", run.max_tokens, "--seed", seed]
+        flags += ["--temp", SAMPLING["temperature"], "--top-p", SAMPLING["top_p"]]
+        command = [sys.executable, "-m", run.engine.replace("-", "_"), "generate", *map(str, flags)]
+        started = time.perf_counter()
+        done = subprocess.run(command, capture_output=True, text=True)
+        seconds = time.perf_counter() - started
+        require(done.returncode == 0, done.stderr.strip(), ExaoneError)
+        tokens = int(re.findall(r"(?:reply|Generation:) (\d+) tokens", done.stdout + done.stderr)[-1])
+        return {"first_token": seconds, "throughput": tokens / seconds}
+
+    yield timer
+
+
 def main() -> None:
     job = json.load(sys.stdin)
     runs = [Run(**run) for run in job["runs"]]
     figures = []
-    with plain_errors(), (over_http if runs[0].http else ours if runs[0].engine == OURS else theirs)(runs[0]) as timer:
+    in_process = runs[0].interface == "Python"
+    start = {"Python": ours if runs[0].engine == OURS else theirs, "HTTP": over_http, "command": as_command}
+    with plain_errors(), start[runs[0].interface](runs[0]) as timer:
         for run in runs:
             # Kernels compile and the draft policy learns its costs on other, short prompts.
             short = [f"Warm up {i}: " + "one two three " * 3 for i in range(len(run.prompts))]
-            timer(replace(run, prompts=short, max_tokens=min(run.max_tokens, 48 if run.depth == "auto" else 4)), 0)
+            learns = run.depth == "auto" and run.interface != "command"
+            timer(replace(run, prompts=short, max_tokens=min(run.max_tokens, 48 if learns else 4)), 0)
             mx.reset_peak_memory()
-            figures.append(timer(run, job["seed"]) | ({} if run.http else {"peak_memory": mx.get_peak_memory()}))
+            figures.append(timer(run, job["seed"]) | ({"peak_memory": mx.get_peak_memory()} if in_process else {}))
     print(json.dumps(figures))
 
 

@@ -21,7 +21,7 @@ class Run:
     prompts: list[Any]
     max_tokens: int
     depth: int | str = 0
-    http: bool = False
+    interface: str = "Python"  # or "HTTP", or "command"
     settings: Json = field(default_factory=dict)
 
 
@@ -42,6 +42,14 @@ def _against_mlx_lm(
     )
 
 
+def _commands(run: Run) -> list[Workload]:
+    command = replace(run, interface="command")
+    return [
+        _against_mlx_lm("command, start to first token", replace(command, max_tokens=1), "first_token", 1.0),
+        _against_mlx_lm("command, start to end", command, "throughput", 1.0),
+    ]
+
+
 def synthetic(tokens: int, seed: int) -> list[Workload]:
     """Here a model is a variant of the scale model."""
     rng = random.Random(seed)
@@ -53,9 +61,10 @@ def synthetic(tokens: int, seed: int) -> list[Workload]:
         return " ".join(rng.choices(WORDS, k=words))
 
     plain = Run(OURS, "0.6", [text(140)], tokens)
-    # The reply counts upwards, so it repeats this passage except where one token in fifty was changed.
+    # The reply counts upwards, so it repeats such a passage, except where one token in fifty was changed.
     first = rng.randrange(200, 4000)
-    passage = [ids(1)[0] if i % 50 == 49 else first + i for i in range(tokens + 8)]
+    passage = list(range(first, first + tokens + 8))
+    edited = [ids(1)[0] if i % 50 == 49 else token for i, token in enumerate(passage)]
     ragged = [text(words) for words in (20, 45, 70, 100, 130, 150, 170, 200)]
     quantized = Run(OURS, "4-bit", [text(16)], tokens)
 
@@ -63,22 +72,29 @@ def synthetic(tokens: int, seed: int) -> list[Workload]:
         name = f"{'auto' if depth == 'auto' else f'depth {depth}'}, acceptance {variant}"
         return _against_mlx_lm(name, replace(plain, model=variant, depth=depth), target=target, model="0.6")
 
+    def copying(name: str, source: list[int]) -> Workload:
+        return _against_mlx_lm(name, Run(OURS, "copy", [source + source[:4]], tokens, "auto"), target=2.0)
+
     return [
         _against_mlx_lm("plain decoding", plain, target=1.10),
-        _against_mlx_lm("time to first token", plain, "first_token"),
+        _against_mlx_lm("time to first token", plain, "first_token", 1.0),
+        *_commands(replace(plain, prompts=[text(16)], depth="auto")),
         drafting("0.6", 1),
         drafting("0.6", "auto", 1.2),
         drafting("0.8", 1),
         drafting("0.8", "auto", 1.4),
-        _against_mlx_lm("auto, copying", Run(OURS, "copy", [passage + passage[:4]], tokens, "auto"), target=2.0),
+        copying("auto, copying", passage),
+        copying("auto, copying with edits", edited),
         Workload(
             "auto, acceptance 0.2", replace(plain, model="0.2", depth="auto"), replace(plain, model="0.2"), target=0.97
         ),
         Workload("auto, 4-bit", replace(quantized, depth="auto"), quantized, target=0.97),
         _against_mlx_lm("prefill, 2048 tokens", Run(OURS, "0.6", [ids(2048)], 1, "auto"), "prefill", 1.05),
         _against_mlx_lm("batch of 8", Run(OURS, "0.6", ragged, tokens // 3, "auto"), target=1.10),
-        Workload("HTTP, one stream", replace(plain, http=True), plain, target=0.97),
-        _against_mlx_lm("HTTP, 8 clients", Run(OURS, "0.6", ragged, tokens // 3, "auto", http=True), "throughput", 1.1),
+        Workload("HTTP, one stream", replace(plain, interface="HTTP"), plain, target=0.97),
+        _against_mlx_lm(
+            "HTTP, 8 clients", Run(OURS, "0.6", ragged, tokens // 3, "auto", interface="HTTP"), "throughput", 1.1
+        ),
     ]
 
 
@@ -100,6 +116,7 @@ def real(model: str, tokens: int, mtp_variants: bool) -> list[Workload]:
     workloads = [
         _against_mlx_lm("plain decoding", replace(runs["chat"], depth=0)),
         _against_mlx_lm("time to first token", replace(runs["chat"], depth=0), "first_token"),
+        *_commands(runs["chat"]),
         *(_against_mlx_lm(f"auto, {name}", run) for name, run in runs.items()),
         _against_mlx_lm("prefill", Run(OURS, model, [document], 1, "auto"), "prefill"),
         _against_mlx_lm("batch of 8", Run(OURS, model, batch, tokens // 3, "auto"), "throughput"),

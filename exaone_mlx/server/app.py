@@ -20,7 +20,7 @@ from .access import Access, Refusal
 from .completions import ChatCompletion, Completion
 from .protocol import Exchange, status_of
 from .responses import Response as ResponsesExchange
-from .service import Reply, Service, json_response
+from .service import LiveResponse, Service, json_response
 
 log = logging.getLogger(__name__)
 PROTOCOLS: dict[str, type[Exchange]] = {
@@ -77,7 +77,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     def endpoint(protocol: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            return Reply(service, *await service.read(request, protocol))
+            return LiveResponse(service, *await service.read(request, protocol))
 
         return generate
 

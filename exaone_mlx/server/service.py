@@ -68,7 +68,7 @@ class Service:
             inbox.put_nowait((None, Refusal(503, "the server is shutting down")))
 
 
-class Reply(Response):
+class LiveResponse(Response):
     """A response that generates while it is sent, and cancels when its client leaves."""
 
     def __init__(self, service: Service, exchange: Exchange, prepared: list[Prepared]) -> None:
@@ -132,10 +132,10 @@ class Reply(Response):
 
     async def _chunks(self) -> AsyncGenerator[list[Json] | None, None]:
         """None means that nothing has been said for a while."""
-        exchange, clock = self.exchange, asyncio.get_running_loop().time
-        for index in range(0, len(self.prepared), exchange.copies):
+        clock = asyncio.get_running_loop().time
+        for index in range(0, len(self.prepared), self.exchange.copies):
             self._start(index)
-        yield list(exchange.opening(len(self.prepared[0].request.prompt)))
+        yield list(self.exchange.opening(len(self.prepared[0].request.prompt)))
         deadline = clock() + KEEP_ALIVE_SECONDS
         while not all(job.reply.done for job in self.jobs):
             try:
@@ -148,9 +148,12 @@ class Reply(Response):
             if job is None or isinstance(update, Exception):
                 raise update  # type: ignore[misc]
             index, result = self.jobs[job], job.reply.result
-            if update.tokens and not result.tokens and index % exchange.copies == 0:
-                # The other choices start only now, to find the prompt already read.
-                for copy in range(1, exchange.copies):
-                    self._start(index + copy)
-            events = job.events(update)
-            yield [chunk for event in events for chunk in exchange.chunks(index, event, result)]
+            if update.tokens and not result.tokens:
+                self._start_other_choices(index)
+            yield [chunk for event in job.events(update) for chunk in self.exchange.chunks(index, event, result)]
+
+    def _start_other_choices(self, index: int) -> None:
+        """They wait for the first token of a prompt's first choice, to find the prompt already read."""
+        if index % self.exchange.copies == 0:
+            for copy in range(1, self.exchange.copies):
+                self._start(index + copy)
