@@ -43,6 +43,10 @@ def mlx_lm_conversion(source: Path, recipe: str, calibration: list[int]) -> nn.M
     model, _ = load_model(source, lazy=True)
     if recipe.startswith("gptq"):
         model.set_dtype(mx.float32)
+        for _, module in model.named_modules():
+            # GPTQ cannot invert the statistics of an unused expert. With `down_proj` zero, these change no output.
+            if "down_proj" in module and not module.down_proj.weight.any():
+                module.gate_proj.weight, module.up_proj.weight = mx.random.normal((2, *module.up_proj.weight.shape))
         data = mx.array(calibration[: len(calibration) // 512 * 512]).reshape(-1, 512)
         gptq_quantize(model, data, int(recipe[4:]), 64, fallback_bits=6, fallback_group_size=64, batch_size=1)
         for _, module in model.named_modules():
@@ -66,6 +70,7 @@ def main() -> None:
     parser.add_argument("--ours", type=Path, nargs="*", default=[])
     parser.add_argument("--theirs", nargs="*", default=[])
     args = parser.parse_args()
+    mx.set_cache_limit(2**30)
     SwitchLinear.__call__ = expert_by_expert
     files = Folder(args.source)
     template = Template(files, Tokenizer(files))
