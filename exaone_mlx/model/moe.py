@@ -76,16 +76,18 @@ class MoE(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
         chosen, scores = self.router(x)
         rows, per_token = chosen.shape
+        # Not `x[:, None]`: its new axis has a stride of 1, which kernels take for a transposed matrix.
+        vectors = x.reshape(rows, 1, -1)
         if rows > 1 and chosen.size >= SORTED_PAIRS_PER_EXPERT * self.router.config.experts:
             order = mx.argsort(chosen.flatten())
             outputs = self.experts(
-                x[order // per_token, None], rhs_indices=chosen.flatten()[order], sorted_indices=True
+                vectors[order // per_token], rhs_indices=chosen.flatten()[order], sorted_indices=True
             )
             outputs = outputs[mx.argsort(order)]
         else:
             # Indices made on the host become constants of a compiled graph, and cost no kernel.
             pairs = np.arange(chosen.size, dtype=np.uint32).reshape(rows, per_token)
-            inner = self.experts.activate(x[:, None], lhs_indices=mx.array(pairs // per_token), rhs_indices=chosen)
+            inner = self.experts.activate(vectors, lhs_indices=mx.array(pairs // per_token), rhs_indices=chosen)
             outputs = self.experts.down(inner, lhs_indices=mx.array(pairs), rhs_indices=chosen)
-        routed = (scores.astype(x.dtype)[:, None] @ outputs.reshape(rows, per_token, -1)).squeeze(1)
+        routed = (scores.astype(x.dtype).reshape(rows, 1, -1) @ outputs.reshape(rows, per_token, -1)).squeeze(1)
         return routed if self.shared is None else routed + self.shared(x)
