@@ -131,26 +131,26 @@ def test_windows_extended_together_survive_any_change_of_company():
     rng, window = random.Random(0), 4
     caches, histories = [WindowCache(window) for _ in range(4)], [rng.sample(range(999), window) for _ in range(4)]
 
-    def entries(values, axis):
-        return [sign * mx.array(values).reshape([-1 if i == axis else 1 for i in range(4)]) for sign in (1, -1)]
+    def entries(values):
+        return [sign * mx.array(values)[:, None, :, None] for sign in (1, -1)]
 
     for cache, history in zip(caches, histories, strict=True):
-        cache.extend(entries(history, axis=2), 0)
+        cache.extend(entries([history]), 0)
     batch = [0, 1, 2]
     for _ in range(400):
         change, one = rng.random(), rng.choice(batch)
         if change < 0.3:
             batch = rng.choice([rng.sample(range(4), 3), rng.sample(batch, len(batch)), batch[:2]])
         elif change < 0.4:  # a span of drafts, all but the first rejected
-            caches[one].extend(entries([7, 8, 9], axis=2), len(histories[one]))
+            caches[one].extend(entries([[7, 8, 9]]), len(histories[one]))
             histories[one].append(7)
-        new = rng.sample(range(999), len(batch))
-        seen = extend_full_windows([caches[i] for i in batch], entries(new, 0), [len(histories[i]) for i in batch])
-        for i, value in zip(batch, new, strict=True):
-            histories[i].append(value)
-        assert (
-            seen[0][:, 0, :, 0].tolist() == (-seen[1])[:, 0, :, 0].tolist() == [histories[i][-window:] for i in batch]
-        )
+        rows = rng.choice([1, 1, 2, 3])
+        new = [rng.sample(range(999), rows) for _ in batch]
+        seen = extend_full_windows([caches[i] for i in batch], entries(new), [len(histories[i]) for i in batch])
+        visible = [histories[i][1 - window :] + values for i, values in zip(batch, new, strict=True)]
+        assert seen[0][:, 0, :, 0].tolist() == (-seen[1])[:, 0, :, 0].tolist() == visible
+        for i, values in zip(batch, new, strict=True):
+            histories[i] += values[: rng.randint(1, rows)]
 
 
 def test_log_probabilities(tiny, naive):

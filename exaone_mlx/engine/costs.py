@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..model.network import MAX_COMPILED_ROWS
+
 # Always making the best choice might never tell a row's cost from the drafter's. So once in each
 # period, after a short reply would have ended, these (depth, guess) are run.
 EXPERIMENT_PERIOD = 1500
@@ -66,7 +68,8 @@ class CostModel:
 
     def observe(self, shape: Shape, seconds: float) -> None:
         self._steps += 1
-        if (graph := (shape.rows, shape.mtp_passes > 0)) not in self._traced:  # its first run pays for tracing
+        graph = (shape.rows, shape.mtp_passes > 0)
+        if shape.rows < MAX_COMPILED_ROWS and graph not in self._traced:  # its first run pays for tracing
             self._traced.add(graph)
             return
         last, self._last = self._last, (shape, math.log(max(1e-9, seconds)))

@@ -14,7 +14,6 @@ from .sequence import Sequence
 
 log = logging.getLogger(__name__)
 MAX_AUTO_DEPTH = 6
-COPY_LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)  # few, because each row count is traced once
 CONFIDENT_COPY = 3  # after a copy this long the next draft is most likely a copy too, and needs no guess
 PROBE_STEPS = 16
 CONFIDENCE_BINS = 8
@@ -126,7 +125,7 @@ class DraftPolicy:
         for length in range(1, min(limit, len(lookup.proposal)) + 1):
             chance *= self._copies.chance(lookup.match.evidence + length - 1)
             tokens += chance
-            if length in COPY_LENGTHS and tokens / (1 + price * length) > best_speed:
+            if tokens / (1 + price * length) > best_speed:
                 best, best_speed = length, tokens / (1 + price * length)
             if chance < price:
                 break

@@ -28,7 +28,7 @@ class Scheduler:
         if decoding:
             self.policy.begin_step(decoding)
             works = [Work(sequence, sequence.unread, self.policy.choose(sequence)) for sequence in decoding]
-            # Single rows with long contexts first: attention can serve those in one call.
+            # Attention serves neighbouring spans in one call if they are as long, and their windows are full.
             works.sort(key=lambda work: (work.span.rows, -work.span.position))
 
         self._steps_since_chunk += 1

@@ -1,6 +1,7 @@
 """Sliding and global attention over the spans of a pass."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple, cast
 
 import mlx.core as mx
@@ -60,19 +61,14 @@ def split_rows(arrays: Arrays, counts: Sequence[int]) -> list[Arrays]:
 
 def attend(qkv: Arrays, spans: Sequence[Span], layer: int) -> mx.array:
     """Store each span's keys and values in its cache, and return the attention output of every row."""
-    together = _leading_full_windows(spans, layer)
-    alone = spans[len(together) :]
-    parts = split_rows(qkv, [len(together)] * bool(together) + [span.rows for span in alone])
-    outputs = [_attend_full_windows(parts.pop(0), together, layer)] if together else []
-    for span, part in zip(alone, parts, strict=True):
-        queries, *new = map(swap_rows_and_time, part)
-        cache = span.caches[layer]
-        seen = cache.extend(new, span.position)
-        if isinstance(cache, GlobalCache) and cache.format:
-            output = _attend_quantized(queries, seen, cache.format)
-        else:
-            output = causal_attention(queries, seen, cache.window if isinstance(cache, WindowCache) else None)
-        outputs.append(swap_rows_and_time(output))
+    if len(spans) == 1:
+        return _attend_alone(qkv, spans[0], layer)
+    groups = _groups(spans, layer)
+    parts = split_rows(qkv, [len(group) * group[0].rows for group in groups])
+    outputs = [
+        _attend_together(part, group, layer) if len(group) > 1 else _attend_alone(part, group[0], layer)
+        for group, part in zip(groups, parts, strict=True)
+    ]
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
 
@@ -104,19 +100,32 @@ def causal_attention(queries: mx.array, seen: Arrays, window: int | None) -> mx.
     return mx.concatenate(outputs, axis=2)
 
 
-def _leading_full_windows(spans: Sequence[Span], layer: int) -> Sequence[Span]:
-    """Single rows with full windows all have one shape, so one call serves them all."""
-    cache = spans[0].caches[layer]
-    if len(spans) == 1 or not isinstance(cache, WindowCache):
-        return ()
-    count = next((i for i, s in enumerate(spans) if s.rows > 1 or s.position < cache.window), len(spans))
-    return spans[:count] if count > 1 else ()
+def _groups(spans: Sequence[Span], layer: int) -> list[list[Span]]:
+    """Short spans of one length, each after a full window, all have one shape, so one call can serve them."""
+
+    def shape(span: Span) -> object:
+        cache = span.caches[layer]
+        full = isinstance(cache, WindowCache) and span.position >= cache.window
+        return span.rows if full and span.rows < FULL_KERNEL_ROWS else cache
+
+    return [list(group) for _, group in groupby(spans, shape)]
 
 
-def _attend_full_windows(qkv: Arrays, spans: Sequence[Span], layer: int) -> mx.array:
-    caches = [cast(WindowCache, span.caches[layer]) for span in spans]
-    seen = extend_full_windows(caches, qkv[1:], [span.position for span in spans])
-    return causal_attention(qkv[0], seen, None)
+def _attend_alone(qkv: Arrays, span: Span, layer: int) -> mx.array:
+    queries, *new = map(swap_rows_and_time, qkv)
+    cache = span.caches[layer]
+    seen = cache.extend(new, span.position)
+    if isinstance(cache, GlobalCache) and cache.format:
+        return swap_rows_and_time(_attend_quantized(queries, seen, cache.format))
+    return swap_rows_and_time(causal_attention(queries, seen, cache.window if isinstance(cache, WindowCache) else None))
+
+
+def _attend_together(qkv: Arrays, spans: Sequence[Span], layer: int) -> mx.array:
+    caches, rows = [cast(WindowCache, span.caches[layer]) for span in spans], spans[0].rows
+    queries, *new = (x if rows == 1 else x.reshape(len(spans), rows, x.shape[1], -1).swapaxes(1, 2) for x in qkv)
+    seen = extend_full_windows(caches, new, [span.position for span in spans])
+    output = causal_attention(queries, seen, caches[0].window)
+    return output if rows == 1 else output.swapaxes(1, 2).reshape(qkv[0].shape)
 
 
 def _attend_quantized(queries: mx.array, seen: Arrays, format: Format) -> mx.array:

@@ -43,18 +43,19 @@ class WindowCache:
 
 
 def extend_full_windows(caches: Sequence[WindowCache], new: Arrays, positions: Sequence[int]) -> Arrays:
-    """`extend` by one entry each, where row i of `new` is cache i's. Returns the windows as rows of one array."""
+    """`extend` each cache, where row i of `new` is cache i's. Returns the windows as rows of one array."""
     stack, members = caches[0].stack, list(enumerate(zip(caches, positions, strict=True)))
-    undisturbed = (c.stack is stack and c.row == row and at == c.start + c.window for row, (c, at) in members)
-    if stack and len(stack[0]) == len(caches) and all(undisturbed):  # the same batch, one token on
-        past = [array[:, :, 1:] for array in stack]
+    kept = positions[0] - caches[0].start
+    in_step = (c.stack is stack and c.row == row and at - c.start == kept for row, (c, at) in members)
+    if stack and len(stack[0]) == len(caches) and all(in_step):  # the same batch, and all have moved on alike
+        past = [array[:, :, kept - caches[0].window + 1 : kept] for array in stack]
     else:
         own = (cache.before(position) for _, (cache, position) in members)
         past = [mx.concatenate(list(arrays)) for arrays in zip(*own, strict=True)]
     stack = [mx.concatenate(list(pair), axis=2) for pair in zip(past, new, strict=True)]
     keys, values = (mx.split(array, len(caches)) for array in stack)
     for row, (cache, position) in members:
-        cache.hold([keys[row], values[row]], position + 1)
+        cache.hold([keys[row], values[row]], position + new[0].shape[2])
         cache.stack, cache.row = stack, row
     return stack
 

@@ -13,8 +13,9 @@ from .cache import Arrays, CacheLayout
 from .linear import Weights
 from .moe import MLP, MoE
 
-# Compiling saves Python the work of rebuilding a graph, but each row count is traced and kept.
-MAX_COMPILED_ROWS = 32
+# Compiling saves Python the work of rebuilding a graph, but each row count must be traced first.
+# A longer pass keeps the device busy while Python builds it, so tracing it would never pay.
+MAX_COMPILED_ROWS = 8
 LAYERS_PER_SUBMISSION = 4
 
 
