@@ -65,6 +65,12 @@ def test_what_one_sequence_taught_holds_at_once_for_a_batch(row_cost):
     assert simulation.speedup(0.7, 40, batch=8) > 0.95 * best_fixed_depth(row_cost, 0.7, batch=8)
 
 
+def test_a_hard_reply_after_easy_ones_is_soon_drafted_less():
+    simulation = Simulation(0.35)
+    simulation.speedup(0.99, 400)
+    assert simulation.speedup(0.3, 40) > 0.8
+
+
 def test_it_probes_again_after_giving_up():
     simulation = Simulation(0.35)
     simulation.speedup(0.05, 1000)

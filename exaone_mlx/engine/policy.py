@@ -6,6 +6,7 @@ Nothing here can change a reply, only how fast it comes.
 import logging
 from collections import defaultdict
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from .costs import CostModel
 from .lookup import CopyOdds
@@ -18,6 +19,8 @@ CONFIDENT_COPY = 3  # after a copy this long the next draft is most likely a cop
 PROBE_STEPS = 16
 CONFIDENCE_BINS = 8
 HOPELESS_GUESSES = 64
+LUCK_MEMORY = 0.95
+LUCK_NOISE = 0.1  # a reply that falls this far short of its expected hits may do so by chance
 
 
 class Draft(NamedTuple):
@@ -38,11 +41,12 @@ NO_DRAFT = Draft([])
 class Rate:
     """How often something has been right lately."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: float = 0.99) -> None:
+        self.memory = memory
         self.hits = self.tries = 0.0
 
     def add(self, hit: bool, tries: float = 1.0) -> None:
-        self.hits, self.tries = 0.99 * self.hits + hit, 0.99 * self.tries + tries
+        self.hits, self.tries = self.memory * self.hits + hit, self.memory * self.tries + tries
 
     def fade(self, factor: float) -> None:
         self.hits, self.tries = factor * self.hits, factor * self.tries
@@ -59,6 +63,8 @@ class DraftPolicy:
         self._guesses, self._calibration = Rate(), Rate()
         self._by_confidence: dict[int, Rate] = defaultdict(Rate)
         self._by_depth: dict[int, Rate] = defaultdict(Rate)
+        # Replies differ in how predictable they are. This is each one's hits for every hit that was expected.
+        self._luck: WeakKeyDictionary[Sequence, Rate] = WeakKeyDictionary()
         self._copies = CopyOdds()
         self._tokens, self._cost = 1.3, 1.0  # what recent guesses were expected to yield and to cost
         self._steps = self._misses = 0
@@ -95,21 +101,31 @@ class DraftPolicy:
         copy, copy_speed = self._copy(sequence, limit)
         if not guess:
             return copy
-        depth, speed = self._depth(guess.confidence)
+        luck = min(1.0, self._luck_of(sequence).estimate(1) + LUCK_NOISE)
+        depth, speed = self._depth(guess.confidence, luck)
         if copy.length and copy_speed > speed:
             return copy
         depth = min(self.costs.experiment[0] if self.costs.experiment else depth, limit)
         return Draft([guess.token], depth - 1) if depth else NO_DRAFT
 
-    def _depth(self, confidence: float) -> tuple[int, float]:
+    def _luck_of(self, sequence: Sequence) -> Rate:
+        return self._luck.setdefault(sequence, Rate(LUCK_MEMORY))
+
+    def _chance(self, confidence: float, depth: int) -> float:
+        """That a draft is right, if the `depth` drafts before it were."""
+        if depth:
+            return self._by_depth[depth].estimate(self._guesses.estimate(0.7))
+        prior = min(1.0, confidence * self._calibration.estimate(0.9))
+        return self._by_confidence[int(confidence * CONFIDENCE_BINS)].estimate(prior)
+
+    def _depth(self, confidence: float, luck: float) -> tuple[int, float]:
         row, drafter = self._prices
         speed = max(1.0, self._tokens / self._cost)
-        prior = min(1.0, confidence * self._calibration.estimate(0.9))
-        chance = self._by_confidence[int(confidence * CONFIDENCE_BINS)].estimate(prior)
+        chance = luck * self._chance(confidence, 0)
         depth, tokens, cost, price = 0, 1.0, 1 + drafter, row
         while depth < MAX_AUTO_DEPTH and chance > speed * price:
             depth, tokens, cost = depth + 1, tokens + chance, cost + price
-            chance *= self._by_depth[depth].estimate(self._guesses.estimate(0.7))
+            chance *= luck * self._chance(confidence, depth)
             price = row + drafter
         weight = 0.05 if self._drafting_pays else 0.15
         self._tokens += weight * (tokens - self._tokens)
@@ -134,19 +150,20 @@ class DraftPolicy:
     def score(self, sequence: Sequence, draft: Draft, sampled: list[int]) -> None:
         """Learn from a step's tokens, before the sequence takes them."""
         if guess := sequence.guess:
-            hit = guess.token == sampled[0]
+            hit, luck = guess.token == sampled[0], self._luck_of(sequence)
+            luck.add(hit, self._chance(guess.confidence, 0))
+            for depth in () if draft.copied else range(1, min(draft.length, len(sampled))):
+                luck.add(depth + 1 < len(sampled), self._chance(guess.confidence, depth))
+                self._by_depth[depth].add(depth + 1 < len(sampled))
             self._guesses.add(hit)
             self._calibration.add(hit, guess.confidence)
             self._by_confidence[int(guess.confidence * CONFIDENCE_BINS)].add(hit)
             for rate in self._by_depth.values():
                 rate.fade(0.998)  # so that a depth that was given up gets tried again
             if not self._drafting_pays:  # a probe stands for all the steps since the last one
-                for rate in (self._guesses, self._calibration, *self._by_confidence.values()):
+                for rate in (luck, self._guesses, self._calibration, *self._by_confidence.values()):
                     rate.fade(0.9)
             self._note_hopeless_drafter(hit)
-        if not draft.copied:
-            for depth in range(1, min(draft.length, len(sampled))):
-                self._by_depth[depth].add(depth + 1 < len(sampled))
         if (lookup := sequence.lookup) and lookup.match:
             for i, (proposed, token) in enumerate(zip(lookup.proposal, sampled, strict=False)):
                 self._copies.add(lookup.match.evidence + i, proposed == token)
