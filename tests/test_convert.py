@@ -13,8 +13,8 @@ from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, conv
 from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.checkpoint.writer import Shard
-from exaone_mlx.model.linear import Format
-from exaone_mlx.quantize import corpus, recipe
+from exaone_mlx.model.linear import Format, Linear
+from exaone_mlx.quantize import corpus, recipe, report, tensors
 from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedback
 from exaone_mlx.quantize.tensors import restored
 from tests import checkpoints
@@ -273,6 +273,20 @@ def test_peak_memory_does_not_grow_with_depth(tmp_path, calibration_text):
         convert(source, tmp_path / f"out{depth}", calibration_data=calibration_text)
         peaks.append(mx.get_peak_memory() - before)
     assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_the_report_never_holds_the_head_in_float32(monkeypatch):
+    mx.random.seed(0)
+    weights, states = mx.random.normal((16384, 256)).astype(mx.bfloat16), mx.random.normal((8, 256)) / 16
+    heads = (Linear([weights]), Linear(mx.quantize(weights, 64, 3), Format(3, 64)))
+    arguments = ([[1] * 8], heads, [([states], [states])], None)
+    whole = report.compare(*arguments)
+    monkeypatch.setattr(tensors, "PIECE_WEIGHTS", 250_000)
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    banded = report.compare(*arguments)
+    assert mx.get_peak_memory() - before < weights.nbytes
+    assert whole.kl > 0.01 and banded.kl == pytest.approx(whole.kl, rel=1e-3)
 
 
 @pytest.fixture

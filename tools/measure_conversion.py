@@ -1,6 +1,6 @@
 """Time and peak memory of converting at real width: python -m tools.measure_conversion SCRATCH EXPERTS [calibrated]
 
-The source has random weights, the real vocabulary, one dense layer and one layer of EXPERTS experts.
+The source has random weights, the real vocabulary, one dense layer, one layer of EXPERTS experts and the MTP layer.
 A calibrated run reads as much text as a conversion accepts, so its peak is the largest there can be.
 """
 
@@ -30,13 +30,15 @@ def write_source(folder: Path, experts: int) -> None:
     (folder / "config.json").write_text(json.dumps(raw))
     noise = (mx.random.normal((1024 * 18432,)) / 100).astype(mx.bfloat16)
     with write_shard(folder / "model.safetensors") as shard:
-        for unit in all_units(config, mtp=False):
+        for unit in all_units(config, mtp=True):
             for path, rows in zip(unit.paths, unit.rows, strict=True):
                 shape = (1, rows, unit.columns) if unit.stack else (1024, unit.columns)
                 for _ in range(unit.stack or rows // 1024):
                     shard.append(f"{path}.weight", noise[: shape[-2] * shape[-1]].reshape(shape), unit.stack or rows)
-        norms = {"model.norm": config.hidden_size}
-        for path in ("model.layers.0", "model.layers.1"):
+        norms = dict.fromkeys(
+            ["model.norm", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"], config.hidden_size
+        )
+        for path in ("model.layers.0", "model.layers.1", "mtp.layers.0"):
             norms |= {f"{path}.{name}_layernorm": config.hidden_size for name in ("input", "post_attention")}
             norms |= {f"{path}.self_attn.{name}_norm": config.head_dim for name in "qk"}
         for path, size in norms.items():

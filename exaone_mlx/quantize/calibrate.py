@@ -69,6 +69,9 @@ class Moments:
         self.mean = (earlier * self.mean + x.T @ x) / self.count
         mx.eval(self.mean)
 
+    def inputs(self) -> Inputs:
+        return Inputs.from_moments(self.mean[None], [self.count])
+
 
 def _energy(x: mx.array) -> mx.array:
     return mx.maximum(mx.square(x).sum(axis=-1), 1e-30)
@@ -88,29 +91,34 @@ class Calibrator:
     def layer(self, shard: Shard, index: int) -> None:
         path, spec = f"model.layers.{index}", self.config.layers[index]
         pairs = [attention_units(self.config, path), *mlp_units(self.config, spec, path)]
-        self.streams["trunk"] = self._block(shard, self.streams["trunk"], spec, path, pairs)
+        self.streams["trunk"] = self._block(shard, self.streams.pop("trunk"), spec, path, pairs)
 
     def mtp(self, shard: Shard) -> None:
         fc, qkv, out, gate_up, down = mtp_units(self.config)
-        embedded = self._norm(self._embed(shift=1), "mtp.pre_fc_norm_embedding")
-        hidden = self._norm(self._norm(self.streams["trunk"], "model.norm"), "mtp.pre_fc_norm_hidden")
-        x = self._project(shard, fc, embedded.map(lambda *pair: mx.concatenate(list(pair), axis=-1), hidden))
-        x = self._block(shard, x, self.config.mtp, "mtp.layers.0", [(qkv, out), (gate_up, down)])
+        pairs = [(qkv, out), (gate_up, down)]
+        # A stream can reach 1.7 GB, so none gets a name that would keep it while the block runs.
+        x = self._block(shard, self._project(shard, fc, self._mtp_inputs()), self.config.mtp, "mtp.layers.0", pairs)
         self.streams["mtp"] = self._norm(x, "mtp.norm")
 
     def head(self, shard: Shard, end_of_thinking: int | None) -> Report:
         unit, hidden = table_units(self.config)[1], self._norm(self.streams["trunk"], "model.norm")
         original = self.source.unit(unit)
         if self.config.tied_head:
-            rounded = restored(quantize(original[0], self.plan.decide(unit), self.source.dtype))
+            rounded = quantize(original, self.plan.decide(unit), self.source.dtype)
         else:
-            rounded = self._round(shard, unit, original, Moments(hidden.calibration))
+            rounded = self._store(shard, unit, original, Moments(hidden.calibration).inputs())
         pairs = [
             (stream.original[-len(self.held_out) :], stream.quantized)
             for stream in (hidden, self.streams.get("mtp"))
             if stream
         ]
-        return compare(self.held_out, (_evaluated(original[0].astype(mx.float32)), rounded), pairs, end_of_thinking)
+        heads = (Linear([original[0]]), rounded.map(lambda array: array[0]))
+        return compare(self.held_out, heads, pairs, end_of_thinking)
+
+    def _mtp_inputs(self) -> Streams:
+        embedded = self._norm(self._embed(shift=1), "mtp.pre_fc_norm_embedding")
+        hidden = self._norm(self._norm(self.streams["trunk"], "model.norm"), "mtp.pre_fc_norm_hidden")
+        return embedded.map(lambda *pair: mx.concatenate(list(pair), axis=-1), hidden)
 
     def _embed(self, shift: int) -> Streams:
         unit = table_units(self.config)[0]
@@ -154,12 +162,12 @@ class Calibrator:
         return x
 
     def _round(self, shard: Shard, unit: Unit, weights: mx.array, seen: Moments) -> mx.array:
-        return self._store(shard, unit, weights, Inputs.from_moments(seen.mean[None], [seen.count]))[0]
+        return _evaluated(restored(self._store(shard, unit, weights, seen.inputs())))[0]
 
-    def _store(self, shard: Shard, unit: Unit, weights: mx.array, inputs: Inputs) -> mx.array:
+    def _store(self, shard: Shard, unit: Unit, weights: mx.array, inputs: Inputs) -> Linear:
         packed = quantize(weights, self.plan.decide(unit), self.source.dtype, inputs)
         write_unit(shard, unit, packed)
-        return _evaluated(restored(packed))
+        return packed
 
     def _project(self, shard: Shard, unit: Unit, inputs: Streams) -> Streams:
         weights = self.source.unit(unit).astype(mx.float32)
@@ -232,7 +240,7 @@ class Calibrator:
                     kept.append(_evaluated((own * mine + BORROWED_TOKENS * prior) / (own + BORROWED_TOKENS)))
                 counts.append(own + BORROWED_TOKENS)
             firsts, seconds = (
-                self._store(shard, unit, weights, Inputs.from_moments(mx.stack(kept), counts))
+                _evaluated(restored(self._store(shard, unit, weights, Inputs.from_moments(mx.stack(kept), counts))))
                 for unit, weights, kept in zip(units, (firsts, seconds), moments, strict=True)
             )
             for e, first, second in zip(range(experts)[piece], firsts, seconds, strict=True):

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from ..model.linear import Linear
 from .corpus import Documents
+from .tensors import pieces, restored
 
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 512
 Pair = tuple[float, float]  # original, converted
 
 
@@ -31,9 +33,18 @@ class Report:
         return [f"{name:<18}{value}" for name, value in rows.items()]
 
 
+def _logits(states: mx.array, head: Linear) -> mx.array:
+    """In float32 a real head takes 3.8 GB, so it is unpacked a band at a time."""
+    bands = []
+    for band in pieces(len(head.arrays[0]), states.shape[1]):
+        bands.append(states @ restored(head, band).T)
+        mx.eval(bands[-1])
+    return mx.concatenate(bands, axis=1)
+
+
 def compare(
     documents: Documents,
-    heads: tuple[mx.array, mx.array],
+    heads: tuple[Linear, Linear],
     hidden: list[tuple[list[mx.array], list[mx.array]]],
     end_of_thinking: int | None,
 ) -> Report:
@@ -42,12 +53,12 @@ def compare(
     measured = []
     for start in range(0, len(trunk[0]), ROWS_AT_ONCE):
         rows = slice(start, start + ROWS_AT_ONCE)
-        logits = [states[rows] @ head.T for states, head in zip(trunk, heads, strict=True)]
+        logits = [_logits(states[rows], head) for states, head in zip(trunk, heads, strict=True)]
         p, q = (side - mx.logsumexp(side, axis=-1, keepdims=True) for side in logits)
         columns = [(mx.exp(p) * (p - q)).sum(-1), *(side.argmax(-1) for side in (p, q))]
         columns += [mx.exp(side[:, end_of_thinking or 0]) for side in (p, q)]
         columns += [
-            (states[rows] @ head.T).argmax(-1) for pair in mtp for states, head in zip(pair, heads, strict=True)
+            _logits(states[rows], head).argmax(-1) for pair in mtp for states, head in zip(pair, heads, strict=True)
         ]
         measured.append(np.array([np.array(column) for column in columns], np.float64))
     kl, best, best_converted, ending, ending_converted, *drafts = np.concatenate(measured, axis=1)

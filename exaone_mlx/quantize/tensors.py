@@ -79,9 +79,11 @@ def quantize(weights: mx.array, format: Format | None, dtype: mx.Dtype, inputs: 
     return Linear([mx.concatenate(list(arrays), axis=1) for arrays in zip(*bands, strict=True)], format)
 
 
-def restored(packed: Linear) -> mx.array:
+def restored(packed: Linear, rows: slice = ALL) -> mx.array:
     """The float32 values that a quantized matrix stands for."""
-    return packed.map(lambda a: a.astype(mx.float32) if mx.issubdtype(a.dtype, mx.floating) else a).rows(ALL)
+    return packed.map(lambda a: a[rows].astype(mx.float32 if mx.issubdtype(a.dtype, mx.floating) else a.dtype)).rows(
+        ALL
+    )
 
 
 def write_matrix(shard: Shard, path: str, packed: Linear, length: int) -> None:
