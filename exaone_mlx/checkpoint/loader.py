@@ -54,7 +54,9 @@ class StoredWeights:
 
     def settle(self, module: nn.Module) -> None:
         if not self.lazy:
-            mx.eval(module.parameters())
+            mx.synchronize(mx.cpu)  # the reads: the GPU's watchdog would not let it wait for the disk
+            mx.synchronize()  # the module before, so that only one is fused while the next is read
+            mx.async_eval(module.parameters())
 
     def check_all_used(self, config: Config) -> None:
         extra = sorted(self.unused - ({"lm_head.weight"} if config.tied_head else set()))
@@ -101,10 +103,8 @@ def _reader(folder: Folder) -> Reader:
     def read(name: str, rows: slice) -> mx.array:
         if name not in unread:
             unread.update(mx.load(str(folder.path / folder.entries[name].file), format="safetensors"))
-        # Keeping no reference lets fusing free the parts. Reading now keeps the GPU from
-        # waiting for the disk, which its watchdog would not allow.
-        values = unread.pop(name)
-        mx.eval(values)
+        values = unread.pop(name)  # keeping no reference lets fusing free the parts
+        mx.async_eval(values)  # a module's tensors are read side by side
         return values if rows == ALL else values[rows]
 
     return read
