@@ -89,6 +89,15 @@ def test_prices_survive_stalls_and_a_machine_that_slows_down():
     assert costs.prices(1).row == pytest.approx(0.45, abs=0.06)
 
 
+def test_a_costly_drafter_does_not_make_a_batchs_rows_look_cheap():
+    costs = CostModel()
+    before = costs.prices(8).row
+    for guess in [True, False] * 8:
+        costs.observe(Shape.of([0] * 8, [0], guess), 1.2 if guess else 1.0)
+    assert costs.prices(8).drafter == pytest.approx(0.2, abs=0.02)
+    assert costs.prices(8).row > 0.8 * before
+
+
 @pytest.mark.parametrize(
     ("written", "following"),
     [([7], 141), ([7, 8, 9, 140], 141), ([150], 151), ([7, 8, 145, 146], 147)],

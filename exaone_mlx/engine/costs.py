@@ -31,7 +31,8 @@ class Shape(NamedTuple):
 
 # In plain steps. On the cheap side of an MoE's costs, so that drafting is tried before it is ruled out.
 PRIOR = Shape(sequences=0.02, rows=0.3, mtp_passes=0.03, mtp_rows=0.01)
-UNCERTAINTY = Shape(sequences=0.03, rows=0.3, mtp_passes=0.05, mtp_rows=0.02)
+# If `mtp_rows` could not move far, the fit would explain a costly drafter in a batch by cheap rows.
+UNCERTAINTY = Shape(sequences=0.03, rows=0.3, mtp_passes=0.05, mtp_rows=0.1)
 
 
 class Prices(NamedTuple):
