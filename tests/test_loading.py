@@ -7,8 +7,10 @@ import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, load
 from exaone_mlx.engine.costs import CostModel
+from exaone_mlx.model.linear import LARGE_MATRIX
 from tests import checkpoints
 from tests.checkpoints import TINY, tensors_of, tokens
+from tests.naive import Naive
 
 PROMPT = tokens(50)
 
@@ -17,6 +19,12 @@ PROMPT = tokens(50)
 def test_logits_match_the_naive_model(tiny_folder, naive, chunk):
     with load(tiny_folder, prefill_step_size=chunk) as llm:
         assert np.abs(np.array(llm.logits(PROMPT)) - naive.logits(PROMPT)).max() < 1e-4
+
+
+def test_matrices_too_large_to_fuse_give_the_same_logits(tmp_path):
+    folder = checkpoints.write(tmp_path, TINY | {"intermediate_size": LARGE_MATRIX // TINY["hidden_size"]})
+    with load(folder) as llm:
+        assert np.abs(np.array(llm.logits(PROMPT)) - Naive(folder).logits(PROMPT)).max() < 1e-4
 
 
 def fused(tensors):
