@@ -12,7 +12,7 @@ COLOURS = {"exaone-mlx": "#a50034", "mlx-lm": "#666666"}
 def speed() -> None:
     rows = [row for row in json.loads((FIGURES / "speed.json").read_text())["measured"] if row["target"]]
     rows = [row for row in reversed(rows) if row["baseline"]["engine"] == "mlx-lm"]
-    figure, axes = pyplot.subplots(figsize=(7, 3), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
     names = [row["name"] for row in rows]
     axes.bar_label(axes.barh(names, [row["speedup"] for row in rows], color=COLOURS["exaone-mlx"]), fmt=" %.2fx")
     axes.axvline(1, color=COLOURS["mlx-lm"])
