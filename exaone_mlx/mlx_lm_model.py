@@ -16,6 +16,7 @@ from .checkpoint.files import TYPE_NAMES, Entry
 from .checkpoint.layout import Layout
 from .checkpoint.loader import StoredWeights, build_model, stored_dtype
 from .config import Config, Json
+from .model.cache import Arrays
 
 
 @dataclass
@@ -49,22 +50,24 @@ class Model(nn.Module):
         return [RotatingKVCache(spec.window, keep=0) if spec.window else KVCache() for spec in self.args.config.layers]
 
     def __call__(self, inputs: mx.array, cache: list[Any] | None = None) -> mx.array:
-        network, config, (batch, length) = self.network, self.args.config, inputs.shape
+        config = self.args.config
+        batch, length = inputs.shape
         caches = cache or [None] * len(config.layers)
-        first_of_kind = {spec.window: own for spec, own in reversed(list(zip(config.layers, caches, strict=True)))}
-        masks = {
-            window: create_attention_mask(inputs, own, window_size=window) for window, own in first_of_kind.items()
-        }
+        masks: dict[int | None, Any] = {}  # by window
+        for spec, layer_cache in zip(config.layers, caches, strict=True):
+            if spec.window not in masks:
+                masks[spec.window] = create_attention_mask(inputs, layer_cache, window_size=spec.window)
+
+        def attend(layer: int, qkv: Arrays) -> mx.array:
+            queries, keys, values = (x.reshape(batch, length, -1, config.head_dim).swapaxes(1, 2) for x in qkv)
+            layer_cache = caches[layer]
+            if layer_cache is not None:
+                keys, values = layer_cache.update_and_fetch(keys, values)
+            mask = masks[config.layers[layer].window]
+            attended = scaled_dot_product_attention(queries, keys, values, layer_cache, config.head_dim**-0.5, mask)
+            return attended.swapaxes(1, 2).reshape(batch * length, -1)
+
         offsets = mx.array(caches[0].offset if cache else 0).reshape(-1, 1)
-        positions = mx.broadcast_to(offsets + mx.arange(length), inputs.shape).flatten()
-        x = network.embedding.rows(inputs.flatten())
-        for block, spec, own in zip(network.blocks, config.layers, caches, strict=True):
-            heads = (array.reshape(batch, length, -1, config.head_dim) for array in block.begin(x, positions))
-            queries, keys, values = (array.swapaxes(1, 2) for array in heads)
-            if own is not None:
-                keys, values = own.update_and_fetch(keys, values)
-            attended = scaled_dot_product_attention(
-                queries, keys, values, own, config.head_dim**-0.5, masks[spec.window]
-            )
-            x = block.finish(x, attended.swapaxes(1, 2))
-        return network.head(mx.fast.rms_norm(x, network.norm, config.norm_eps)).reshape(batch, length, -1)
+        positions = mx.broadcast_to(offsets + mx.arange(length), inputs.shape)
+        hidden = self.network(inputs.flatten(), positions.flatten(), attend)
+        return self.network.head(hidden).reshape(batch, length, -1)

@@ -87,7 +87,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     memory.claim(memory.working_bytes(config, dtype.size, settings.prefill_step_size))
     model = build_model(config, StoredWeights(folder_layout(folder), dtype), build)
     mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed
-    if model.mtp and not (mx.any(model.mtp.norm) and mx.any(model.mtp.fc.rows(slice(None)))):
+    if model.mtp and not (mx.any(model.mtp.norm.weight) and mx.any(model.mtp.fc.rows(slice(None)))):
         log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)
         model.mtp = None
     elif not model.mtp:

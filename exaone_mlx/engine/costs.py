@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.network import MAX_COMPILED_ROWS
+from ..model.runner import MAX_COMPILED_ROWS
 
 # Always making the best choice might never tell a row's cost from the drafter's. So once in each
 # period, after a short reply would have ended, these (depth, guess) are run.

@@ -9,9 +9,9 @@ from typing import Any
 import mlx.core as mx
 
 from ..errors import ExaoneError
-from ..model.attention import Span
 from ..model.cache import Cache, CacheLayout
 from ..model.network import Model
+from ..model.spans import Span
 from .constraint import Constraint
 from .costs import Shape
 from .prefixes import PrefixTree, snapshot_points

@@ -6,10 +6,11 @@ from itertools import chain, groupby
 
 import mlx.core as mx
 
-from ..model.attention import Span, split_rows
 from ..model.cache import LayerCache
 from ..model.linear import Format, Linear
-from ..model.network import Model, Runner, pick
+from ..model.network import Model, pick
+from ..model.runner import Runner
+from ..model.spans import Span, split_rows
 from .policy import NO_DRAFT, Draft
 from .sampling import log_probabilities, noise_keys, sample
 from .sequence import Sequence

@@ -23,6 +23,14 @@ class Format(NamedTuple):
         return self.bits + 32 / self.group_size
 
 
+class Pairs(NamedTuple):
+    """Which vector meets which matrix of a stack."""
+
+    experts: mx.array
+    vectors: mx.array | None = None  # None takes them in order
+    is_sorted: bool = False  # by expert
+
+
 class Linear(nn.Module):
     """A matrix [out, in] or a stack [experts, out, in]. Quantized, `arrays` is (weight, scales, biases)."""
 
@@ -35,13 +43,17 @@ class Linear(nn.Module):
     def format(self) -> Format | None:
         return Format(**self.packing) if self.packing else None
 
-    def __call__(self, x: mx.array, **experts: mx.array | bool) -> mx.array:
-        """A stack takes the index arguments of `mx.gather_mm`."""
+    def __call__(self, x: mx.array) -> mx.array:
         if self.packing:
-            multiply = mx.gather_qmm if experts else mx.quantized_matmul
-            return multiply(x, *self.arrays, **self.packing, **experts)
-        transposed = self.arrays[0].swapaxes(-1, -2)
-        return mx.gather_mm(x, transposed, **experts) if experts else x @ transposed
+            return mx.quantized_matmul(x, *self.arrays, **self.packing)
+        return x @ self.arrays[0].T
+
+    def gather(self, x: mx.array, pairs: Pairs) -> mx.array:
+        """Multiply vectors [n, 1, in] by matrices of the stack."""
+        indices = {"lhs_indices": pairs.vectors, "rhs_indices": pairs.experts, "sorted_indices": pairs.is_sorted}
+        if self.packing:
+            return mx.gather_qmm(x, *self.arrays, **self.packing, **indices)
+        return mx.gather_mm(x, self.arrays[0].swapaxes(-1, -2), **indices)
 
     def rows(self, index: mx.array | slice) -> mx.array:
         picked = [array[index] for array in self.arrays]
@@ -58,8 +70,11 @@ class Joined(nn.Module):
         super().__init__()
         self.parts = list(parts)
 
-    def __call__(self, x: mx.array, **experts: mx.array | bool) -> mx.array:
-        return mx.concatenate([part(x, **experts) for part in self.parts], axis=-1)
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.concatenate([part(x) for part in self.parts], axis=-1)
+
+    def gather(self, x: mx.array, pairs: Pairs) -> mx.array:
+        return mx.concatenate([part.gather(x, pairs) for part in self.parts], axis=-1)
 
 
 def fuse(*parts: Linear) -> Linear | Joined:

@@ -14,7 +14,8 @@ from ..checkpoint.writer import Shard
 from ..config import Config, LayerSpec
 from ..model.attention import Attention, causal_attention, swap_rows_and_time
 from ..model.linear import Linear
-from ..model.moe import Router, swiglu
+from ..model.mlp import swiglu
+from ..model.moe import Router
 from .corpus import Documents
 from .grid import Inputs
 from .plan import PROBE, Plan, Unit, attention_units, fitted, mlp_units, mtp_units, table_units
@@ -149,7 +150,7 @@ class Calibrator:
             return swap_rows_and_time(causal_attention(queries, seen, spec.window)).reshape(len(inputs), -1)
 
         def activate(gate_up: mx.array, inputs: mx.array) -> mx.array:
-            return swiglu(*mx.split(inputs @ gate_up.T, 2, axis=-1), spec.clamp)
+            return swiglu(inputs @ gate_up.T, spec.clamp)
 
         x = x.map(mx.add, self._pair(shard, pairs[0], attend, self._norm(x, f"{path}.input_layernorm"), x))
         inputs = self._norm(x, f"{path}.post_attention_layernorm")

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer, ExaoneMoeForCausalLM
 from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.checkpoint.loader import StoredWeights, build_model, folder_layout
-from exaone_mlx.model.attention import Span
 from exaone_mlx.model.cache import Cache
-from exaone_mlx.model.network import Runner
+from exaone_mlx.model.runner import Runner
+from exaone_mlx.model.spans import Span
 from tests import checkpoints
 from tools.torch_reference import Reference
 

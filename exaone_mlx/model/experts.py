@@ -1,0 +1,56 @@
+"""A layer's routed experts: what any implementation does, and the reference one, in stock MLX operations."""
+
+from typing import Protocol
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ..config import Config
+from .linear import Pairs, Weights, fuse
+from .mlp import swiglu
+
+# From this many (token, expert) pairs per expert, enough tokens share experts for sorting to pay:
+# a repeated expert is still in the cache, and from four pairs Metal reads it once for all its tokens.
+SORTED_PAIRS_PER_EXPERT = 0.25
+
+
+class Experts(Protocol):
+    def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None) -> mx.array:
+        """For each row of `x`, the sum of its `chosen` experts' outputs times their `scores`, plus `shared`."""
+
+
+class StockExperts(nn.Module):
+    def __init__(self, config: Config, weights: Weights, path: str, clamp: float) -> None:
+        super().__init__()
+        self.config, self.clamp = config, clamp
+        count, width, hidden = config.experts, config.expert_width, config.hidden_size
+        self.gate_up = fuse(
+            weights.linear(f"{path}.gate_proj", count, width, hidden),
+            weights.linear(f"{path}.up_proj", count, width, hidden),
+        )
+        self.down = weights.linear(f"{path}.down_proj", count, hidden, width)
+        self.sort_from_rows = max(2, SORTED_PAIRS_PER_EXPERT * count / config.experts_per_token)
+
+    def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None) -> mx.array:
+        rows, per_token = chosen.shape
+        # Not `x[:, None]`: its new axis has a stride of 1, which kernels take for a transposed matrix.
+        vectors = x.reshape(rows, 1, -1)
+        gather = self._sorted if rows >= self.sort_from_rows else self._unsorted
+        outputs = gather(vectors, chosen).reshape(rows, per_token, -1)
+        routed = (scores.astype(x.dtype).reshape(rows, 1, -1) @ outputs).squeeze(1)
+        return routed if shared is None else routed + shared
+
+    def _unsorted(self, vectors: mx.array, chosen: mx.array) -> mx.array:
+        # Indices made on the host become constants of a compiled graph, and cost no kernel.
+        pair_ids = np.arange(chosen.size, dtype=np.uint32).reshape(chosen.shape)
+        row_ids = pair_ids // chosen.shape[1]
+        inner = swiglu(self.gate_up.gather(vectors, Pairs(chosen, mx.array(row_ids))), self.clamp)
+        return self.down.gather(inner, Pairs(chosen, mx.array(pair_ids)))
+
+    def _sorted(self, vectors: mx.array, chosen: mx.array) -> mx.array:
+        experts = chosen.flatten()
+        order = mx.argsort(experts)
+        pairs = Pairs(experts[order], is_sorted=True)
+        inner = swiglu(self.gate_up.gather(vectors[order // chosen.shape[1]], pairs), self.clamp)
+        return self.down.gather(inner, pairs)[mx.argsort(order)]

@@ -1,0 +1,76 @@
+"""Runs the forward pass over spans, with as little Python as can be."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from .cache import Arrays
+from .network import Block, Model
+from .spans import Span, attend, positions_of, store_kv
+
+# Compiling saves Python the work of rebuilding a graph, but each row count must be traced first.
+# A longer pass keeps the device busy while Python builds it, so tracing it would never pay.
+MAX_COMPILED_ROWS = 8
+LAYERS_PER_SUBMISSION = 4
+FIRST_SUBMISSION = 2  # the layer at which the device starts
+MTP_LAYER = -1  # its cache comes last
+
+
+class Runner:
+    def __init__(self, model: Model) -> None:
+        self._model = _compiled_model(model)
+
+    def trunk(self, tokens: mx.array, spans: Sequence[Span], wanted: mx.array | None = None) -> mx.array:
+        """The final hidden states of all rows, or the `wanted`. The device starts while later layers are built."""
+
+        def submit_and_attend(layer: int, qkv: Arrays) -> mx.array:
+            if layer % LAYERS_PER_SUBMISSION == FIRST_SUBMISSION:
+                mx.async_eval(qkv)
+            return attend(spans, layer, qkv)
+
+        return self._model(tokens, positions_of(spans), submit_and_attend, wanted)
+
+    def mtp(self, next_tokens: mx.array, hidden: mx.array, spans: Sequence[Span]) -> mx.array:
+        assert self._model.mtp
+        embedded = self._model.embedding.rows(next_tokens)
+        return self._model.mtp(embedded, hidden, positions_of(spans), partial(attend, spans, MTP_LAYER))
+
+    def fill_mtp_cache(self, next_tokens: mx.array, hidden: mx.array, spans: Sequence[Span]) -> None:
+        assert self._model.mtp
+        embedded = self._model.embedding.rows(next_tokens)
+        store_kv(spans, MTP_LAYER, self._model.mtp.keys_and_values(embedded, hidden, positions_of(spans)))
+
+
+def _compiled_model(model: Model) -> Model:
+    """A shallow copy. A module that held its own compiled methods would be a cycle, and outlive `close`."""
+    twin = copy.copy(model)
+    twin.blocks = [_compiled_block(block) for block in model.blocks]
+    if model.mtp:
+        twin.mtp = _compiled(model.mtp, "combine")
+        twin.mtp.block = _compiled_block(model.mtp.block)
+    return twin
+
+
+def _compiled_block(block: Block) -> Block:
+    return _compiled(block, "before_attention", "after_attention")
+
+
+def _compiled(module: Any, *methods: str) -> Any:
+    twin = copy.copy(module)
+    for name in methods:
+        setattr(twin, name, _compiled_when_short(getattr(module, name)))
+    return twin
+
+
+def _compiled_when_short(function: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = mx.compile(function)
+
+    def call(x: mx.array, *rest: mx.array | None) -> Any:
+        if x.shape[0] <= MAX_COMPILED_ROWS:
+            return compiled(x, *rest)
+        return function(x, *rest)
+
+    return call
