@@ -37,9 +37,12 @@ class WindowCache:
     def extend(self, new: Arrays, position: int) -> Arrays:
         end = position + new[0].shape[2]
         if position:
-            new = [mx.concatenate([old, added], axis=2) for old, added in zip(self.before(position), new, strict=True)]
-        self.hold(new, end)
-        return new
+            arrays = [mx.concatenate(list(pair), axis=2) for pair in zip(self.before(position), new, strict=True)]
+        else:
+            # Keys and values are slices of the whole projection, and would keep the queries alive too.
+            arrays = [mx.contiguous(array) for array in new]
+        self.hold(arrays, end)
+        return arrays
 
 
 def extend_full_windows(caches: Sequence[WindowCache], new: Arrays, positions: Sequence[int]) -> Arrays:
