@@ -92,4 +92,8 @@ def quantized_attention(queries: mx.array, seen: Arrays, format: Format) -> mx.a
         last_seen = mx.tile(mx.arange(length - rows, length), heads // kv_heads)
         scores = mx.where(mx.arange(length) <= last_seen[:, None], scores, -mx.inf)
     weights = mx.softmax(scores, axis=-1, precise=True)
+    # One row for each product. Metal then splits the long sum between threadgroups;
+    # from four rows it takes a matrix kernel, which runs only 32 threadgroups in all.
+    values = [array[:, :, None] for array in values]
+    weights = weights.reshape(1, kv_heads, -1, 1, length)
     return mx.quantized_matmul(weights, *values, transpose=False, **packing).reshape(queries.shape)

@@ -8,6 +8,8 @@ from .experts import Experts, StockExperts
 from .linear import Weights
 from .mlp import MLP
 
+MATVEC_ROWS = 8
+
 
 class Router(nn.Module):
     """Always float32: in bfloat16 about 3% of tokens would get other experts in each layer."""
@@ -21,7 +23,7 @@ class Router(nn.Module):
     def __call__(self, x: mx.array) -> list[mx.array]:
         """The experts of each row and their scores, both [rows, experts per token]."""
         config = self.config
-        logits = x.astype(mx.float32) @ self.weight.T
+        logits = self._logits(x.astype(mx.float32))
         ranking = mx.sigmoid(logits) + self.bias
         if config.groups_per_token < config.expert_groups:
             ranking = self._within_best_groups(ranking)
@@ -30,6 +32,13 @@ class Router(nn.Module):
         if config.normalize_routing:
             scores = scores / (scores.sum(axis=-1, keepdims=True) + 1e-20)
         return [chosen, scores * config.routing_scale]
+
+    def _logits(self, x: mx.array) -> mx.array:
+        rows = x.shape[0]
+        if rows == 1 or rows > MATVEC_ROWS:
+            return x @ self.weight.T
+        # A batch of matrix-vector products: from two float32 rows, Metal would take a padded matrix kernel.
+        return (self.weight @ x.reshape(rows, -1, 1)).squeeze(-1)
 
     def _within_best_groups(self, ranking: mx.array) -> mx.array:
         groups = ranking.reshape(ranking.shape[0], self.config.expert_groups, -1)
