@@ -2,12 +2,12 @@ import json
 import shutil
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, load
 from exaone_mlx.engine.costs import CostModel
-from exaone_mlx.model.linear import LARGE_MATRIX
 from tests import checkpoints
 from tests.checkpoints import TINY, tensors_of, tokens
 from tests.naive import Naive
@@ -21,10 +21,14 @@ def test_logits_match_the_naive_model(tiny_folder, naive, chunk):
         assert np.abs(np.array(llm.logits(PROMPT)) - naive.logits(PROMPT)).max() < 1e-4
 
 
-def test_matrices_too_large_to_fuse_give_the_same_logits(tmp_path):
-    folder = checkpoints.write(tmp_path, TINY | {"intermediate_size": LARGE_MATRIX // TINY["hidden_size"]})
-    with load(folder) as llm:
-        assert np.abs(np.array(llm.logits(PROMPT)) - Naive(folder).logits(PROMPT)).max() < 1e-4
+def test_projections_in_different_formats_give_mlx_lms_logits(tiny_folder, tmp_path):
+    def format_of(path, module):
+        return path.endswith("_proj") and {"bits": 4 if path.endswith(("k_proj", "up_proj")) else 8, "group_size": 32}
+
+    mlx_lm.convert(str(tiny_folder), str(tmp_path / "mixed"), True, 32, dtype="float32", quant_predicate=format_of)
+    theirs = mlx_lm.load(str(tmp_path / "mixed"))[0](mx.array([PROMPT]))[0]
+    with load(tmp_path / "mixed") as llm:
+        assert mx.abs(llm.logits(PROMPT) - theirs).max() < 1e-4
 
 
 def fused(tensors):

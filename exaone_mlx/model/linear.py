@@ -1,15 +1,10 @@
 """Weight matrices, quantized or not, alone or as a stack of experts."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
-
-# Unquantized, a matrix of this many weights takes longer to read than a kernel takes to start, so fusing
-# gains little. It would still cost a copy at load, and BLAS has faster kernels for the smaller parts.
-LARGE_MATRIX = 2**20
 
 
 class Format(NamedTuple):
@@ -80,8 +75,8 @@ class Joined(nn.Module):
 def fuse(*parts: Linear) -> Linear | Joined:
     """One projection whose output is the parts' outputs side by side."""
     too_large = sum(part.arrays[0].size for part in parts) >= 2**31  # not every kernel can index that far
-    slow_to_read = not parts[0].format and sum(math.prod(part.arrays[0].shape[-2:]) for part in parts) >= LARGE_MATRIX
-    if too_large or slow_to_read or len({part.format for part in parts}) > 1:
+    same_format = len({part.format for part in parts}) == 1
+    if too_large or not same_format:
         return Joined(parts)
     columns = zip(*(part.arrays for part in parts), strict=True)
     return Linear([mx.concatenate(list(arrays), axis=-2) for arrays in columns], parts[0].format)
