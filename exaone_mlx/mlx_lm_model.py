@@ -14,7 +14,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 from .checkpoint.files import TYPE_NAMES, Entry
 from .checkpoint.layout import Layout
-from .checkpoint.loader import StoredWeights, build_model, stored_dtype
+from .checkpoint.loader import StoredWeights, build_model, start_reading, stored_dtype
 from .config import Config, Json
 from .model.cache import Arrays
 
@@ -35,11 +35,13 @@ class Model(nn.Module):
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """Our modules are built from their weights, and this is where mlx-lm first shows them."""
-        entries = {
-            n: Entry("", TYPE_NAMES[str(a.dtype)], a.shape, 0) for n, a in weights.items() if not n.startswith("mtp.")
-        }
-        layout = Layout(entries, lambda name, rows: weights[name], {})
-        self.network = build_model(self.args.config, StoredWeights(layout, stored_dtype(layout), lazy=True))
+        entries = {}
+        for name, array in weights.items():
+            if not name.startswith("mtp."):
+                entries[name] = Entry("", TYPE_NAMES[str(array.dtype)], array.shape, 0)
+        # Read now, a layer at a time. Left lazy, the GPU would wait for the disk until its watchdog fired.
+        layout = Layout(entries, lambda name, rows: start_reading(weights, name), {})
+        self.network = build_model(self.args.config, StoredWeights(layout, stored_dtype(layout)))
         return dict(tree_flatten(self.parameters()))
 
     @property

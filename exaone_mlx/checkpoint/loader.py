@@ -97,14 +97,19 @@ def folder_layout(folder: Folder) -> Layout:
     return Layout(folder.entries, _reader(folder), folder.raw_config)
 
 
+def start_reading(unread: dict[str, mx.array], name: str) -> mx.array:
+    values = unread.pop(name)  # keeping no reference lets fusing free the parts
+    mx.async_eval(values)  # a module's tensors are read side by side
+    return values
+
+
 def _reader(folder: Folder) -> Reader:
     unread: dict[str, mx.array] = {}
 
     def read(name: str, rows: slice) -> mx.array:
         if name not in unread:
             unread.update(mx.load(str(folder.path / folder.entries[name].file), format="safetensors"))
-        values = unread.pop(name)  # keeping no reference lets fusing free the parts
-        mx.async_eval(values)  # a module's tensors are read side by side
+        values = start_reading(unread, name)
         return values if rows == ALL else values[rows]
 
     return read
