@@ -10,7 +10,6 @@ from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, 
 from exaone_mlx.engine.costs import CostModel
 from tests import checkpoints
 from tests.checkpoints import TINY, tensors_of, tokens
-from tests.naive import Naive
 
 PROMPT = tokens(50)
 

@@ -114,9 +114,8 @@ def _our_step(config: Config, depth: int) -> Step:
                 Guess(1, 1, _hollow(mx.zeros((1, config.hidden_size), mx.bfloat16))),
             )
         sequence.tokens += [1] * (sequence.cache.length + (sequence.pending is None) - len(sequence.tokens))
-        history.extend(
-            stepper.launch([Work(sequence, 1, Draft([1] * bool(depth), max(0, depth - 1)))], bool(depth)).outputs
-        )
+        launched = stepper.launch([Work(sequence, 1, Draft([1] * bool(depth), max(0, depth - 1)))], bool(depth))
+        history.extend([*launched.results, *sequence.cache.layers[-1].arrays])
         return history
 
     return step

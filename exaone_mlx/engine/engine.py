@@ -18,7 +18,8 @@ from .prefixes import PrefixTree, snapshot_points
 from .request import Logprob, Request, Update
 from .scheduler import Scheduler
 from .sequence import Guess, Listener, Sequence
-from .step import Pass, Stepper, Work
+from .step import Stepper
+from .work import Guesses, Pass, Work
 
 MAX_BACKGROUND = 16
 
@@ -182,9 +183,9 @@ class Engine:
 
     def _settle(self, done: Pass) -> None:
         """The step's one read-back."""
-        mx.eval(done.outputs)
-        sampled, confidence = [array.tolist() for array in done.samples] or ([], [])
-        guessed, sureness = [array.tolist() for array in done.guesses[:2]] or ([], [])
+        mx.eval(done.results)
+        sampled = done.samples.tokens.tolist() if done.samples else []
+        confidence = done.samples.confidence.tolist() if done.samples else []
         first = 0
         for work in done.works:
             sequence, rows = work.sequence, slice(first, first + work.sampled)
@@ -202,9 +203,9 @@ class Engine:
                 sequence.listener(error)
                 self._retire(sequence, save=False)
                 continue
-            row, sequence.guess = rows.start + accepted, None
-            if guessed and sequence.unread == 1 and not math.isnan(sureness[row]):
-                sequence.guess = Guess(guessed[row], sureness[row], done.guesses[2][row : row + 1])
+            sequence.guess = None
+            if done.guesses and sequence.unread == 1:  # not if more tokens were written for the model
+                sequence.guess = _guess_at(done.guesses, rows.start + accepted)
 
     def _accept(self, work: Work, sampled: list[int], confidence: list[float]) -> int:
         """Drafts stand while they equal the samples; the first sample that differs replaces its draft."""
@@ -228,6 +229,13 @@ class Engine:
         if reason:
             self._retire(sequence)
         return accepted
+
+
+def _guess_at(guesses: Guesses, row: int) -> Guess | None:
+    confidence = guesses.confidence.tolist()[row]
+    if math.isnan(confidence):
+        return None
+    return Guess(guesses.tokens.tolist()[row], confidence, guesses.hidden[row : row + 1])
 
 
 def _logprobs(work: Work, added: list[int], sampled: int) -> list[Logprob]:

@@ -2,7 +2,7 @@
 
 from .policy import DraftPolicy
 from .sequence import Sequence
-from .step import Work
+from .work import Work
 
 # Rows x context of one pass. It bounds both the pass's time, which Metal's watchdog limits,
 # and the scores that unfused attention would hold.

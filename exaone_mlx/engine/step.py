@@ -1,48 +1,22 @@
 """One pass on the device: chain the drafts, run the trunk, sample, and guess the next token."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, groupby
+from typing import TypeAlias
 
 import mlx.core as mx
 
 from ..model.cache import LayerCache
 from ..model.linear import Format, Linear
 from ..model.network import Model, pick
-from ..model.runner import Runner
+from ..model.runner import MTP_LAYER, Runner
 from ..model.spans import Span, split_rows
-from .policy import NO_DRAFT, Draft
 from .sampling import log_probabilities, noise_keys, sample
-from .sequence import Sequence
+from .work import Guesses, Pass, Samples, Work
 
 DRAFT_HEAD = Format(4, 64)
-
-
-@dataclass
-class Work:
-    """A sequence's share of a pass: `read` of its tokens, then its drafts."""
-
-    sequence: Sequence
-    read: int
-    draft: Draft = NO_DRAFT
-    drafts: mx.array | None = None
-    logprobs: list[mx.array] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        sequence = self.sequence
-        self.span = Span(sequence.cache.layers, sequence.cache.length, self.read + self.draft.length)
-        self.end = self.span.position + self.read  # the position of the first token to be sampled
-        self.sampled = 1 + self.draft.length if self.read == sequence.unread and sequence.request.max_tokens else 0
-
-
-@dataclass
-class Pass:
-    """A submitted pass. Each array has one row for each sampled row of each work."""
-
-    works: list[Work]
-    samples: list[mx.array] = field(default_factory=list)  # tokens, confidence
-    guesses: list[mx.array] = field(default_factory=list)  # tokens, confidence, hidden states
-    outputs: list[mx.array] = field(default_factory=list)
+Tokens: TypeAlias = list[int] | mx.array  # on the host, or on the device
 
 
 @dataclass
@@ -73,12 +47,14 @@ def join(arrays: list[mx.array]) -> mx.array:
     return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
 
 
-def token_array(pieces: list[list[int] | mx.array]) -> mx.array:
+def token_array(pieces: list[Tokens]) -> mx.array:
     """Tokens from the host and from the device, end to end, in as few uploads as can be."""
     arrays: list[mx.array] = []
     for on_host, run in groupby(filter(len, pieces), key=lambda piece: isinstance(piece, list)):
-        group = list(run)
-        arrays += [mx.array(list(chain.from_iterable(group)), mx.uint32)] if on_host else group
+        if on_host:
+            arrays.append(mx.array(list(chain.from_iterable(run)), mx.uint32))
+        else:
+            arrays.extend(run)
     return join(arrays)
 
 
@@ -89,49 +65,64 @@ class Stepper:
 
     def launch(self, works: list[Work], guess: bool) -> Pass:
         """Submit a pass without waiting for it. Caches commit what was read; drafts wait for the verdict."""
-        self._chain_drafts([work for work in works if work.draft.length])
-        inputs: list[list[int] | mx.array] = []
-        for work in works:
-            sequence = work.sequence
-            inputs.append(
-                sequence.tokens[work.span.position : work.end] if sequence.pending is None else sequence.pending
-            )
-            inputs.append(work.drafts if work.draft.chained and work.drafts is not None else work.draft.known)
+        current = Pass(works)
         spans = [work.span for work in works]
-        sampled = _sampled_rows(works)
-        # Only the MTP layer needs the last layer's output for rows that are not sampled.
-        hidden = self.runner.trunk(token_array(inputs), spans, None if self.model.mtp else sampled)
+        sampled_rows = _sampled_rows(works)
 
-        result, samples = Pass(works), {}
-        if sampling := [work for work in works if work.sampled]:
-            counts = [work.sampled for work in sampling]
-            logits = self.model.head(pick(hidden, sampled) if self.model.mtp else hidden)
-            result.samples = self._sample(logits, sampling, counts, ahead=0)
-            for work, (rows, tokens) in zip(sampling, split_rows([logits, result.samples[0]], counts), strict=True):
-                samples[work.sequence] = tokens
-                if (top := work.sequence.request.top_logprobs) is not None:
-                    work.logprobs = log_probabilities(rows, tokens, top)
+        # 1. Extend the last pass's guesses to full drafts.
+        self._chain_drafts([work for work in works if work.draft.length])
 
+        # 2. Run the trunk. Only the MTP layer needs the last layer's output for rows that are not sampled.
+        tokens = token_array([piece for work in works for piece in _inputs(work)])
         if self.model.mtp:
-            # The MTP layer sees each row with the token sampled after it. Whichever row turns out
-            # to be the last accepted, its entries and its guess are then already there.
-            following: list[list[int] | mx.array] = []
-            for work in works:
-                following.append(work.sequence.tokens[work.span.position + 1 : work.end + (not work.sampled)])
-                following.append(samples.get(work.sequence, []))
-            if guess:
-                states = pick(self.runner.mtp(token_array(following), hidden, spans), sampled)
-                result.guesses = [*self._sample(self.draft_head(states), sampling, counts, ahead=1), states]
-            else:
-                self.runner.fill_mtp_cache(token_array(following), hidden, spans)
+            hidden = self.runner.trunk(tokens, spans)
+            sampled_hidden = pick(hidden, sampled_rows)
+        else:
+            sampled_hidden = self.runner.trunk(tokens, spans, sampled_rows)
 
-        result.outputs = [*result.samples, *result.guesses]
+        # 3. Sample.
         for work in works:
-            work.sequence.cache.length, work.sequence.pending = work.end, samples.get(work.sequence)
-            # Nothing else depends on the last layer's entries, and an unevaluated graph would grow.
-            result.outputs += work.logprobs + work.span.caches[-1].arrays
-        mx.async_eval(result.outputs)
-        return result
+            work.sequence.cache.length = work.end
+            work.sequence.pending = None
+        if any(work.sampled for work in works):
+            self._verify(current, sampled_hidden)
+
+        # 4. The MTP layer sees each row with the token sampled after it. Whichever row turns out
+        # to be the last accepted, its entries and its guess are then already there.
+        if self.model.mtp:
+            following = token_array([piece for work in works for piece in _following(work)])
+            if guess:
+                self._guess(current, pick(self.runner.mtp(following, hidden, spans), sampled_rows))
+            else:
+                self.runner.fill_mtp_cache(following, hidden, spans)
+
+        # 5. Nothing else depends on the last layer's entries, and an unevaluated graph would grow.
+        last_entries = [array for span in spans for array in span.caches[-1].arrays]
+        finished = self.runner.submit([*current.results, *last_entries], spans)
+        if not current.results:
+            current.results = [finished]
+        return current
+
+    def _verify(self, current: Pass, hidden: mx.array) -> None:
+        """Sample the model's own token after each work's last token and after each of its drafts."""
+        works = [work for work in current.works if work.sampled]
+        counts = [work.sampled for work in works]
+        logits = self.model.head(hidden)
+        current.samples = _sample(logits, works, counts, ahead=0)
+        current.results += current.samples
+        for work, (own_logits, tokens) in zip(works, split_rows([logits, current.samples.tokens], counts), strict=True):
+            work.sequence.pending = tokens
+            top = work.sequence.request.top_logprobs
+            if top is not None:
+                work.logprobs = log_probabilities(own_logits, tokens, top)
+                current.results += work.logprobs
+
+    def _guess(self, current: Pass, states: mx.array) -> None:
+        works = [work for work in current.works if work.sampled]
+        counts = [work.sampled for work in works]
+        tokens, confidence = _sample(self.draft_head(states), works, counts, ahead=1)
+        current.guesses = Guesses(tokens, confidence, states)
+        current.results += current.guesses
 
     def _chain_drafts(self, works: list[Work]) -> None:
         """Extend each guess by feeding the MTP layer its own output, without leaving the device."""
@@ -141,31 +132,57 @@ class Stepper:
             if guess := work.sequence.guess:
                 # A window would slide past what the real pass needs, so the chain extends a copy.
                 # A global cache's copy shares its buffers, and writes only beyond the committed length.
-                chains.append(Chain(work, copy.copy(work.span.caches[-1]), work.drafts, guess.hidden))
+                chains.append(Chain(work, copy.copy(work.span.caches[MTP_LAYER]), work.drafts, guess.hidden))
         depth = 0
         while chains := [link for link in chains if link.work.draft.chained > depth]:
             spans = [Span([link.cache], link.work.span.position + depth, 1) for link in chains]
-            states = self.runner.mtp(
-                join([link.token for link in chains]), join([link.hidden for link in chains]), spans
-            )
-            depth, ones = depth + 1, [1] * len(chains)
-            tokens, _ = self._sample(self.draft_head(states), [link.work for link in chains], ones, ahead=depth)
-            mx.async_eval(tokens)
+            last_tokens = join([link.token for link in chains])
+            states = self.runner.mtp(last_tokens, join([link.hidden for link in chains]), spans)
+            depth += 1
+            ones = [1] * len(chains)
+            tokens, _ = _sample(self.draft_head(states), [link.work for link in chains], ones, ahead=depth)
+            self.runner.submit_draft(tokens, spans)
             for link, (token, hidden) in zip(chains, split_rows([tokens, states], ones), strict=True):
-                link.token, link.hidden, link.work.drafts = token, hidden, mx.concatenate([link.work.drafts, token])
+                link.token, link.hidden = token, hidden
+                link.work.drafts = mx.concatenate([link.work.drafts, token])
 
-    @staticmethod
-    def _sample(logits: mx.array, works: list[Work], counts: list[int], ahead: int) -> list[mx.array]:
-        """Row i of a work gives its token at `end + ahead + i`. Any `ahead` but 0 is drafting."""
-        keys = [[w.sequence.noise + w.end + ahead + i for i in range(n)] for w, n in zip(works, counts, strict=True)]
-        settings = {work.sequence.request.sampling for work in works}
-        if len(settings) == 1 and not any(work.sequence.adjusts_logits for work in works):
-            return list(sample(logits, noise_keys([key for own in keys for key in own]), settings.pop()))
-        drawn = []
-        for work, own_keys, (rows,) in zip(works, keys, split_rows([logits], counts), strict=True):
-            rows = work.sequence.adjust(rows, None if ahead else work.drafts, drafting=ahead > 0)
-            drawn.append(sample(rows, noise_keys(own_keys), work.sequence.request.sampling))
-        return [join(list(arrays)) for arrays in zip(*drawn, strict=True)]
+
+def _inputs(work: Work) -> list[Tokens]:
+    """The tokens of a work's rows."""
+    sequence = work.sequence
+    read = sequence.tokens[work.span.position : work.end] if sequence.pending is None else sequence.pending
+    if work.draft.chained and work.drafts is not None:
+        return [read, work.drafts]
+    return [read, work.draft.known]
+
+
+def _following(work: Work) -> list[Tokens]:
+    """The token after each of a work's rows: known within a prompt, and otherwise just sampled."""
+    sequence = work.sequence
+    if sequence.pending is None:
+        return [sequence.tokens[work.span.position + 1 : work.end + 1]]
+    return [sequence.tokens[work.span.position + 1 : work.end], sequence.pending]
+
+
+def _sample(logits: mx.array, works: list[Work], counts: list[int], ahead: int) -> Samples:
+    """Row i of a work gives its token at `end + ahead + i`. Any `ahead` but 0 is drafting."""
+    keys = []
+    for work, count in zip(works, counts, strict=True):
+        first = work.sequence.noise + work.end + ahead
+        keys.append(list(range(first, first + count)))
+
+    settings = {work.sequence.request.sampling for work in works}
+    if len(settings) == 1 and not any(work.sequence.adjusts_logits for work in works):
+        return Samples(*sample(logits, noise_keys(list(chain.from_iterable(keys))), settings.pop()))
+
+    drafting = ahead > 0
+    tokens, confidence = [], []
+    for work, own_keys, (rows,) in zip(works, keys, split_rows([logits], counts), strict=True):
+        rows = work.sequence.adjust(rows, None if drafting else work.drafts, drafting)
+        own_tokens, own_confidence = sample(rows, noise_keys(own_keys), work.sequence.request.sampling)
+        tokens.append(own_tokens)
+        confidence.append(own_confidence)
+    return Samples(join(tokens), join(confidence))
 
 
 def _sampled_rows(works: list[Work]) -> mx.array | None:

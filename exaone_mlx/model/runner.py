@@ -1,6 +1,7 @@
 """Runs the forward pass over spans, with as little Python as can be."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,17 +19,26 @@ LAYERS_PER_SUBMISSION = 4
 FIRST_SUBMISSION = 2  # the layer at which the device starts
 MTP_LAYER = -1  # its cache comes last
 
+# MLX writes to a KV buffer in place only if no unfinished work reads it, and otherwise copies it whole.
+# From this many cached tokens, the host waits for such work and does not risk the copy.
+LONG_CONTEXT = 1024
+
 
 class Runner:
     def __init__(self, model: Model) -> None:
         self._model = _compiled_model(model)
+        trunk_submissions = len(range(FIRST_SUBMISSION, len(model.blocks), LAYERS_PER_SUBMISSION))
+        # A pass has one submission more. So the oldest of these follows the one that last read the buffers
+        # that the next will write, and MLX has let go of those buffers by the time that it finishes.
+        self._recent: deque[mx.array] = deque(maxlen=max(1, trunk_submissions))
+        self._token = mx.array(0)
 
     def trunk(self, tokens: mx.array, spans: Sequence[Span], wanted: mx.array | None = None) -> mx.array:
         """The final hidden states of all rows, or the `wanted`. The device starts while later layers are built."""
 
         def submit_and_attend(layer: int, qkv: Arrays) -> mx.array:
             if layer % LAYERS_PER_SUBMISSION == FIRST_SUBMISSION:
-                mx.async_eval(qkv)
+                self.submit(qkv, spans)
             return attend(spans, layer, qkv)
 
         return self._model(tokens, positions_of(spans), submit_and_attend, wanted)
@@ -42,6 +52,25 @@ class Runner:
         assert self._model.mtp
         embedded = self._model.embedding.rows(next_tokens)
         store_kv(spans, MTP_LAYER, self._model.mtp.keys_and_values(embedded, hidden, positions_of(spans)))
+
+    def submit(self, arrays: Arrays, spans: Sequence[Span]) -> mx.array:
+        """Give the device the next part of a pass. Evaluating the result waits for that part, and no later one."""
+        if _is_long(spans) and len(self._recent) == self._recent.maxlen:
+            mx.eval(self._recent[0])  # the device still has nearly a whole pass queued
+        finished = mx.depends(self._token, arrays)
+        mx.async_eval(finished)
+        self._recent.append(finished)
+        return finished
+
+    def submit_draft(self, tokens: mx.array, spans: Sequence[Span]) -> None:
+        """Each draft of a chain writes to the buffer that the one before it reads."""
+        if _is_long(spans):
+            mx.synchronize()
+        mx.async_eval(tokens)
+
+
+def _is_long(spans: Sequence[Span]) -> bool:
+    return sum(span.position for span in spans) >= LONG_CONTEXT
 
 
 def _compiled_model(model: Model) -> Model:
