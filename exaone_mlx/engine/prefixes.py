@@ -17,6 +17,10 @@ from ..model.cache import Arrays, Cache, CacheLayout, GlobalCache, WindowCache
 SNAPSHOT_INTERVAL = 1024
 
 
+def node_key(parent_key: str, tokens: list[int]) -> str:
+    return hashlib.sha256(parent_key.encode() + array("I", tokens).tobytes()).hexdigest()[:32]
+
+
 @dataclass(eq=False)
 class Node:
     key: str
@@ -27,8 +31,7 @@ class Node:
     sizes: dict[str, int] = field(default_factory=dict)  # the parts it has: "global", and perhaps "window"
 
     def child(self, tokens: list[int]) -> "Node":
-        key = hashlib.sha256(self.key.encode() + array("I", tokens).tobytes()).hexdigest()[:32]
-        return Node(key, self, tokens, self.end + len(tokens) - 1)
+        return Node(node_key(self.key, tokens), self, tokens, self.end + len(tokens) - 1)
 
 
 class Storage(Protocol):
@@ -65,7 +68,11 @@ class PrefixTree:
         self.size = 0
         self._resumable: dict[Node, None] = {}  # the nodes that have windows, least recently used first
 
-    def longest(self, tokens: list[int], resumable: bool = True) -> Node:
+    def longest(self, tokens: list[int]) -> Node:
+        """The last node from which `tokens` can resume; the root if there is none."""
+        return self._deepest(tokens, resumable=True)
+
+    def _deepest(self, tokens: list[int], resumable: bool) -> Node:
         best, stack = self.root, [self.root]
         while stack:
             node = stack.pop()
@@ -101,7 +108,7 @@ class PrefixTree:
         if end <= 0 or self.layout.window_bytes + end * self.layout.bytes_per_token > self.capacity:
             return
         windows, globals_ = _by_kind(cache)
-        node = self.longest(tokens[: end + 1], resumable=False)
+        node = self._deepest(tokens[: end + 1], resumable=False)
         if node.end < end:
             start, node = node.end, node.child(tokens[node.end : end + 1])
             if not self._put(node, "global", [array for layer in globals_ for array in layer.between(start, end)]):
