@@ -1,8 +1,11 @@
 """Reusing what has been read, in memory and on disk; long contexts; the memory budget."""
 
+import fcntl
+import os
 import random
 import shutil
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
@@ -150,6 +153,85 @@ def test_a_damaged_cache_file_is_skipped_with_a_notice(tiny_folder, tmp_path, ca
     again = ask()
     assert (again.tokens, again.stats.cached_tokens) == (cold.tokens, 0) and "damaged" in caplog.text
     assert ask().stats.cached_tokens == 59
+
+
+def on_disk_only(model, folder, **settings):
+    return load(model, prompt_cache_dir=folder, prompt_cache_bytes=0, **settings)
+
+
+def test_two_loads_write_to_one_folder_at_once(tiny_folder, tiny, tmp_path, caplog):
+    prompts, options = [tokens(40, seed) for seed in range(60)], {"max_tokens": 1, "seed": 1}
+    with (
+        on_disk_only(tiny_folder, tmp_path) as first,
+        on_disk_only(tiny_folder, tmp_path) as second,
+        ThreadPoolExecutor() as pool,
+    ):
+        list(
+            pool.map(
+                lambda llm, own: llm.generate_batch(own, **options), [first, second], [prompts[::2], prompts[1::2]]
+            )
+        )
+        assert first.generate(prompts[1], **options).stats.cached_tokens == 39
+    with on_disk_only(tiny_folder, tmp_path) as restarted:
+        results = restarted.generate_batch(prompts, **options)
+    assert [r.tokens for r in results] == [r.tokens for r in tiny.generate_batch(prompts, **options)]
+    assert {r.stats.cached_tokens for r in results} == {39} and not caplog.text
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8])
+def test_two_loads_keep_the_folders_bound(tiny_folder, tmp_path, caplog, kv_bits):
+    bound = 400_000
+    with (
+        on_disk_only(tiny_folder, tmp_path, prompt_cache_dir_bytes=bound) as first,
+        on_disk_only(tiny_folder, tmp_path, prompt_cache_dir_bytes=bound, kv_bits=kv_bits) as second,
+    ):
+        for seed, llm in enumerate([first, second] * 8):
+            llm.generate(tokens(60, seed), max_tokens=1)
+            llm.wait_until_idle()
+            assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= bound
+        assert second.generate(tokens(60, 15), max_tokens=1).stats.cached_tokens == 59
+        assert first.generate(tokens(60, 0), max_tokens=1).stats.cached_tokens == 0
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("mix_up", ["another prefix", "another part"])
+def test_a_whole_file_under_the_wrong_name_is_skipped(tiny_folder, tmp_path, caplog, mix_up, restart):
+    options = {"max_tokens": 1, "seed": 1, "logprobs": True}
+
+    def new_first_node(earlier):
+        """Its global and window files. It holds the prompt, so it is the largest."""
+        llm.wait_until_idle()
+        path = max(set(tmp_path.glob("*.global.*")) - earlier, key=lambda path: path.stat().st_size)
+        return path, path.with_name(path.name.replace("global", "window"))
+
+    with on_disk_only(tiny_folder, tmp_path) as llm:
+        cold = llm.generate(tokens(60), **options)
+        own_global, own_window = new_first_node(set())
+        llm.generate(tokens(60, 1), **options)
+        _, other_window = new_first_node({own_global})
+        shutil.copyfile(other_window if mix_up == "another prefix" else own_global, own_window)
+        with on_disk_only(tiny_folder, tmp_path) if restart else llm as reader:
+            again = reader.generate(tokens(60), **options)
+    assert (again.logprobs, again.stats.cached_tokens) == (cold.logprobs, 0) and "damaged" in caplog.text
+
+
+def test_a_folder_that_is_locked_or_gone_does_not_stop_replies(tiny_folder, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("exaone_mlx.engine.disk.LOCK_WAIT_SECONDS", 0.05)
+    suspended_writer = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(suspended_writer, fcntl.LOCK_EX)
+    with on_disk_only(tiny_folder, tmp_path) as llm:
+
+        def cached():
+            result = llm.generate(tokens(60), max_tokens=1)
+            llm.wait_until_idle()
+            return result.stats.cached_tokens
+
+        assert [cached(), cached()] == [0, 0] and "locked" in caplog.text
+        os.close(suspended_writer)
+        assert [cached(), cached()] == [0, 59]
+        shutil.rmtree(tmp_path)
+        assert cached() == 0
 
 
 def test_a_cache_is_tied_to_the_weights_and_kv_settings(tiny_folder, tmp_path, caplog):

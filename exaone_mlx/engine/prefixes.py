@@ -119,6 +119,12 @@ class PrefixTree:
             self.prune(node)
         self.shrink(self.capacity)
 
+    def forget(self) -> None:
+        """Empty the tree, and leave the storage as it is."""
+        self.root.children.clear()
+        self._resumable.clear()
+        self.size = 0
+
     def adopt(self, node: Node, part: str, size: int) -> None:
         """Record a part that the storage holds."""
         if node.parent and not node.sizes:
