@@ -105,3 +105,28 @@ def test_xml_arguments_are_typed_by_the_schema_at_every_split(demo, parse):
     for cut in range(len(body)):
         tokens = encode("<tool_call>" + body[:cut]) + encode(body[cut:] + "</tool_call>")
         assert parse(tokens) == ("", "", [ToolCall("f", arguments)])
+
+
+def xml_call(parameters):
+    return f"<tool_call>\n<function=f>\n{parameters}\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        xml_call("<parameter=s>\na.txt\n<parameter=either>\nhello\n</parameter>"),
+        xml_call("<parameter=s>a.txt<parameter=either>hello</parameter>"),
+        xml_call("<parameter=s>\na.txt\n</param>\n<parameter=undeclared>\nhello\n</parameter>"),
+        xml_call("<parameter=s>\na.txt\n</parameter>\nhello\n</parameter>"),
+        xml_call("<parameter=s>\na.txt\n</parameter>\n<parameter=s>\nhello\n</parameter>"),
+        xml_call("<parameter=s>\na.txt") + xml_call("<parameter=s>\nhello\n</parameter>"),
+    ],
+)
+def test_an_xml_call_that_has_lost_a_tag_is_text(parse, reply):
+    _, text, calls = parse(reply)
+    assert not calls and "a.txt" in text and "hello" in text
+
+
+@pytest.mark.parametrize("value", ["grep '<parameter=x>' log", "Write:\n<parameter=n>\n1\n</parameter>\nand so on"])
+def test_an_xml_value_can_quote_tags(parse, value):
+    assert parse(xml_call(f"<parameter=s>\n{value}\n</parameter>"))[2] == [ToolCall("f", {"s": value})]

@@ -10,6 +10,8 @@ from .events import ToolCall
 JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+OPENING_TAG = re.compile(r"(?P<line_start>^[ \t]*)?<parameter=(?P<name>[^>\n]+)>", re.MULTILINE)
+CLOSING_TAG = "</parameter>"
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
@@ -17,7 +19,7 @@ def inside_value(body: str) -> bool:
     """Whether a tag that follows `body` is part of an argument."""
     if body.lstrip().startswith("{"):
         return '"' in JSON_STRING.sub("", body)
-    return body.rfind("<parameter=") > body.rfind("</parameter>")
+    return body.rfind("<parameter=") > body.rfind(CLOSING_TAG)
 
 
 def parse_call(body: str, tools: list[Json]) -> ToolCall | None:
@@ -46,12 +48,32 @@ def _json_call(body: str) -> ToolCall:
 
 def _xml_call(name: str, body: str, tools: list[Json]) -> ToolCall:
     schema: Json = next((t["function"].get("parameters", {}) for t in tools if t["function"]["name"] == name), {})
-    arguments, position, body = {}, 0, body.strip()
+    declared = properties(schema)
+    arguments: Json = {}
+    body = body.strip()
+    position = 0
     while position < len(body):
         match = PARAMETER.match(body, position) or _malformed()
-        arguments[match[1]] = _typed(match[2], schema_types(properties(schema).get(match[1]), schema))
+        parameter, value = match.groups()
+        if parameter in arguments or _has_lost_a_tag(value, declared):
+            _malformed()
+        arguments[parameter] = _typed(value, schema_types(declared.get(parameter), schema))
         position = match.end()
     return ToolCall(name, arguments)
+
+
+def _has_lost_a_tag(value: str, declared: Json) -> bool:
+    """Whether a missing tag has run two parameters together.
+
+    Values are not escaped, so one may mention a tag or quote a whole pair. A lone tag where a real one could
+    stand has two readings, and a client would run whichever we guessed.
+    """
+    if "<parameter" not in value:
+        return CLOSING_TAG in value.split("\n")
+    after_last_pair = value.rpartition(CLOSING_TAG)[2]
+    return any(
+        tag["line_start"] is not None or tag["name"] in declared for tag in OPENING_TAG.finditer(after_last_pair)
+    )
 
 
 def properties(schema: Json) -> Json:
