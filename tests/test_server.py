@@ -183,6 +183,37 @@ def test_odd_requests_leave_the_server_working(server, path, body, status):
     assert server.call(CHAT, {"messages": [user(QUESTION)]})[1]["choices"][0]["message"]["content"] == ANSWER
 
 
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+BILLING = "x-anthropic-billing-header: cc_version=2.1.358.a1; cc_entrypoint=cli; cch=0f3a9;"
+
+
+def prompt_tokens(server, path, system):
+    if path == RESPONSES:
+        body = {"input": QUESTION, "instructions": system}
+    elif path == MESSAGES:
+        body = {"messages": [user(QUESTION)], "system": system}
+    else:
+        opening = [{"role": "system", "content": system}] if system else []
+        body = {"messages": [*opening, user(QUESTION)]}
+    usage = server.call(path, body | {"max_tokens": 1, "max_output_tokens": 1})[1]["usage"]
+    return sum(usage.get(name, 0) for name in ("prompt_tokens", "input_tokens", "cache_read_input_tokens"))
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_only_the_billing_line_is_dropped(server, path):
+    rule = "Answer in Korean."
+    systems = [
+        f"{BILLING}\n{rule}",
+        f"{BILLING}\r\n{rule}",
+        BILLING + rule,
+        f"x-anthropic-billing-header: ...;\n{rule}",
+    ]
+    if path != RESPONSES:
+        systems.append([{"type": "text", "text": text} for text in (BILLING, rule)])
+    assert {prompt_tokens(server, path, system) for system in systems} == {prompt_tokens(server, path, rule)}
+    assert prompt_tokens(server, path, BILLING) == prompt_tokens(server, path, None)
+
+
 def test_empty_stream_options_end_with_done(server):
     assert server.call(CHAT, {"messages": [user(QUESTION)], "stream": True, "stream_options": {}})[1].endswith(
         "data: [DONE]\n\n"

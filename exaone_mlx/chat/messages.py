@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
 from typing import Any, cast
@@ -16,6 +16,9 @@ from .tokenizer import END_THINK, THINK
 Tool = Json | Callable[..., Any]
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+# Claude Code opens its system prompt with a line that differs in each request, which would defeat prefix reuse.
+# Its "name=value;" pairs are matched first, since a proxy may join the prompt on without a line break.
+BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\s]*;?)+ *|.*)\r?\n?", re.MULTILINE)
 
 
 def flatten(content: Any, where: str) -> str:
@@ -32,6 +35,8 @@ def flatten(content: Any, where: str) -> str:
 def normalize_messages(messages: Any) -> list[Json]:
     require(isinstance(messages, list | tuple) and messages, "messages must be a list with at least one message")
     normalized = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    normalized = list(_without_billing_lines(normalized))
+    require(normalized, "messages has no content")
     # The template shows no ids, so the model can match results to calls only by their order.
     ordered: list[Json] = []
     for is_result, run in groupby(normalized, key=lambda message: message["role"] == "tool"):
@@ -39,6 +44,14 @@ def normalize_messages(messages: Any) -> list[Json]:
         place = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
         ordered += sorted(run, key=lambda message: place.get(message.get("tool_call_id"), len(place)))
     return ordered
+
+
+def _without_billing_lines(messages: list[Json]) -> Iterator[Json]:
+    for message in messages:
+        if message["role"] != "system" or not BILLING_LINE.search(message["content"]):
+            yield message
+        elif rest := BILLING_LINE.sub("", message["content"]):
+            yield message | {"content": rest}
 
 
 def _message(given: Any, where: str) -> Json:

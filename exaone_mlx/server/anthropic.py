@@ -12,8 +12,6 @@ from ..errors import ContextError, InputError, require
 from ..llm import LLM
 from .protocol import BlockExchange, Fields, effort_options, format_schema, new_id, sse, status_of, validated
 
-# Claude Code opens its system prompt with a line that differs in each request, which would defeat prefix reuse.
-BILLING_LINE = "x-anthropic-billing-header:"
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
 ERROR_TYPES = {
     400: "invalid_request_error",
@@ -78,7 +76,7 @@ def _messages(turn: Turn) -> Iterator[Json]:
     texts, reasoning, calls = [], [], []
     for block in blocks:
         if block.type == "text":
-            texts += [] if turn.role == "system" and block.text.startswith(BILLING_LINE) else [block.text]
+            texts.append(block.text)
         elif block.type in ("thinking", "redacted_thinking"):
             reasoning.append(block.thinking)
         elif block.type == "tool_use":
