@@ -10,6 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from exaone_mlx import ToolCall
+from exaone_mlx.server.responses import Response
 from tests.checkpoints import tokens
 from tests.processes import run, serving, wait_for
 from tests.test_chat import ANSWER, QUESTION, ROLL, SCHEMA
@@ -212,6 +214,30 @@ def test_only_the_billing_line_is_dropped(server, path):
         systems.append([{"type": "text", "text": text} for text in (BILLING, rule)])
     assert {prompt_tokens(server, path, system) for system in systems} == {prompt_tokens(server, path, rule)}
     assert prompt_tokens(server, path, BILLING) == prompt_tokens(server, path, None)
+
+
+PATCH = "*** Begin Patch\n*** End Patch"
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: begin_patch hunk+ end_patch"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"input": PATCH, "why": "a"}, PATCH),
+        ({"patch": PATCH}, PATCH),
+        ({"input": {"a": True}}, '{"a": true}'),
+        ({"path": "a", "text": "b"}, '{"path": "a", "text": "b"}'),
+    ],
+)
+def test_a_custom_tool_shows_its_grammar_and_gets_its_text(demo, arguments, expected):
+    """The demo model cannot write a patch, so the call is handed to the exchange."""
+    exchange = Response({"input": "a", "tools": [{"type": "custom", "name": "apply_patch", "format": GRAMMAR}]}, demo)
+    prompt = demo.prepare(exchange.prompts[0], **exchange.options).request.prompt
+    assert GRAMMAR["definition"] in demo.tokenizer.decode(prompt)
+    *_, done = demo.stream("a", max_tokens=1)
+    events = [ToolCall("apply_patch", arguments), done]
+    _, delta, *_, last = (chunk for event in events for chunk in exchange.chunks(0, event, done.result))
+    assert delta["delta"] == last["response"]["output"][0]["input"] == expected
 
 
 def test_empty_stream_options_end_with_done(server):

@@ -28,11 +28,17 @@ class Item(Fields):
     output: Any = None
 
 
+class InputFormat(Fields):
+    syntax: str = ""
+    definition: str = ""
+
+
 class Tool(Fields):
     type: str
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    format: InputFormat | None = None  # of a custom tool
     tools: list["Tool"] = []
 
 
@@ -55,6 +61,28 @@ class Request(Fields):
 
 def _qualified(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
+
+
+def _as_function(name: str, tool: Tool) -> Json:
+    """The model knows only functions, so a custom tool becomes one that takes a single string."""
+    if tool.type != "custom":
+        return {"name": name, "description": tool.description, "parameters": tool.parameters}
+    paragraphs = [tool.description, 'Pass the whole text, as it is, in the argument "input".']
+    if tool.format and tool.format.definition:
+        paragraphs.append(f"It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
+    return {"name": name, "description": "\n\n".join(filter(None, paragraphs)), "parameters": FREEFORM}
+
+
+def _custom_input(arguments: Json) -> str:
+    """The text for a custom tool, whatever the model called its argument."""
+    if not arguments:
+        return ""
+    value: Any = arguments  # with no way to choose among several, the tool gets them all and can say what is wrong
+    if "input" in arguments:
+        value = arguments["input"]
+    elif len(arguments) == 1:
+        (value,) = arguments.values()
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _messages(items: list[Item]) -> list[Json]:
@@ -103,14 +131,7 @@ class Response(BlockExchange):
         self._tools = {_qualified(space, t.name): (space, t) for space, t in nested if t.type in ("function", "custom")}
         self.options |= effort_options(request.reasoning.effort) | {
             "max_tokens": body.get("max_output_tokens"),
-            "tools": [
-                {
-                    "name": name,
-                    "description": t.description,
-                    "parameters": FREEFORM if t.type == "custom" else t.parameters,
-                }
-                for name, (_, t) in self._tools.items()
-            ],
+            "tools": [_as_function(name, tool) for name, (_, tool) in self._tools.items()],
             "tool_choice": body.get("tool_choice"),
             "parallel_tool_calls": request.parallel_tool_calls,
             "json_schema": format_schema(request.text.format),
@@ -143,7 +164,7 @@ class Response(BlockExchange):
     def _payload(self, call: ToolCall) -> tuple[str, str, str]:
         """The stem of a call's event names, the field that holds its arguments, and those."""
         if self.blocks[-1]["type"] == "custom_tool_call":
-            return "custom_tool_call_input", "input", str(call.arguments.get("input", ""))
+            return "custom_tool_call_input", "input", _custom_input(call.arguments)
         return "function_call_arguments", "arguments", json.dumps(call.arguments, ensure_ascii=False)
 
     @staticmethod
