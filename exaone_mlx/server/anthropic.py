@@ -10,7 +10,8 @@ from ..chat.events import Reasoning, Result, Text, ToolCall
 from ..config import Json
 from ..errors import ContextError, InputError, require
 from ..llm import LLM
-from .protocol import BlockExchange, Fields, effort_options, format_schema, new_id, sse, status_of, validated
+from .fields import Fields, effort_options, format_schema, validated
+from .protocol import BlockExchange, new_id, sse, status_of
 
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
 ERROR_TYPES = {

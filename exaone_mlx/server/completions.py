@@ -14,7 +14,8 @@ from ..engine.request import Logprob
 from ..errors import require
 from ..llm import LLM
 from .access import MAX_CHOICES
-from .protocol import Exchange, Fields, effort_options, format_schema, new_id, sse, validated
+from .fields import Fields, effort_options, format_schema, validated
+from .protocol import Exchange, new_id, sse
 
 
 class StreamOptions(Fields):

@@ -10,7 +10,8 @@ from ..chat.messages import flatten
 from ..config import Json
 from ..errors import InputError, require
 from ..llm import LLM
-from .protocol import BlockExchange, Fields, effort_options, format_schema, new_id, validated
+from .fields import Fields, effort_options, format_schema, validated
+from .protocol import BlockExchange, new_id
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
