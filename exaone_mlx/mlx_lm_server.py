@@ -25,6 +25,7 @@ from .errors import ExaoneError, require
 from .llm import LLM, Job
 from .server.access import Access, parse_body
 from .server.app import model_card
+from .server.fields import common_options, requested_schemas
 from .server.protocol import status_of
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
@@ -45,6 +46,7 @@ class Generator:
 
     def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket) -> None:
         self.llm, self.defaults, self.connection = llm, defaults, connection
+        self.extra_options: Json = {}  # from fields of the request that the handler does not pass on
         sampling = Sampling(**{k: v for k, v in (llm.prompter.sampling | defaults).items() if hasattr(Sampling, k)})
         self.cli_args = SimpleNamespace(
             **vars(sampling),
@@ -77,7 +79,7 @@ class Generator:
             "template_args": args.chat_template_kwargs,
         }
         prompt = request.messages if request.request_type == "chat" else request.prompt
-        prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
+        prepared = self.llm.prepare(prompt, **with_defaults(options | self.extra_options, self.defaults))
         context = mlx_lm.GenerationContext(
             True, True, lambda text, _: json.loads(text), STATES, "normal", prepared.request.prompt
         )
@@ -111,6 +113,13 @@ class Generator:
         return bool(select.select([self.connection], [], [], 0)[0]) and not self.connection.recv(1, socket.MSG_PEEK)
 
 
+def _refuse_what_the_handler_cannot_do(body: Json) -> None:
+    """It writes one choice, and has no way to report a grammar that fails midway."""
+    names = list(requested_schemas(body))
+    names += [name for name, default in (("tool_choice", "auto"), ("n", 1)) if body.get(name, default) != default]
+    require(not names, f"mlx-lm's handler would ignore {', '.join(names)}; use `exaone-mlx serve`")
+
+
 class Handler(mlx_lm.APIHandler):
     """Adds our access rules and limits, and keeps the handler from fetching images or listing the user's models."""
 
@@ -129,9 +138,9 @@ class Handler(mlx_lm.APIHandler):
                 body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
                 if "messages" in body:
                     normalize_messages(body["messages"])
-                for name in ("response_format", "tool_choice", "n"):
-                    ordinary = body.get(name) in (None, 1, "auto", {"type": "text"})
-                    require(ordinary, f"mlx-lm's handler would ignore {name}; use `exaone-mlx serve`")
+                _refuse_what_the_handler_cannot_do(body)
+                chat = self.path.endswith("/chat/completions")
+                self.response_generator.extra_options = common_options(body, chat)
                 data = json.dumps({name: value for name, value in body.items() if value != {}}).encode()
                 self.rfile.close()
                 self.rfile = io.BytesIO(data)

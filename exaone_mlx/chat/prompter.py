@@ -133,17 +133,19 @@ class Prompter:
         bias = self._logit_bias(options.logit_bias or {})
         if options.tool_choice == "none" and tools and CALL in tokenizer.control:
             bias[tokenizer.control[CALL]] = -1e9
+        grammar = self._grammar(options, tools, thinking)
+        ignore_eos = options.ignore_eos and not grammar  # nothing can follow the end of a grammar
         request = Request(
             tokens,
             self._reply_length(len(tokens), options.max_tokens, layout, cache_bytes),
             sampling,
             seed=secrets.randbits(63) if options.seed is None else options.seed,
             depth=None if options.num_draft_tokens == "auto" else int(options.num_draft_tokens),
-            stop_tokens=frozenset() if options.ignore_eos else tokenizer.stop_tokens,
+            stop_tokens=frozenset() if ignore_eos else tokenizer.stop_tokens,
             logit_bias=bias,
             top_logprobs=None if options.logprobs is False else 0 if options.logprobs is True else options.logprobs,
             budget=budget,
-            grammar=self._grammar(options, tools, thinking),
+            grammar=grammar,
         )
         stop, one_call = list(filter(None, options.stop_strings)), not options.parallel_tool_calls
         return Prepared(request, lambda: Parser(tokenizer, chat, thinking, tools, stop, one_call), next_turn)

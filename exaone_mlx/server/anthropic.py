@@ -10,7 +10,7 @@ from ..chat.events import Reasoning, Result, Text, ToolCall
 from ..config import Json
 from ..errors import ContextError, InputError, require
 from ..llm import LLM
-from .fields import Fields, effort_options, format_schema, validated
+from .fields import Fields, effort_budget, format_schema, validated
 from .protocol import BlockExchange, new_id, sse, status_of
 
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
@@ -53,11 +53,6 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Fields):
-    type: str = "disabled"
-    budget_tokens: int | None = None
-
-
 class Output(Fields):
     effort: str | None = None
     format: Json | None = None
@@ -68,7 +63,6 @@ class Request(Fields):
     system: str | list[Block] = ""
     tools: list[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking()
     output_config: Output = Output()
 
 
@@ -106,7 +100,7 @@ class Message(BlockExchange):
         require(messages, "messages has no content")
         self.id, self.prompts, choice = new_id("msg_"), [messages], request.tool_choice
         require(request.messages[-1].role != "assistant", "continuing a last assistant message is not supported")
-        self.options |= effort_options(request.output_config.effort) | {
+        self.options |= {
             "max_tokens": body.get("max_tokens"),
             "stop": body.get("stop_sequences"),
             # A tool without a schema is a hosted one, which nobody here could run.
@@ -117,11 +111,16 @@ class Message(BlockExchange):
             ],
             "tool_choice": {"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "json_schema": format_schema(request.output_config.format),
-            "thinking": request.thinking.type != "disabled",
         }
-        if request.thinking.budget_tokens is not None:
-            self.options["thinking_budget"] = request.thinking.budget_tokens
+        self.set_schema("output_config.format", format_schema(request.output_config.format))
+
+        # On this protocol thinking is off unless the request asks for it, and an effort only bounds it.
+        template_args = self.options["template_args"]
+        template_decides = isinstance(template_args, dict) and "enable_thinking" in template_args
+        if self.options["thinking"] is None and not template_decides:
+            self.options["thinking"] = False
+        if self.options["thinking_budget"] is None and request.output_config.effort:
+            self.options["thinking_budget"] = effort_budget(request.output_config.effort)
 
     def _message(self, **fields: Any) -> Json:
         blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}

@@ -14,7 +14,7 @@ from ..engine.request import Logprob
 from ..errors import require
 from ..llm import LLM
 from .access import MAX_CHOICES
-from .fields import Fields, effort_options, format_schema, validated
+from .fields import Fields, validated
 from .protocol import Exchange, new_id, sse
 
 
@@ -26,14 +26,12 @@ class CommonFields(Fields):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logit_bias: dict[str, float] = {}
     stream_options: StreamOptions = StreamOptions()
-    response_format: Json | None = None
 
 
 class ChatFields(CommonFields):
     messages: list[Json] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = 0
-    reasoning_effort: str | None = None
     parallel_tool_calls: bool = True
 
 
@@ -56,7 +54,6 @@ class Choices(Exchange):
             "max_tokens": body.get("max_completion_tokens", body.get("max_tokens")),
             "stop": body.get("stop"),
             "logit_bias": {int(token): bias for token, bias in fields.logit_bias.items()},
-            "json_schema": format_schema(fields.response_format),
         }
         self._logprobs_sent: Counter[int] = Counter()
 
@@ -140,9 +137,7 @@ class ChatCompletion(Choices):
         super().__init__(body, llm, fields)
         require("functions" not in body, "functions is not supported; use tools")
         self.prompts = [fields.messages]
-        self.options |= {name: body.get(name) for name in ("tools", "tool_choice")} | effort_options(
-            fields.reasoning_effort
-        )
+        self.options |= {name: body.get(name) for name in ("tools", "tool_choice")}
         self.options["parallel_tool_calls"] = fields.parallel_tool_calls
         self.options["logprobs"] = fields.top_logprobs if fields.logprobs or fields.top_logprobs else False
         self._calls: Counter[int] = Counter()
@@ -181,6 +176,7 @@ class ChatCompletion(Choices):
 
 class Completion(Choices):
     prefix, objects = "cmpl-", ("text_completion", "text_completion")
+    chat = False
 
     def __init__(self, body: Json, llm: LLM) -> None:
         fields = validated(TextFields, body)

@@ -13,6 +13,7 @@ from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
 from ..llm import LLM
 from .access import Refusal
+from .fields import common_options, requested_schemas
 
 
 def status_of(error: BaseException) -> int:
@@ -34,18 +35,28 @@ class Exchange(ABC):
     """One request in one protocol: what to generate, and how to spell what comes back."""
 
     keep_alive: ClassVar[str] = ": keep-alive\n\n"
+    chat: ClassVar[bool] = True  # whether its prompts are conversations
 
     def __init__(self, body: Json, llm: LLM) -> None:
         require(isinstance(body.get("stream", False), bool), "stream must be true or false")
         self.llm, self.created, self.stream = llm, int(time.time()), body.get("stream", False)
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
-        self.options = {
-            name: body.get(name) for name in (*SAMPLING_OPTIONS, "seed", "num_draft_tokens", "thinking_budget")
-        }
+        self.options = {name: body.get(name) for name in (*SAMPLING_OPTIONS, "seed", "num_draft_tokens")}
+        self.options |= common_options(body, self.chat)
+        self._schema_field: str | None = None
+        for field, schema in requested_schemas(body).items():
+            self.set_schema(field, schema)
         self.options["template_args"] = body.get("chat_template_kwargs")
         if self.options["repetition_penalty"] == 0:  # mlx-lm's clients mean "off"
             self.options["repetition_penalty"] = None
+
+    def set_schema(self, field: str, schema: Json | None) -> None:
+        if schema is None:
+            return
+        agreed = self.options.setdefault("json_schema", schema) == schema
+        require(agreed, f"{self._schema_field} and {field} ask for different formats; give only one")
+        self._schema_field = field
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return iter(())

@@ -10,7 +10,7 @@ from ..chat.messages import flatten
 from ..config import Json
 from ..errors import InputError, require
 from ..llm import LLM
-from .fields import Fields, effort_options, format_schema, validated
+from .fields import Fields, format_schema, validated
 from .protocol import BlockExchange, new_id
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -43,10 +43,6 @@ class Tool(Fields):
     tools: list["Tool"] = []
 
 
-class Effort(Fields):
-    effort: str | None = None
-
-
 class TextOptions(Fields):
     format: Json | None = None
 
@@ -56,7 +52,6 @@ class Request(Fields):
     instructions: str | None = None
     tools: list[Tool] = []
     parallel_tool_calls: bool = True
-    reasoning: Effort = Effort()
     text: TextOptions = TextOptions()
 
 
@@ -130,13 +125,13 @@ class Response(BlockExchange):
         ]
         # Hosted tools, such as web search, have nobody to run them here; the model is not told of them.
         self._tools = {_qualified(space, t.name): (space, t) for space, t in nested if t.type in ("function", "custom")}
-        self.options |= effort_options(request.reasoning.effort) | {
+        self.options |= {
             "max_tokens": body.get("max_output_tokens"),
             "tools": [_as_function(name, tool) for name, (_, tool) in self._tools.items()],
             "tool_choice": body.get("tool_choice"),
             "parallel_tool_calls": request.parallel_tool_calls,
-            "json_schema": format_schema(request.text.format),
         }
+        self.set_schema("text.format", format_schema(request.text.format))
         echoed = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
         self._response: Json = {name: body.get(name) for name in echoed} | {
             "id": new_id("resp_"),
