@@ -12,6 +12,8 @@ MAX_BYTES = 256 * 2**20
 def read_text(path: str | Path) -> str:
     """The path "-" is standard input."""
     name = "standard input" if path == "-" else path
+    if path == "-" and sys.stdin is None:
+        raise InputError("standard input is closed")
     try:
         with open(sys.stdin.fileno() if path == "-" else Path(path).expanduser(), "rb", closefd=path != "-") as file:
             data = file.read(MAX_BYTES + 1)

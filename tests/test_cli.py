@@ -59,6 +59,61 @@ def test_prompt_files_as_people_save_them(tmp_path):
     assert "prompt.txt is not UTF-8" in generate("--prompt-file", file).stderr
 
 
+DOCUMENT, ASK = "The code word is walrus.", "What is the code word?"
+# Prints the prompt that reaches the model, and is quicker to give up on a silent pipe.
+SHOW_PROMPT = """
+import sys
+from exaone_mlx import LLM
+from exaone_mlx.cli import generate, main
+
+generate.PIPE_WAIT_SECONDS = 0.2
+stream = LLM.stream
+def shown(llm, prompt, **options):
+    print(repr(prompt if isinstance(prompt, str) else prompt[-1]["content"]), flush=True)
+    return stream(llm, prompt, **options)
+LLM.stream = shown
+main.main(["generate", "-m", "1", *sys.argv[1:]])
+"""
+
+
+def test_a_piped_document_and_a_question():
+    assert generate("-p", ASK, input=DOCUMENT.encode()).stdout == f"{DOCUMENT}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--prompt-file", "FILE", "-p", "asked"], "piped\n\nsaved\n\nasked"),
+        (["--prompt-file", "FILE", "-p", "-"], "piped\n\nsaved"),
+        (["--prompt-file", "-", "-p", "asked"], "piped\n\nasked"),
+        (["--ignore-chat-template", "-p", "asked"], "piped\nasked"),
+    ],
+)
+def test_every_source_of_the_prompt_is_read(tmp_path, arguments, expected):
+    file = tmp_path / "document.txt"
+    file.write_text("saved\n")
+    arguments = [file if argument == "FILE" else argument for argument in arguments]
+    assert run("-c", SHOW_PROMPT, *arguments, input=b"piped\r\n").stdout.splitlines()[0] == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("environment", "arguments", "written", "status", "said"),
+    [
+        ({}, ["-p", "a"], "", 0, "Nothing came"),
+        ({}, ["-p", "a"], DOCUMENT, 1, "was not part of the prompt"),
+        ({"MLX_RANK": "0"}, ["-p", "-"], "", 1, "mlx.launch never ends"),
+    ],
+)
+def test_a_pipe_that_stays_open_neither_hangs_nor_loses_text_in_silence(environment, arguments, written, status, said):
+    command = [sys.executable, "-c", SHOW_PROMPT, *arguments]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, text=True, **pipes) as process:
+        notice = process.stderr.readline()
+        if written:
+            print(written, file=process.stdin, flush=True)
+        assert process.wait(60) == status and said in notice + process.stderr.read()
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import os
+import select
+import stat
 import sys
 
 from ..config import Json
@@ -12,12 +15,16 @@ from . import flags
 from .display import note, show
 from .terminal_chat import chat
 
+STDIN_NAMES = ("-", "/dev/stdin")
+# A pipe whose writer is slow looks just like one that was inherited and that nobody will ever write to.
+PIPE_WAIT_SECONDS = 5
+PIPE_PEEK_BYTES = 4096
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--prompt", "-p", help="- reads standard input; with no prompt, a terminal gets a chat")
-    source.add_argument("--prompt-file", metavar="FILE", help="a UTF-8 text file")
     add = parser.add_argument
+    add("--prompt", "-p", help="follows any piped text and --prompt-file; with no prompt, a terminal gets a chat")
+    add("--prompt-file", metavar="FILE", help="a UTF-8 text file; - waits for standard input, however long it takes")
     add("--system-prompt")
     add("--ignore-chat-template", action="store_true", help="continue the prompt as plain text")
     add("--tools", metavar="JSON", help="a list of tool schemas, or a file with one; calls are printed as JSON lines")
@@ -33,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if launched_rank():
         flags.load_model(args)  # serves rank 0, and exits with it
-    interactive = args.prompt is None and not args.prompt_file and sys.stdin.isatty()
+    at_terminal = sys.stdin is not None and sys.stdin.isatty()
+    interactive = at_terminal and args.prompt is None and not args.prompt_file
     require(
         not (args.ignore_chat_template and (interactive or args.system_prompt)),
         "--ignore-chat-template takes a prompt and no system prompt",
@@ -45,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json_schema:
         options["json_schema"] = flags.json_or_file(args.json_schema)
     messages: list[Json] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-    text = "" if interactive else _prompt(args)
+    piped = "" if interactive else _read_standard_input(args)
+    text = "" if interactive else _prompt(args, piped or "")
 
     with flags.load_model(args, read_ahead=interactive) as llm:
         if llm.is_demo:
@@ -57,13 +66,58 @@ def run(args: argparse.Namespace) -> None:
         result = show(llm.stream(prompt, **options), quiet=args.json)
         if args.json:
             print(json.dumps(result.as_dict(), ensure_ascii=False))
+    if piped is None:
+        _require_no_late_input()
 
 
-def _prompt(args: argparse.Namespace) -> str:
-    text = args.prompt
-    if text in (None, "-"):
-        text = read_text(args.prompt_file or "-")
-        # Blank lines around a message are how the file was saved, not part of the question.
-        text = text if args.ignore_chat_template else text.rstrip().lstrip("\n")
+def _prompt(args: argparse.Namespace, piped: str) -> str:
+    """Documents first and the question last: standard input, --prompt-file, --prompt."""
+    documents = [piped]
+    if args.prompt_file and args.prompt_file not in STDIN_NAMES:
+        documents.append(read_text(args.prompt_file))
+    question = "" if args.prompt in (None, "-") else args.prompt
+    if args.ignore_chat_template:
+        text = "".join([*documents, question])
+    else:
+        # Blank lines around a document are how the file was saved, not part of the question.
+        documents = [document.rstrip().lstrip("\n") for document in documents]
+        text = "\n\n".join(filter(None, [*documents, question]))
     require(text, "the prompt is empty; give one with --prompt")
-    return str(text)
+    return text
+
+
+def _read_standard_input(args: argparse.Namespace) -> str | None:
+    """None if it was left unread, though something may yet arrive on it."""
+    named = args.prompt == "-" or args.prompt_file in STDIN_NAMES
+    only_source = args.prompt is None and not args.prompt_file
+    if named or only_source:
+        require(not _is_launchers_pipe(), "mlx.launch never ends standard input; use --prompt or --prompt-file FILE")
+        return read_text("-")
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    if _is_launchers_pipe():
+        return None
+    if _is_ready(PIPE_WAIT_SECONDS):
+        return read_text("-")
+    note(
+        f"Nothing came on standard input in {PIPE_WAIT_SECONDS} seconds, so it is left out. "
+        "Use --prompt-file - to wait for it, or < /dev/null to skip the wait."
+    )
+    return None
+
+
+def _is_launchers_pipe() -> bool:
+    """mlx.launch passes its own input on through a pipe that it never closes."""
+    return "MLX_RANK" in os.environ and sys.stdin is not None and stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode)
+
+
+def _is_ready(wait_seconds: float) -> bool:
+    """Whether standard input has data, or has ended."""
+    readable, _, _ = select.select([sys.stdin], [], [], wait_seconds)
+    return bool(readable)
+
+
+def _require_no_late_input() -> None:
+    """An answer that missed its document must not pass for a success."""
+    late = os.read(sys.stdin.fileno(), PIPE_PEEK_BYTES) if _is_ready(0) else b""
+    require(not late.strip(), "the text on standard input was not part of the prompt; give it with --prompt-file")
