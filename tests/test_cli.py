@@ -1,11 +1,13 @@
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
 import sys
 import unicodedata
+from contextlib import closing
 
 import pytest
 
@@ -132,30 +134,82 @@ def test_errors_are_one_line(arguments, named):
     assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: ") and named in done.stderr
 
 
+class Terminal:
+    """The chat on a pseudo-terminal."""
+
+    # The chat asks for this mode whenever it waits for a line. A terminal then marks the two ends of a paste.
+    BRACKETED_PASTE = "\x1b[?2004h"
+    LINE_TAKEN = "\x1b[?2004l"
+
+    def __init__(self, *arguments):
+        self.ours, self.theirs = pty.openpty()
+        self.process = subprocess.Popen(
+            [sys.executable, "generate.py", "--temp", "0", *map(str, arguments)],
+            **dict.fromkeys(("stdin", "stdout", "stderr"), self.theirs),
+            cwd=ROOT,
+            env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
+        )
+        self._shown = bytearray()
+        self._lines_entered = 0
+
+    @property
+    def screen(self):
+        while select.select([self.ours], [], [], 0)[0]:
+            self._shown.extend(os.read(self.ours, 4096))
+        return self._shown.decode(errors="replace")
+
+    def enter(self, keys):
+        """Returns how much was on the screen before."""
+        wait_for(lambda: self.screen.count(self.BRACKETED_PASTE) > self._lines_entered)
+        self._lines_entered += 1
+        start = len(self.screen)
+        os.write(self.ours, keys.encode())
+        return start
+
+    def leave(self, keys):
+        self.enter(keys)
+        wait_for(lambda: self.screen and self.process.poll() is not None)
+        assert self.process.returncode == 0 and "Traceback" not in self.screen
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.ours)
+        os.close(self.theirs)
+
+
 def test_the_terminal_chat_survives_ctrl_c(tiny_folder):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "generate.py", "--model", tiny_folder, "--temp", "0", "--no-think"]
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=ROOT)
-    screen = bytearray()
+    with closing(Terminal("--model", tiny_folder, "--no-think")) as terminal:
+        for _ in range(2):
+            start = terminal.enter("hello\r")
+            wait_for(lambda start=start: len(terminal.screen[start:].partition(Terminal.LINE_TAKEN)[2]) > 60)
+            terminal.process.send_signal(signal.SIGINT)
+        terminal.enter("never mind\x03")
+        terminal.leave("\x04")
+        assert terminal.screen.count("peak memory") == 2 and terminal.screen.count("(0 cached)") == 1
 
-    def shown(condition):
-        while select.select([ours], [], [], 0)[0]:
-            screen.extend(os.read(ours, 4096))
-        return condition()
 
-    try:
-        for turn in (1, 2):
-            wait_for(lambda turn=turn: shown(lambda: screen.count(b">>> ") >= turn and screen.endswith(b">>> ")))
-            start = len(screen)
-            os.write(ours, b"hello\n")
-            wait_for(lambda start=start: shown(lambda: len(screen) > start + 60))
-            process.send_signal(signal.SIGINT)
-        wait_for(lambda: shown(lambda: screen.count(b"peak memory") == 2 and screen.endswith(b">>> ")))
-        os.write(ours, b"\x04")
-        wait_for(lambda: shown(lambda: process.poll() is not None))
-        assert process.returncode == 0 and screen.count(b"(0 cached)") == 1 and b"Traceback" not in screen
-    finally:
-        process.kill()
+def test_a_paste_is_one_message_and_commands_are_not_sent(demo):
+    messages = ["/one\ntwo\n\n넷\nfive", "/usr/bin is what?", " /tmp"]
+    with closing(Terminal("-m", 2)) as terminal:
+        for command in ("/help", "/hlep me"):
+            terminal.enter(f"{command}\r")
+        for message in messages:
+            terminal.enter("\x1b[200~" + message.replace("\n", "\r") + "\x1b[201~\r")
+            terminal.enter("/clear\r")
+        terminal.leave("/exit\r")
+        screen = terminal.screen
+    expected = [len(demo.prepare([{"role": "user", "content": text}]).request.prompt) for text in messages]
+    assert [int(count) for count in re.findall(r"prompt (\d+) tokens", screen)] == expected
+    assert screen.count("start over") == 2 and "Unknown command: /hlep" in screen
+
+
+def test_commands_work_where_a_tools_result_is_asked_for():
+    with closing(Terminal("--tools", json.dumps([DICE]))) as terminal:
+        for line in (ROLL, "/help", "7", "12"):
+            terminal.enter(f"{line}\r")
+        terminal.leave("\x04")
+        assert "The sum is 19." in re.sub(r"\x1b\[\d+m", "", terminal.screen)
 
 
 def test_bench_runs_both_engines():

@@ -1,7 +1,9 @@
 """A multi-turn chat in the terminal."""
 
+import re
 import signal
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 
 from ..chat.events import Result
 from ..config import Json
@@ -9,39 +11,75 @@ from ..errors import ExaoneError
 from ..llm import LLM
 from .display import note, show
 
+Ask = Callable[[str], str]  # shows a prompt, and returns what was typed
+# One line that begins with /word. A path such as /usr/bin or a comment such as // is no command.
+COMMAND = re.compile(r"/[\w?-]*([ \t].*)?")
+HELP = """\
+/clear  start over
+/exit   leave; so does Ctrl-D
+/help   show this
+Ctrl-C stops a reply. Pasted lines are one message, which Enter sends.
+To send a line that looks like a command, put a space before it."""
+
+
+class StartOver(Exception):
+    """The user typed /clear."""
+
 
 def chat(llm: LLM, opening: list[Json], options: Json) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives input() line editing and history)
+    # Imported here, since it would delay every command that is not a chat.
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.application import create_app_session
+    from prompt_toolkit.output import create_output
 
-    note("Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves.")
+    note("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
+    with create_app_session(output=create_output(always_prefer_tty=True)):  # stdout may be a file of answers
+        session: PromptSession[str] = PromptSession()
+        _converse(llm, opening, options, partial(_read_message, session.prompt))
+
+
+def _converse(llm: LLM, opening: list[Json], options: Json, ask: Ask) -> None:
     messages = list(opening)
     while True:
         try:
-            line = input(">>> ")
-            if line.strip() == "/exit":
-                return
-            if line.strip() == "/clear":
-                messages = list(opening)
-            elif line.strip():
-                messages = _exchange(llm, [*messages, {"role": "user", "content": line}], options)
+            text = ask(">>> ")
+            if text.strip():
+                messages = _exchange(llm, [*messages, {"role": "user", "content": text}], options, ask)
+        except StartOver:
+            messages = list(opening)
         except KeyboardInterrupt:
-            print()
+            continue
         except EOFError:
-            print()
             return
         except ExaoneError as error:
             note(f"error: {error}")
 
 
-def _exchange(llm: LLM, messages: list[Json], options: Json) -> list[Json]:
+def _read_message(ask: Ask, prompt: str) -> str:
+    """Carries out commands until something is typed that is meant for the model."""
+    while True:
+        text = ask(prompt).rstrip()
+        command = text.lstrip()
+        if command == "/exit":
+            raise EOFError
+        if command == "/clear":
+            raise StartOver
+        if command == "/help":
+            note(HELP)
+        elif COMMAND.fullmatch(text):
+            note(f"Unknown command: {command}\n{HELP}")
+        else:
+            return text
+
+
+def _exchange(llm: LLM, messages: list[Json], options: Json, ask: Ask) -> list[Json]:
     """The user plays the tools."""
     while True:
         result = _reply(llm, messages, options)
         messages = [*messages, result.message]
         if result.finish_reason != "tool_calls":
             return messages
-        messages += [{"role": "tool", "content": input(f"result of {call.name}> ")} for call in result.tool_calls]
+        messages += [{"role": "tool", "content": ask(f"result of {call.name}> ")} for call in result.tool_calls]
         options = options | {"tool_choice": None}
 
 
