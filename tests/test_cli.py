@@ -64,7 +64,7 @@ def test_prompt_files_as_people_save_them(tmp_path):
 DOCUMENT, ASK = "The code word is walrus.", "What is the code word?"
 # Prints the prompt that reaches the model, and is quicker to give up on a silent pipe.
 SHOW_PROMPT = """
-import sys
+import os, select, sys
 from exaone_mlx import LLM
 from exaone_mlx.cli import generate, main
 
@@ -72,6 +72,8 @@ generate.PIPE_WAIT_SECONDS = 0.2
 stream = LLM.stream
 def shown(llm, prompt, **options):
     print(repr(prompt if isinstance(prompt, str) else prompt[-1]["content"]), flush=True)
+    if "AWAIT_LATE_TEXT" in os.environ:
+        select.select([sys.stdin], [], [], 60)
     return stream(llm, prompt, **options)
 LLM.stream = shown
 main.main(["generate", "-m", "1", *sys.argv[1:]])
@@ -102,7 +104,7 @@ def test_every_source_of_the_prompt_is_read(tmp_path, arguments, expected):
     ("environment", "arguments", "written", "status", "said"),
     [
         ({}, ["-p", "a"], "", 0, "Nothing came"),
-        ({}, ["-p", "a"], DOCUMENT, 1, "was not part of the prompt"),
+        ({"AWAIT_LATE_TEXT": "1"}, ["-p", "a"], DOCUMENT, 1, "was not part of the prompt"),
         ({"MLX_RANK": "0"}, ["-p", "-"], "", 1, "mlx.launch never ends"),
     ],
 )
