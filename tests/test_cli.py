@@ -125,6 +125,7 @@ def test_a_pipe_that_stays_open_neither_hangs_nor_loses_text_in_silence(environm
         (["generate", "-p", "a", "--top-p", "7"], "top_p"),
         (["generate", "-p", "a", "--tools", "{oops"], "not valid JSON"),
         (["generate"], "prompt is empty"),
+        (["generate", "-p", "a", "--prompt-file", os.devnull], f"{os.devnull} is empty"),
         (["convert", "--q-bits", "7"], "--q-bits"),
         (["serve", "--host", "0.0.0.0"], "--api-key"),
         (["serve", "--draft-model", "x"], "--draft-model"),

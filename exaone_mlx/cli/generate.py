@@ -74,7 +74,9 @@ def _prompt(args: argparse.Namespace, piped: str) -> str:
     """Documents first and the question last: standard input, --prompt-file, --prompt."""
     documents = [piped]
     if args.prompt_file and args.prompt_file not in STDIN_NAMES:
-        documents.append(read_text(args.prompt_file))
+        saved = read_text(args.prompt_file)
+        require(saved, f"{args.prompt_file} is empty")
+        documents.append(saved)
     question = "" if args.prompt in (None, "-") else args.prompt
     if args.ignore_chat_template:
         text = "".join([*documents, question])
