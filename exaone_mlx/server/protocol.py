@@ -5,9 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, TypeVar
-
-from pydantic import BaseModel, ConfigDict, ValidationError
+from typing import ClassVar
 
 from ..chat.events import Event, Reasoning, Result, Text, ToolCall
 from ..chat.prompter import SAMPLING_OPTIONS, Prompt
@@ -15,24 +13,7 @@ from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
 from ..llm import LLM
 from .access import Refusal
-
-F = TypeVar("F", bound="Fields")
-THINKING_BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192, "high": None, "xhigh": None, "max": None}
-
-
-class Fields(BaseModel):
-    """Clients send much that does not concern this server, so unknown fields pass."""
-
-    model_config = ConfigDict(extra="ignore", strict=True)
-
-
-def validated(model: type[F], data: Any, where: str = "") -> F:
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(filter(None, [where, *map(str, first["loc"])]))
-        raise InputError(f"{place}: {first['msg']}") from None
+from .fields import common_options, requested_schemas
 
 
 def status_of(error: BaseException) -> int:
@@ -50,38 +31,32 @@ def sse(data: Json) -> str:
     return f"{name}data: {json.dumps(data)}\n\n"
 
 
-def effort_options(effort: str | None) -> Json:
-    require(effort in (None, *THINKING_BUDGETS), f"the reasoning effort must be one of {', '.join(THINKING_BUDGETS)}")
-    return {"thinking": effort != "none", "thinking_budget": THINKING_BUDGETS[effort]} if effort else {}
-
-
-def format_schema(format: Json | None) -> Json | None:
-    """From `response_format` or `text.format`, which nest the schema differently."""
-    kind = format.get("type") if format else "text"
-    require(kind in ("text", "json_object", "json_schema"), f"the output format {kind!r} is not supported")
-    if format is None or kind != "json_schema":
-        return {"type": "object"} if kind == "json_object" else None
-    inner = format.get("json_schema", format)
-    require(isinstance(inner, dict) and isinstance(inner.get("schema"), dict), "a json_schema format needs a schema")
-    return dict(inner["schema"])
-
-
 class Exchange(ABC):
     """One request in one protocol: what to generate, and how to spell what comes back."""
 
     keep_alive: ClassVar[str] = ": keep-alive\n\n"
+    chat: ClassVar[bool] = True  # whether its prompts are conversations
 
     def __init__(self, body: Json, llm: LLM) -> None:
         require(isinstance(body.get("stream", False), bool), "stream must be true or false")
         self.llm, self.created, self.stream = llm, int(time.time()), body.get("stream", False)
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
-        self.options = {
-            name: body.get(name) for name in (*SAMPLING_OPTIONS, "seed", "num_draft_tokens", "thinking_budget")
-        }
+        self.options = {name: body.get(name) for name in (*SAMPLING_OPTIONS, "seed", "num_draft_tokens")}
+        self.options |= common_options(body, self.chat)
+        self._schema_field: str | None = None
+        for field, schema in requested_schemas(body).items():
+            self.set_schema(field, schema)
         self.options["template_args"] = body.get("chat_template_kwargs")
         if self.options["repetition_penalty"] == 0:  # mlx-lm's clients mean "off"
             self.options["repetition_penalty"] = None
+
+    def set_schema(self, field: str, schema: Json | None) -> None:
+        if schema is None:
+            return
+        agreed = self.options.setdefault("json_schema", schema) == schema
+        require(agreed, f"{self._schema_field} and {field} ask for different formats; give only one")
+        self._schema_field = field
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return iter(())
