@@ -10,24 +10,20 @@ import numpy as np
 import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
-from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.model.linear import Format, Linear
-from exaone_mlx.quantize import corpus, recipe, report, tensors
+from exaone_mlx.quantize import corpus, report, tensors
 from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedback
 from exaone_mlx.quantize.tensors import restored
 from tests import checkpoints
 from tests.checkpoints import TINY, tensors_of, tokens
+from tests.conversions import contents, write_calibration_text
 from tests.hub_mock import REPO, hub
 from tests.processes import ROOT, run, wait_for
 from tests.test_loading import fused
 
-PROMPT, GIB = tokens(40), 2**30
-
-
-def contents(folder, pattern="*"):
-    return {file.name: file.read_bytes() for file in folder.glob(pattern)}
+PROMPT = tokens(40)
 
 
 def both_agree(folder, **options):
@@ -44,9 +40,7 @@ def kl(llm, original, documents):
 
 @pytest.fixture(scope="module")
 def calibration_text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "text.txt"
-    path.write_text("The quick brown fox 잠겼다.\nIt jumps over 3.12 lazy dogs.\n" * 25)
-    return path
+    return write_calibration_text(tmp_path_factory.mktemp("text"))
 
 
 def test_the_uncalibrated_default_is_five_bit_experts_and_six_for_the_rest(tiny_folder, tmp_path):
@@ -287,33 +281,3 @@ def test_the_report_never_holds_the_head_in_float32(monkeypatch):
     banded = report.compare(*arguments)
     assert mx.get_peak_memory() - before < weights.nbytes
     assert whole.kl > 0.01 and banded.kl == pytest.approx(whole.kl, rel=1e-3)
-
-
-@pytest.fixture
-def real_config(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(raw_config(REAL_WIDTH) | {"num_nextn_predict_layers": 1}))
-    return tmp_path
-
-
-def test_plans_for_each_mac(real_config):
-    plans = {gb: convert(real_config, dry_run=True, fit=f"{gb}GB").summary for gb in (96, 128, 256, 512)}
-    assert all(plan.memory <= (gb - 8) * GIB and plan.longest_context >= 32768 for gb, plan in plans.items())
-    assert 2.5 < plans[96].bits_per_weight < plans[128].bits_per_weight < 4.5 < 8 < plans[256].bits_per_weight
-    assert "iogpu.wired_limit_mb=122880" in plans[128].wired_limit and plans[512].wired_limit is None
-    assert convert(real_config, dry_run=True).summary.bits_per_weight == pytest.approx(5.55, abs=0.05)
-    two = convert(real_config, dry_run=True, fit="128GB", macs=2).summary
-    assert two.bits_per_weight > 7.5 and two.memory <= 120 * GIB
-    with pytest.raises(CapacityError, match="cannot hold"):
-        convert(real_config, dry_run=True, fit="64GB")
-    with pytest.raises(InputError, match="1, 2, 4, 8"):
-        convert(real_config, dry_run=True, macs=3)
-
-
-def test_a_mac_that_cannot_hold_the_default_gets_the_best_that_fits(real_config, monkeypatch):
-    monkeypatch.setattr(recipe.sys, "platform", "darwin")
-    monkeypatch.setattr(recipe.memory, "physical_memory", lambda: 128 * GIB)
-    summary = convert(real_config, dry_run=True).summary
-    assert (
-        "does not fit this 128 GB Mac" in summary.note
-        and summary.size == convert(real_config, dry_run=True, fit="128GB").summary.size
-    )

@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..checkpoint.files import INDEX, MTP_FILE, Files, Folder
 from ..checkpoint.hub import HubRepo, download, stream
 from ..checkpoint.layout import Layout
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
-from ..checkpoint.writer import MODEL_FILE, MODEL_FILE_SOURCE, Shard, output_config, write_file, write_shard
+from ..checkpoint.writer import MODEL_FILE, MODEL_FILE_SOURCE, output_config, write_file, write_shard
 from ..config import Json
 from ..errors import CapacityError, CheckpointError, require
 from ..memory import few_freed_buffers
@@ -27,9 +26,10 @@ from ..units import format_bytes
 from . import card, corpus
 from .calibrate import Calibrator, Streams
 from .journal import Journal
-from .plan import DRAFTER, Unit, block_units, fitted, mtp_units, table_units
+from .plan import DRAFTER, fitted, mtp_units
 from .recipe import Options, Recipe, Summary
 from .report import Report
+from .steps import Step, conversion_steps
 from .tensors import Source, convert_without_data
 
 log = logging.getLogger(__name__)
@@ -103,16 +103,16 @@ def _check_disk(folder: Path, needed: int) -> None:
 
 class Conversion:
     def __init__(self, files: Files, recipe: Recipe, mtp: bool, dtype: mx.Dtype, output: Path) -> None:
-        self.files, self.recipe, self.mtp, self.output = files, recipe, mtp, output
+        self.files, self.recipe, self.output = files, recipe, output
         self.source = Source(Layout(files.entries, files.tensor, files.raw_config), dtype)
         self.calibrator: Calibrator | None = None
         self.report: Report | None = None
-        self.end_of_thinking: int | None = None
+        end_of_thinking = None
         options = recipe.options
         self.job = {"source": files.version(), "size": recipe.plan.budget} | asdict(options)
         if options.calibrated:
             template = Template(files, Tokenizer(files))
-            self.end_of_thinking = template.tokenizer.control.get(END_THINK)
+            end_of_thinking = template.tokenizer.control.get(END_THINK)
             if options.calibration_data:
                 self.job["calibration_data"] = hashlib.sha256(read_text(options.calibration_data).encode()).hexdigest()
                 text = corpus.from_file(template, Path(options.calibration_data))
@@ -121,42 +121,31 @@ class Conversion:
             self.calibrator = Calibrator(
                 files.config, self.source, recipe.plan, text, corpus.bundled(template, held_out=True)
             )
+        self.steps = conversion_steps(files.config, mtp, end_of_thinking)
 
     def run(self, disk: int, progress: OnProgress) -> Report | None:
         journal = Journal(self.output, self.job)
         _check_disk(self.output, disk - sum(file.stat().st_size for file in self.output.glob("model*.safetensors")))
-        steps = self._steps()
+        total = len(self.steps)
         with journal, few_freed_buffers():
-            for done in range(self._restore(*journal.load()), len(steps)):
-                progress(done, len(steps))
-                file, prefix, units, calibrated = steps[done]
-                with write_shard(self.output / file) as shard:
-                    self.source.copy_unquantized(shard, prefix, units)
-                    if self.calibrator:
-                        self.report = calibrated(self.calibrator, shard)
-                    else:
-                        for unit in units:
-                            convert_without_data(self.source, shard, unit, self.recipe.plan.decide(unit))
+            for done in range(self._restore(*journal.load()), total):
+                progress(done, total)
+                self._write(self.steps[done])
                 journal.save(*self._state(done + 1))
                 mx.clear_cache()
             self._write_descriptions()
             journal.finish()
-        progress(len(steps), len(steps))
+        progress(total, total)
         return self.report
 
-    def _steps(self) -> list[tuple[str, str, list[Unit], Callable[[Calibrator, Shard], Any]]]:
-        """For each shard: its file, the prefix of its unquantized tensors, its units, and its calibrated conversion."""
-        config = self.files.config
-        embedding, head = table_units(config)
-        names = (f"model-{i + 1:05}-of-{len(config.layers) + 2:05}.safetensors" for i in range(len(config.layers) + 2))
-        steps: list[Any] = [(next(names), embedding.name, [embedding], Calibrator.embedding)]
-        for i, spec in enumerate(config.layers):
-            path = f"model.layers.{i}"
-            steps.append((next(names), f"{path}.", block_units(config, spec, path), partial(Calibrator.layer, index=i)))
-        if self.mtp:
-            steps.append((MTP_FILE, "mtp.", mtp_units(config), Calibrator.mtp))
-        last = partial(Calibrator.head, end_of_thinking=self.end_of_thinking)
-        return [*steps, (next(names), "model.norm.", [] if config.tied_head else [head], last)]
+    def _write(self, step: Step) -> None:
+        with write_shard(self.output / step.file) as shard:
+            self.source.copy_unquantized(shard, step.prefix, step.units)
+            if self.calibrator:
+                self.report = step.calibrate(self.calibrator, shard)
+            else:
+                for unit in step.units:
+                    convert_without_data(self.source, shard, unit, self.recipe.plan.decide(unit))
 
     def _state(self, done: int) -> tuple[Json, dict[str, mx.array]]:
         plan = self.recipe.plan
