@@ -1,5 +1,7 @@
 import errno
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -92,6 +94,21 @@ def test_error_feedback_beats_rounding_on_unseen_inputs(bits):
     packed = round_with_feedback(weights, inputs, format, mx.float32), round_to_nearest(weights, format, mx.float32)
     ours, plain = (mx.square(unseen @ (restored(linear) - weights).swapaxes(1, 2)).mean().item() for linear in packed)
     assert ours < 0.4 * plain
+
+
+def test_no_operation_is_queued_behind_the_cpus_factorisation(monkeypatch):
+    """On a Mac every other operation runs on the GPU, whose watchdog would not let it wait."""
+    evaluate, graphs = mx.eval, []
+
+    def record(*arrays):
+        dot = io.StringIO()
+        mx.export_to_dot(dot, *arrays)
+        graphs.append(re.findall(r'label ="(\w+)"', dot.getvalue()))
+        evaluate(*arrays)
+
+    monkeypatch.setattr(mx, "eval", record)
+    Inputs.from_moments(mx.eye(64)[None], [100])
+    assert [graph for graph in graphs if "Cholesky" in graph] == [["Cholesky"]]
 
 
 def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted_demo, tmp_path):

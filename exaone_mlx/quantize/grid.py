@@ -34,7 +34,10 @@ class Inputs(NamedTuple):
         matrix = _take_rows(_take_rows(moments, order).swapaxes(-1, -2), order)
         matrix = mx.where(mx.eye(size, dtype=mx.bool_), 1, matrix * (trust / spread[:, :, None]) / spread[:, None])
         mx.eval(matrix)
-        matrix = mx.linalg.cholesky(matrix, stream=mx.cpu) * spread[:, :, None]
+        # This takes seconds on the CPU. It is evaluated alone, because macOS kills GPU work that waits that long.
+        matrix = mx.linalg.cholesky(matrix, stream=mx.cpu)
+        mx.eval(matrix)
+        matrix = matrix * spread[:, :, None]
         matrix = matrix / mx.contiguous(mx.diagonal(matrix, axis1=-2, axis2=-1))[:, None]
         mx.eval(importance, order, matrix)
         return cls(importance, order, matrix)
