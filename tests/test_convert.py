@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import unicodedata
 
 import mlx.core as mx
 import mlx_lm
@@ -182,6 +183,18 @@ def test_loading_by_hub_id(tmp_path):
             "generate.py", "--model", REPO, "--temp", 0, "-p", "Which one is bigger, 3.9 vs 3.12?", **environment
         )
     assert done.stdout == "3.9 is bigger than 3.12.\n"
+
+
+@pytest.mark.parametrize("declared_in", ["config.json", "tokenizer_config.json"])
+def test_mlx_lm_tokenizes_a_conversion_as_we_do(tmp_path, declared_in):
+    source = checkpoints.write(tmp_path / "source")
+    (source / "tokenizer_config.json").write_text('{"eos_token": "<|endofturn|>", "add_prefix_space": false}')
+    settings = json.loads((source / declared_in).read_text())
+    (source / declared_in).write_text(json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"}))
+    out = convert(source, tmp_path / "out", calibration=False).path
+    text = "Which one is bigger, 3.9 vs 3.12?\n\n" + unicodedata.normalize("NFD", "어느 쪽이 더 큰가요? Größer")
+    with load(out) as llm:
+        assert mlx_lm.load(str(out))[1].encode(text) == llm.tokenizer.encode(text)
 
 
 def test_fused_experts_convert_to_the_same_bytes(tiny_folder, tmp_path):

@@ -12,9 +12,11 @@ import numpy as np
 
 from ..config import Config, Json
 from ..model.linear import Format
-from .files import TYPE_NAMES
+from .files import TYPE_NAMES, Files
 
 HEADER_BYTES = 16384
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CLASS = "PreTrainedTokenizerFast"
 MODEL_FILE = "exaone_mlx_model.py"
 MODEL_FILE_SOURCE = '''"""mlx-lm's own exaone_moe would compute this model wrongly, so it loads exaone-mlx's modules."""
 
@@ -87,6 +89,17 @@ def mlx_lm_can_run(config: Config) -> bool:
     return len(config.windows) <= 1 and all(
         not layer.clamp and layer.rope == bool(layer.window or not config.windows) for layer in config.layers
     )
+
+
+def with_plain_tokenizer(source: Files, file: str) -> Json:
+    """One of the source's configs, changed so that transformers uses tokenizer.json as it is, like us.
+
+    A class such as GPT2Tokenizer keeps only the vocabulary and merges, and brings its own normalizer and regex.
+    """
+    settings = source.read_json(file)
+    if "tokenizer_class" in settings and "tokenizer.json" in source.sizes:
+        settings["tokenizer_class"] = TOKENIZER_CLASS
+    return settings
 
 
 def output_config(raw: Json, config: Config, dtype: mx.Dtype, formats: dict[str, Format]) -> Json:

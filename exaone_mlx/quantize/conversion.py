@@ -16,7 +16,15 @@ from ..checkpoint.files import INDEX, MTP_FILE, Files, Folder
 from ..checkpoint.hub import HubRepo, download, stream
 from ..checkpoint.layout import Layout
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
-from ..checkpoint.writer import MODEL_FILE, MODEL_FILE_SOURCE, output_config, write_file, write_shard
+from ..checkpoint.writer import (
+    MODEL_FILE,
+    MODEL_FILE_SOURCE,
+    TOKENIZER_CONFIG,
+    output_config,
+    with_plain_tokenizer,
+    write_file,
+    write_shard,
+)
 from ..config import Json
 from ..errors import CapacityError, CheckpointError, require
 from ..memory import few_freed_buffers
@@ -108,6 +116,10 @@ class Conversion:
         self.calibrator: Calibrator | None = None
         self.report: Report | None = None
         end_of_thinking = None
+        # These are read now, so that a damaged one is found before hours of work.
+        self.copies: dict[str, bytes | Json] = {file: files.read_bytes(file) for file in _copied(files)}
+        if TOKENIZER_CONFIG in self.copies:
+            self.copies[TOKENIZER_CONFIG] = with_plain_tokenizer(files, TOKENIZER_CONFIG)
         options = recipe.options
         self.job = {"source": files.version(), "size": recipe.plan.budget} | asdict(options)
         if options.calibrated:
@@ -184,12 +196,12 @@ class Conversion:
 
     def _write_descriptions(self) -> None:
         files, output, plan = self.files, self.output, self.recipe.plan
-        for file in _copied(files):
-            write_file(output / file, files.read_bytes(file))
+        for file, content in self.copies.items():
+            write_file(output / file, content)
         formats = {
             path: format for unit in self.recipe.units for path in unit.paths if (format := plan.decided[unit.name])
         }
-        config = output_config(files.raw_config, files.config, self.source.dtype, formats)
+        config = output_config(with_plain_tokenizer(files, "config.json"), files.config, self.source.dtype, formats)
         if "model_file" in config:
             write_file(output / MODEL_FILE, MODEL_FILE_SOURCE)
         if self.report:
