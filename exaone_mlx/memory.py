@@ -1,6 +1,8 @@
 """How much memory a machine gives the model, and what must fit in it."""
 
+import logging
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,26 +14,98 @@ from .errors import CapacityError
 from .model.cache import CacheLayout
 from .units import GIB, format_bytes
 
+log = logging.getLogger(__name__)
+MIB = 2**20
 MIN_CONTEXT = 1024
-COMMAND_BUFFERS = {"MLX_MAX_OPS_PER_BUFFER": "1000", "MLX_MAX_MB_PER_BUFFER": "400"}
-COMMAND_BUFFER_BYTES = 10 * GIB
+LAYERS_IN_FLIGHT = 4  # how many layers' activations are held at once, at MLX's default limits
+HOST_SHARE = 0.9  # of the memory of a machine without a GPU
+WIRED_SHARE = 0.95  # above this share of the wired limit, each allocation empties MLX's pool of freed buffers
+WIRING_SLACK = 64 * MIB  # Metal rounds small buffers up, so it counts a little more than MLX does
+FIRST_MACOS_THAT_WIRES = 15
+
+# MLX ends a command buffer at either limit. Despite its name, the second counts the inputs' elements, in units of 2^20.
+OPERATIONS_LIMIT, ELEMENTS_LIMIT = "MLX_MAX_OPS_PER_BUFFER", "MLX_MAX_MB_PER_BUFFER"
+# A layer has up to 2,700 such units (K-EXAONE 2.0 at 8 bits), and the engine submits four layers at a time.
+WIDE_LIMITS = {OPERATIONS_LIMIT: 1000, ELEMENTS_LIMIT: 16384}
+BUFFERS_IN_FLIGHT = 11  # MLX waits for the GPU only beyond ten unfinished command buffers
+UNSET = 0
 
 
 def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def wired_limit() -> int | None:
+    """What Metal may wire now: beyond it the Mac swaps. None on other devices."""
+    limit: int | None = mx.device_info().get("max_recommended_working_set_size")
+    return limit
+
+
 def device_memory() -> int:
-    """On a Mac, what Metal may wire: beyond it the machine swaps."""
-    info = mx.device_info() if mx.default_device() == mx.gpu else {}
-    return int(info.get("max_recommended_working_set_size") or info.get("total_memory") or physical_memory() * 0.9)
+    """The most that a model, its caches and a pass should use here."""
+    if wired := wired_limit():
+        return usable(wired)
+    return int(mx.device_info().get("total_memory") or physical_memory() * HOST_SHARE)
 
 
-def claim(working: int) -> None:
-    # MLX keeps freed buffers for reuse, but as a context grows their sizes never come up again.
+def usable(wired: int) -> int:
+    return int(wired * WIRED_SHARE)
+
+
+def default_wired_on_mac(installed: int) -> int:
+    return installed * 3 // 4 if installed > 36 * GIB else installed * 2 // 3
+
+
+def most_wired_on_mac(installed: int) -> int:
+    """The highest wired limit that leaves macOS what it needs."""
+    for_macos = max(min(8 * GIB, installed // 4), installed // 16)
+    return installed - for_macos
+
+
+def usable_on_mac(installed: int) -> int:
+    """The most that a model may use, once the wired limit has been raised."""
+    return usable(most_wired_on_mac(installed))
+
+
+def wired_limit_command(installed: int) -> str:
+    return f"sudo sysctl iogpu.wired_limit_mb={most_wired_on_mac(installed) // MIB}"
+
+
+def command_to_raise_limit() -> str | None:
+    """The `sysctl` for this Mac. None if its limit is that high already, and on other machines."""
+    wired, installed = wired_limit(), physical_memory()
+    if wired and wired // MIB < most_wired_on_mac(installed) // MIB:
+        return wired_limit_command(installed)
+    return None
+
+
+def too_old_to_wire() -> bool:
+    major = platform.mac_ver()[0].partition(".")[0]  # empty on other systems
+    return bool(major) and int(major) < FIRST_MACOS_THAT_WIRES
+
+
+def wire_loaded_model() -> None:
+    """Keep what is allocated now in memory, or macOS pages the weights out between tokens.
+
+    The limit leaves no room for later buffers, because wiring and unwiring every temporary has been
+    linked to kernel panics under concurrent requests.
+    """
+    if too_old_to_wire():
+        log.warning(
+            "macOS %s cannot keep the weights wired in memory, which makes a large model far slower. "
+            "Update to macOS %d or later.",
+            platform.mac_ver()[0],
+            FIRST_MACOS_THAT_WIRES,
+        )
+    elif wired := wired_limit():
+        mx.synchronize()
+        mx.clear_cache()  # or freed buffers would be wired in the place of weights
+        mx.set_wired_limit(min(mx.get_active_memory() + WIRING_SLACK, wired))
+
+
+def limit_freed_buffers(working: int) -> None:
+    """MLX keeps freed buffers for reuse, but as a context grows their sizes never come up again."""
     mx.set_cache_limit(max(working, GIB // 8))
-    if mx.metal.is_available():  # or macOS pages the weights out between tokens
-        mx.set_wired_limit(device_memory())
 
 
 @contextmanager
@@ -44,51 +118,85 @@ def few_freed_buffers() -> Iterator[None]:
         mx.set_cache_limit(before)
 
 
-def widen_command_buffers(weights: int) -> int:
-    """At Metal's default limits every expert gather ends a command buffer.
+def widen_command_buffers(config: Config, weights: int, rows: int) -> None:
+    """Raise Metal's limits, at whose defaults every expert gather ends a command buffer.
 
-    Wider ones hold more memory during prefill, so they are used only where there is plenty; this
-    returns how much to set aside. It must come before the first use of the GPU.
+    Wide buffers hold more memory during prefill, so they are used only where that still leaves room for a
+    full context. MLX reads the limits once, at a process's first array or `mx.device_info`. So this must come
+    before either, and it assumes the default wired limit and a 16-bit model instead of asking.
     """
-    spare = default_wired_on_mac(physical_memory()) - weights
-    if sys.platform != "darwin" or spare < 2 * COMMAND_BUFFER_BYTES or COMMAND_BUFFERS.keys() & os.environ.keys():
-        return 0
-    os.environ.update(COMMAND_BUFFERS)
-    return min(COMMAND_BUFFER_BYTES, weights)
+    already_set = any(mx.config.get(name, UNSET) != UNSET for name in WIDE_LIMITS)
+    if sys.platform != "darwin" or already_set:
+        return
+    layout = CacheLayout(config, (*config.layers, config.mtp), mx.bfloat16.size)
+    needed = _needed(weights, layout, rows, config.context_length)
+    reserve = _command_buffer_reserve(WIDE_LIMITS[ELEMENTS_LIMIT], weights, layout, rows)
+    if needed + reserve <= usable(default_wired_on_mac(physical_memory())):
+        for name, value in WIDE_LIMITS.items():
+            mx.config.update(name, value)
 
 
-def usable_on_mac(installed: int) -> int:
-    """The most that can be wired while macOS keeps what it needs."""
-    return installed - max(min(8 * GIB, installed // 4), installed // 16)
+def _command_buffer_reserve(elements_limit: int, weights: int, layout: CacheLayout, rows: int) -> int:
+    """What a prefill pass holds beyond `working_bytes`: a layer's activations last until its command buffer is done."""
+    layers = len(layout.config.layers)
+    elements_per_layer = weights / layers / mx.uint32.size  # at least, as no element is wider
+    layers_per_buffer = elements_limit * MIB / elements_per_layer
+    in_flight = min(layers, BUFFERS_IN_FLIGHT * layers_per_buffer)
+    extra_layers = max(0, in_flight - LAYERS_IN_FLIGHT)
+    return int(extra_layers * _layer_activations(layout.config, layout.itemsize, rows))
 
 
-def default_wired_on_mac(installed: int) -> int:
-    return installed * 3 // 4 if installed > 36 * GIB else installed * 2 // 3
-
-
-def wired_limit_command(size: int) -> str:
-    return f"sudo sysctl iogpu.wired_limit_mb={size // 2**20}"
+def _layer_activations(config: Config, itemsize: int, rows: int) -> int:
+    return rows * itemsize * config.experts_per_token * (3 * config.hidden_size + 3 * config.expert_width)
 
 
 def working_bytes(config: Config, itemsize: int, rows: int = 2048) -> int:
     """Room for one prefill pass: the activations of the layers in flight, and the chunk's keys in every window."""
-    experts = config.experts_per_token * (3 * config.hidden_size + 3 * config.expert_width)
-    keys = 2 * config.kv_heads * config.head_dim * len(config.layers)
-    return rows * itemsize * (4 * experts + keys)
+    keys = rows * itemsize * 2 * config.kv_heads * config.head_dim * len(config.layers)
+    return LAYERS_IN_FLIGHT * _layer_activations(config, itemsize, rows) + keys
+
+
+def _needed(weights: int, layout: CacheLayout, rows: int, context: int = MIN_CONTEXT) -> int:
+    return weights + working_bytes(layout.config, layout.itemsize, rows) + layout.bytes_for(context)
+
+
+def load_limit(weights: int, layout: CacheLayout, rows: int) -> int:
+    """The limit that `load` uses for a model, unless it is given one."""
+    wired, limit = wired_limit(), device_memory()
+    if not wired:
+        return limit
+    needed = _needed(weights, layout, rows)
+    reserve = _command_buffer_reserve(mx.config.get(ELEMENTS_LIMIT, UNSET), weights, layout, rows)
+    if needed + reserve <= limit:
+        return limit - reserve
+    if needed <= limit:
+        log.warning("%s is so high that a long prompt may run out of memory. Lower or unset it.", ELEMENTS_LIMIT)
+    elif needed <= wired:
+        # Slow is better than refused, and earlier releases planned conversions up to the wired limit.
+        log.warning(
+            "The model needs %s of the %s that Metal may wire, and MLX is slower above %.0f%% of that. %s.",
+            format_bytes(needed),
+            format_bytes(wired),
+            100 * WIRED_SHARE,
+            _remedy(needed),
+        )
+        return wired
+    return limit
 
 
 def room_for_caches(limit: int, weights: int, layout: CacheLayout, rows: int) -> int:
     """What is left of `limit` for keys and values. Raises if not even a short conversation fits."""
-    working = working_bytes(layout.config, layout.itemsize, rows)
-    needed = weights + working + layout.bytes_for(MIN_CONTEXT)
-    if needed <= limit:
-        return limit - weights - working
-    installed = physical_memory()
-    if sys.platform == "darwin" and device_memory() <= limit and needed <= usable_on_mac(installed):
-        remedy = f"Raise the limit with `{wired_limit_command(usable_on_mac(installed))}`"
-    else:
-        remedy = f"Make a smaller one with `exaone-mlx convert --fit {round(installed / GIB)}GB`"
-    raise CapacityError(
-        f"the model needs {format_bytes(needed)} ({format_bytes(weights)} of weights), "
-        f"but the memory limit is {format_bytes(limit)}. {remedy}."
-    )
+    needed = _needed(weights, layout, rows)
+    if needed > limit:
+        raise CapacityError(
+            f"the model needs {format_bytes(needed)} ({format_bytes(weights)} of weights), "
+            f"but the memory limit is {format_bytes(limit)}. {_remedy(needed)}."
+        )
+    return limit - weights - working_bytes(layout.config, layout.itemsize, rows)
+
+
+def _remedy(needed: int) -> str:
+    installed, command = physical_memory(), command_to_raise_limit()
+    if command and device_memory() < needed <= most_wired_on_mac(installed):
+        return f"Raise the limit with `{command}`"
+    return f"Make a smaller one with `exaone-mlx convert --fit {round(installed / GIB)}GB`"

@@ -63,7 +63,9 @@ class Settings:
 
 
 def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None) -> Engine:
-    reserved = memory.widen_command_buffers(sum(folder.sizes.values()) // (ranks.size if ranks else 1))
+    if not settings.memory_limit:  # wide command buffers would take memory beyond a given limit
+        stored = sum(folder.sizes.values()) // (ranks.size if ranks else 1)
+        memory.widen_command_buffers(folder.config, stored, settings.prefill_step_size)
     config, headers = settings.configure(folder.config), placeholder_layout(folder)
     dtype = compute_dtype(headers, settings.dtype)
     build: Any = Model
@@ -77,14 +79,18 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     if ranks:
         build = partial(sharded_model, group=ranks.group, groups=group_counts(outline))
         outline = build(config, StoredWeights(headers, dtype, lazy=True))
-    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else memory.device_memory() - reserved
-    if ranks:
-        limit = min(ranks.gather(limit))
     draft_head = weight_bytes(outline.head) if outline.mtp and outline.head.format else 0
     layout = outline.cache_layout(settings.kv_bits)
-    cache_bytes = memory.room_for_caches(limit, weight_bytes(outline) + draft_head, layout, settings.prefill_step_size)
+    weights = weight_bytes(outline) + draft_head
+    if settings.memory_limit:
+        limit = parse_bytes(settings.memory_limit)
+    else:
+        limit = memory.load_limit(weights, layout, settings.prefill_step_size)
+    if ranks:
+        limit = min(ranks.gather(limit))
+    cache_bytes = memory.room_for_caches(limit, weights, layout, settings.prefill_step_size)
 
-    memory.claim(memory.working_bytes(config, dtype.size, settings.prefill_step_size))
+    memory.limit_freed_buffers(memory.working_bytes(config, dtype.size, settings.prefill_step_size))
     model = build_model(config, StoredWeights(folder_layout(folder), dtype), build)
     mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed
     if model.mtp and not (mx.any(model.mtp.norm) and mx.any(model.mtp.fc.rows(slice(None)))):
@@ -105,4 +111,6 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
         except OSError as error:
             raise ExaoneError(f"cannot use {directory} as a prompt cache: {error.strerror}") from None
     limits = Limits(cache_bytes, settings.decode_concurrency, settings.prefill_step_size)
-    return Engine(model, layout, limits, prefixes, tokenizer.boundaries, lambda: tokenizer.grammar_vocabulary)
+    engine = Engine(model, layout, limits, prefixes, tokenizer.boundaries, lambda: tokenizer.grammar_vocabulary)
+    memory.wire_loaded_model()
+    return engine

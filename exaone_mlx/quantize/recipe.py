@@ -1,7 +1,7 @@
 """From what the user asked for to a plan, and what that plan means for a Mac."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -141,17 +141,19 @@ class Recipe:
     def summary(self) -> "Summary":
         formats = self.plan.forecast()
         size, needed = self.plan.nbytes(formats), self._memory(formats)
-        fitting = (gb * GIB for gb in MAC_SIZES if memory.usable_on_mac(gb * GIB) >= needed)
-        mac = self.mac or next(fitting, None)
-        usable = memory.usable_on_mac(mac) if mac else 0
-        roles: dict[str, Counter[str]] = {}
-        for unit in self.units:
-            format = formats[unit.name]
-            roles.setdefault(unit.role, Counter())[
-                f"{format.bits}-bit/{format.group_size}" if format else "unquantized"
-            ] += 1
+        candidates = [gb * GIB for gb in MAC_SIZES]
+        if self.mac:
+            candidates.insert(0, self.mac)
+        mac = next((installed for installed in candidates if needed <= memory.usable_on_mac(installed)), None)
+
+        longest_context, sysctl = 0, None
+        if mac:
+            limit = memory.usable(memory.default_wired_on_mac(mac))
+            if needed > limit:
+                limit, sysctl = memory.usable_on_mac(mac), memory.wired_limit_command(mac)
+            longest_context = self.caches.tokens_in(limit - needed + self.caches.bytes_for(self.context))
         return Summary(
-            formats={role: dict(sorted(counts.items())) for role, counts in roles.items()},
+            formats=self._count_formats(formats),
             size=size + self.fixed_bytes,
             bits_per_weight=self.bits_per_weight(size),
             read_per_token=self.plan.nbytes(formats, read=True) + self.fixed_bytes,
@@ -159,12 +161,18 @@ class Recipe:
             context=self.context,
             macs=self.options.macs,
             mac=mac,
-            longest_context=self.caches.tokens_in(usable - needed + self.caches.bytes_for(self.context)),
-            wired_limit=memory.wired_limit_command(usable)
-            if mac and needed > memory.default_wired_on_mac(mac)
-            else None,
+            longest_context=longest_context,
+            wired_limit=sysctl,
             note=self.note,
         )
+
+    def _count_formats(self, formats: Formats) -> dict[str, dict[str, int]]:
+        roles: dict[str, Counter[str]] = defaultdict(Counter)
+        for unit in self.units:
+            format = formats[unit.name]
+            name = f"{format.bits}-bit/{format.group_size}" if format else "unquantized"
+            roles[unit.role][name] += 1
+        return {role: dict(sorted(counts.items())) for role, counts in roles.items()}
 
 
 @dataclass(frozen=True)

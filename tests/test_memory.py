@@ -1,0 +1,97 @@
+"""What `load` takes of a Mac's memory."""
+
+import mlx.core as mx
+import pytest
+
+from exaone_mlx import CapacityError, load, memory
+from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
+from exaone_mlx.config import Config
+from exaone_mlx.model.cache import CacheLayout
+from exaone_mlx.units import GIB
+from tests.mac import pretend_mac
+from tests.processes import run
+
+REAL = Config.parse(raw_config(REAL_WIDTH))
+LAYOUT = CacheLayout(REAL, (*REAL.layers, REAL.mtp), itemsize=2)
+ROWS, DEFAULT_SIZE = 2048, 153 * GIB
+ELEMENTS_LIMIT = "MLX_MAX_MB_PER_BUFFER"
+
+
+def room(weights):
+    return memory.room_for_caches(memory.load_limit(weights, LAYOUT, ROWS), weights, LAYOUT, ROWS)
+
+
+def test_a_loaded_model_stays_under_95_percent_and_wires_only_itself(tiny_folder, monkeypatch):
+    mac = pretend_mac(monkeypatch, 128)
+    with load(tiny_folder) as llm:
+        assert 0.949 * 96 * GIB < llm.worker.engine.limits.cache_bytes < 0.95 * 96 * GIB
+        assert mac.wired == [pytest.approx(mx.get_active_memory() + memory.WIRING_SLACK, abs=2**19)]
+
+
+@pytest.mark.parametrize("macos, too_old", [("14.7.1", True), ("15.0", False), ("26.1", False)])
+def test_a_macos_that_cannot_wire_is_named(tiny_folder, monkeypatch, caplog, macos, too_old):
+    pretend_mac(monkeypatch, 128, macos=macos)
+    load(tiny_folder).close()
+    assert (f"macOS {macos} cannot keep the weights wired" in caplog.text) == too_old
+
+
+def test_the_sysctl_is_offered_where_it_would_help(monkeypatch):
+    pretend_mac(monkeypatch, 192)
+    with pytest.raises(CapacityError, match="limit is 136.8 GiB.*iogpu.wired_limit_mb=184320"):
+        room(DEFAULT_SIZE)
+    with pytest.raises(CapacityError, match="--fit 192GB"):
+        room(190 * GIB)
+    pretend_mac(monkeypatch, 192, wired_gb=180)
+    assert memory.command_to_raise_limit() is None
+    assert DEFAULT_SIZE + memory.working_bytes(REAL, 2) + room(DEFAULT_SIZE) == pytest.approx(0.95 * 180 * GIB)
+
+
+def test_a_conversion_planned_up_to_the_wired_limit_still_opens(monkeypatch, caplog):
+    weights = 114 * GIB
+    pretend_mac(monkeypatch, 128)
+    with pytest.raises(CapacityError, match="iogpu.wired_limit_mb=122880"):
+        room(weights)
+    pretend_mac(monkeypatch, 128, wired_gb=120)
+    assert LAYOUT.tokens_in(room(weights)) >= 32768
+    assert "slower above 95%" in caplog.text and "--fit 128GB" in caplog.text
+
+
+def test_command_buffers_are_widened_before_metal_reads_their_limits(tiny_folder, monkeypatch):
+    mac = pretend_mac(monkeypatch, 128)
+    load(tiny_folder).close()
+    # Four layers of K-EXAONE 2.0 at 8 bits: four codes a word, and a scale and a bias for every 64.
+    elements = 4 * 256 * 3 * 2048 * 6144 * (1 / 4 + 2 / 64)
+    assert mac.config_at_start[ELEMENTS_LIMIT] * 2**20 > elements
+
+
+def test_nothing_is_allocated_before_the_limits_are_set():
+    """A process's first array starts Metal's device, too."""
+    program = """
+import pytest, mlx.core as mx, exaone_mlx
+from tests.mac import pretend_mac
+pretend_mac(pytest.MonkeyPatch(), 128)
+mx.config.update = lambda name, value: print(mx.get_peak_memory())
+exaone_mlx.load().close()
+"""
+    assert run("-c", program).stdout.split() == ["0", "0"]
+
+
+@pytest.mark.parametrize("installed, widened", [(192, False), (256, False), (512, True)])
+def test_wide_command_buffers_never_cost_context(monkeypatch, installed, widened):
+    mac = pretend_mac(monkeypatch, installed, wired_gb=max(180, installed * 3 / 4))
+    memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
+    assert bool(mac.config) == widened
+    assert LAYOUT.tokens_in(room(DEFAULT_SIZE)) == REAL.context_length
+
+
+def test_the_reserve_follows_the_limit_in_force(monkeypatch, caplog):
+    mac, reserves = pretend_mac(monkeypatch, 512), {}
+    for value in (50, 400, 16384):
+        mac.config[ELEMENTS_LIMIT] = value
+        memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
+        assert mac.config == {ELEMENTS_LIMIT: value}
+        reserves[value] = memory.device_memory() - memory.load_limit(DEFAULT_SIZE, LAYOUT, ROWS)
+    assert 0 == reserves[50] < reserves[400] < 2 * GIB and reserves[16384] == 33 * GIB
+
+    pretend_mac(monkeypatch, 256).config[ELEMENTS_LIMIT] = 16384
+    assert room(DEFAULT_SIZE) > 0 and f"{ELEMENTS_LIMIT} is so high" in caplog.text
