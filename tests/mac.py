@@ -20,7 +20,7 @@ class Mac:
 def pretend_mac(monkeypatch, installed_gb, wired_gb=None, macos="15.6"):
     mac, sysconf = Mac(), os.sysconf
     wired_limit = int((wired_gb or installed_gb * 3 / 4) * GIB)
-    pages = installed_gb * GIB // sysconf("SC_PAGE_SIZE")
+    pages = int(installed_gb * GIB) // sysconf("SC_PAGE_SIZE")
 
     def device_info():
         if mac.config_at_start is None:

@@ -6,8 +6,11 @@ import pytest
 
 from exaone_mlx import CapacityError, InputError, convert
 from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
-from exaone_mlx.quantize import recipe
+from exaone_mlx.checkpoint.files import Folder
+from exaone_mlx.quantize.recipe import advise
 from exaone_mlx.units import GIB
+from tests.mac import pretend_mac
+from tests.processes import run
 
 
 @pytest.fixture
@@ -38,11 +41,60 @@ def test_the_sysctl_is_asked_for_from_95_percent_of_the_default_limit(real_confi
     assert summary.wired_limit == "sudo sysctl iogpu.wired_limit_mb=184320"
 
 
-def test_a_mac_that_cannot_hold_the_default_gets_the_best_that_fits(real_config, monkeypatch):
-    monkeypatch.setattr(recipe.sys, "platform", "darwin")
-    monkeypatch.setattr(recipe.memory, "physical_memory", lambda: 128 * GIB)
-    summary = convert(real_config, dry_run=True).summary
-    assert (
-        "does not fit this 128 GB Mac" in summary.note
-        and summary.size == convert(real_config, dry_run=True, fit="128GB").summary.size
+@pytest.mark.parametrize("calibration", [True, False])
+@pytest.mark.parametrize(
+    "installed, choice",
+    [(64, "No smaller size fits"), (96, "--fit 96GB (78.0 GiB, 2.8 bits per weight). Reasoning is at"), (192, None)],
+)
+def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installed, choice, calibration):
+    pretend_mac(monkeypatch, installed)
+    summary = convert(real_config, dry_run=True, calibration=calibration).summary
+    assert summary.bits_per_weight == pytest.approx(5.55, abs=0.05) and not summary.risk
+    if choice:
+        assert f"does not fit this {installed} GB Mac" in summary.note and choice in summary.note
+        assert "runs on a Mac with 192 GB" in summary.note and summary.note in summary.lines()
+    else:
+        assert not summary.note
+
+
+@pytest.mark.parametrize(
+    "options, small",
+    [
+        ({"q_bits": 4}, True),
+        ({"q_bits": 3, "calibration": False}, True),
+        ({"fit": "96GB"}, True),
+        ({"bpw": 5.1}, True),
+        ({"q_bits": 5}, False),
+        ({"fit": "256GB"}, False),
+        ({"quantize": False}, False),
+    ],
+)
+def test_small_plans_say_what_they_risk(real_config, options, small):
+    lines = convert(real_config, dry_run=True, **options).summary.lines()
+    assert any("Reasoning is at risk" in line for line in lines) == small
+
+
+def test_a_dry_run_prints_the_risk(real_config):
+    assert "Reasoning is at risk" in run("convert.py", "--hf-path", real_config, "--dry-run", "--q-bits", 4).stdout
+
+
+@pytest.mark.parametrize("options, warning", [({"q_bits": 4}, "Reasoning is at risk"), ({}, "does not fit this")])
+def test_warnings_come_before_any_work(tiny_folder, tmp_path, monkeypatch, caplog, options, warning):
+    pretend_mac(monkeypatch, 1 / 128)
+    logged = []
+    result = convert(
+        tiny_folder, tmp_path / "out", calibration=False, progress=lambda *_: logged.append(caplog.text), **options
     )
+    assert warning in logged[0]
+    assert "does not fit this" not in (result.path / "README.md").read_text()
+
+
+def test_advice_for_each_mac(real_config):
+    config = Folder(real_config).config
+    answers = {gb: advise(config, gb * GIB) for gb in (64, 128, 192, 256)}
+    assert {gb: (advice.default_fits, advice.fit, advice.sysctl) for gb, advice in answers.items()} == {
+        64: (False, None, None),
+        128: (False, "128GB", "sudo sysctl iogpu.wired_limit_mb=122880"),
+        192: (True, None, "sudo sysctl iogpu.wired_limit_mb=184320"),
+        256: (True, None, None),
+    }

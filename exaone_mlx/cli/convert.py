@@ -1,7 +1,6 @@
 """exaone-mlx convert"""
 
 import argparse
-import logging
 import sys
 from dataclasses import fields
 
@@ -20,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print the plan, reading only the config and headers")
     add("--add-mtp", action="store_true", help="add the MTP layer of --hf-path to the mlx-lm conversion at --mlx-path")
     add = parser.add_argument_group(
-        "size", "The default is the size of 5-bit experts with 6 bits for the rest."
+        "size", "The default is the size of 5-bit experts with 6 bits for the rest, on every machine."
     ).add_argument
     add("--fit", metavar="SIZE", help="the best model that runs on a Mac with this much memory, as in 128GB")
     add("--macs", type=int, help="plan for this many Macs working as one")
@@ -48,8 +47,6 @@ def run(args: argparse.Namespace) -> None:
         return
     if not args.hf_path:
         note("Converting the bundled demo model, a toy. Give --hf-path for the real K-EXAONE.")
-    if args.q_bits is not None and args.q_bits <= 4 and not args.calibration:
-        logging.warning("Uncalibrated, %d bits is known to damage K-EXAONE's reasoning.", args.q_bits)
     options = {field.name: getattr(args, field.name) for field in fields(Options)}
     with progress_bar("Converting") as advance:
 

@@ -3,8 +3,9 @@
 import hashlib
 import logging
 import shutil
+import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from ..checkpoint.writer import (
 )
 from ..config import Json
 from ..errors import CapacityError, CheckpointError, require
-from ..memory import few_freed_buffers
+from ..memory import few_freed_buffers, physical_memory
 from ..model.linear import Format
 from ..textfile import read_text
 from ..units import format_bytes
@@ -35,7 +36,7 @@ from . import card, corpus
 from .calibrate import Calibrator, Streams
 from .journal import Journal
 from .plan import DRAFTER, fitted, mtp_units
-from .recipe import Options, Recipe, Summary
+from .recipe import Options, Recipe, Summary, advise, choice_on_mac
 from .report import Report
 from .steps import Step, conversion_steps
 from .tensors import Source, convert_without_data
@@ -76,6 +77,11 @@ def convert(
         mtp, dtype = _check_source(files, settings.dtype)
     recipe = Recipe(files.config, mtp, dtype.size, settings)
     summary = recipe.summary()
+    if sys.platform == "darwin" and settings.default_size:
+        installed = physical_memory()
+        advice = advise(files.config, installed, mtp, dtype.size, settings)
+        if not advice.default_fits:
+            summary = replace(summary, note=choice_on_mac(summary, advice, installed))
     output = Path(mlx_path or card.model_name(files, summary)).expanduser()
     # The journal holds the hidden states, twice while it is being replaced.
     journal_bytes = 16 * (corpus.MAX_TOKENS if settings.calibration_data else 20000) * files.config.hidden_size
@@ -84,10 +90,10 @@ def convert(
         return Converted(output, summary, disk)
     if card.needs_prefix(files) and not output.name.startswith(card.LICENSED_PREFIX):
         log.warning("If you share this model, its licence requires a name like %s.", card.model_name(files, summary))
-    if summary.note:
-        log.warning(summary.note)
+    for warning in summary.warnings:
+        log.warning(warning)
     report = Conversion(files, recipe, mtp, dtype, output).run(disk, progress)
-    return Converted(output, recipe.summary(), disk, report)
+    return Converted(output, replace(recipe.summary(), note=summary.note), disk, report)
 
 
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:

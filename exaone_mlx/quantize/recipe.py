@@ -1,8 +1,7 @@
 """From what the user asked for to a plan, and what that plan means for a Mac."""
 
-import sys
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import memory
@@ -17,6 +16,12 @@ from ..units import GIB, format_bytes, parse_bytes
 from .plan import BITS, Formats, Plan, Unit, all_units, fitted, ladder, table_units, unquantized_bytes
 
 DEFAULT_EXPERT_BITS, DEFAULT_OTHER_BITS = 5, 6  # plain 4-bit breaks this model's reasoning
+RISK = (
+    "Reasoning is at risk at this size, which goes down to {bits} bits. At a plain 4 bits K-EXAONE rarely ends its "
+    "reasoning, so replies run on and on. {check}"
+)
+CHECK_THE_REPORT = "Calibration should help: compare P(</think>) with the original's in the quality report."
+NO_REPORT = "Without calibration nothing lessens that, and no report measures it."
 MAC_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
 
 
@@ -58,8 +63,14 @@ class Options:
     def calibrated(self) -> bool:
         return self.quantize and self.calibration
 
+    @property
+    def default_size(self) -> bool:
+        return self.quantize and not (self.q_bits or self.bpw or self.fit)
+
 
 class Recipe:
+    """It depends on the model and the options, and never on the machine that converts."""
+
     def __init__(self, config: Config, mtp: bool, itemsize: int, options: Options) -> None:
         self.config, self.itemsize, self.options = config, itemsize, options
         self.units = all_units(config, mtp)
@@ -69,7 +80,6 @@ class Recipe:
         self.caches = CacheLayout(per_mac, config.layers + (config.mtp,) * mtp, itemsize)
         self.context = min(options.context, config.context_length)
         self.mac = parse_bytes(options.fit) if options.fit else None
-        self.note = ""
         self.plan = self._plan()
 
     def _plan(self) -> Plan:
@@ -80,22 +90,19 @@ class Recipe:
             return self._within(int(options.bpw * self.weights / 8) - self.fixed_bytes)
         if self.mac:
             return self._for_mac(self.mac)
+        uniform = self._uniform(options.q_bits)
+        if options.q_bits or not options.calibrated:
+            return uniform
+        return self._within(uniform.budget)
 
-        def usual(unit: Unit) -> Format | None:
-            bits = options.q_bits or (DEFAULT_EXPERT_BITS if unit.stack else DEFAULT_OTHER_BITS)
-            return fitted(unit, Format(bits, options.q_group_size or 64), options.macs)
-
-        plan = Plan({unit: [usual(unit)] for unit in self.units}, self.itemsize)
-        if options.q_bits:
-            return plan
-        installed = memory.physical_memory()
-        if sys.platform == "darwin" and self._memory(plan.forecast()) > memory.usable_on_mac(installed):
-            self.mac = installed
-            self.note = (
-                f"The default size does not fit this {installed // GIB} GB Mac, so this is the best model that does."
-            )
-            return self._for_mac(installed)
-        return self._within(plan.budget) if options.calibrated else plan
+    def _uniform(self, bits: int | None) -> Plan:
+        """The same bits everywhere; without `bits`, the default's for experts and for the rest."""
+        choices: dict[Unit, list[Format | None]] = {}
+        for unit in self.units:
+            default_bits = DEFAULT_EXPERT_BITS if unit.stack else DEFAULT_OTHER_BITS
+            format = Format(bits or default_bits, self.options.q_group_size or 64)
+            choices[unit] = [fitted(unit, format, self.options.macs)]
+        return Plan(choices, self.itemsize)
 
     def _choices(self) -> dict[Unit, list[Format | None]]:
         return {unit: ladder(unit, self.options.q_group_size, self.options.macs) for unit in self.units}
@@ -112,9 +119,8 @@ class Recipe:
         # Calibration may yet give the tables, which every Mac holds whole, their largest format.
         cautious = smallest | {unit.name: choices[unit][-1] for unit in table_units(self.config)}
         spare = memory.usable_on_mac(installed) - self._memory(cautious)
-        macs = f"{self.options.macs} Macs" if self.options.macs > 1 else "a Mac"
         message = (
-            f"{macs} with {format_bytes(installed)} cannot hold this model: even at 2 bits it needs "
+            f"{_macs(self.options.macs, installed)} cannot hold this model: even at 2 bits it needs "
             f"{format_bytes(self._memory(cautious))} on each, beside macOS. Use --macs to plan for more."
         )
         require(spare >= 0, message, CapacityError)
@@ -148,9 +154,9 @@ class Recipe:
 
         longest_context, sysctl = 0, None
         if mac:
-            limit = memory.usable(memory.default_wired_on_mac(mac))
-            if needed > limit:
-                limit, sysctl = memory.usable_on_mac(mac), memory.wired_limit_command(mac)
+            sysctl = _sysctl(needed, mac)
+            wired = memory.most_wired_on_mac(mac) if sysctl else memory.default_wired_on_mac(mac)
+            limit = memory.usable(wired)
             longest_context = self.caches.tokens_in(limit - needed + self.caches.bytes_for(self.context))
         return Summary(
             formats=self._count_formats(formats),
@@ -163,8 +169,17 @@ class Recipe:
             mac=mac,
             longest_context=longest_context,
             wired_limit=sysctl,
-            note=self.note,
+            risk=self._risk(formats),
         )
+
+    def _risk(self, formats: Formats) -> str:
+        """A plan is small if it is under the default's size, and takes part of the trunk under its bits."""
+        trunk = [formats[unit.name] for unit in self.units if unit.role != "mtp"]
+        fewest = min((format.bits for format in trunk if format), default=DEFAULT_EXPERT_BITS)
+        if fewest >= DEFAULT_EXPERT_BITS or self.plan.budget >= self._uniform(None).budget:
+            return ""
+        check = CHECK_THE_REPORT if self.options.calibrated else NO_REPORT
+        return RISK.format(bits=fewest, check=check)
 
     def _count_formats(self, formats: Formats) -> dict[str, dict[str, int]]:
         roles: dict[str, Counter[str]] = defaultdict(Counter)
@@ -187,7 +202,12 @@ class Summary:
     mac: int | None
     longest_context: int
     wired_limit: str | None
-    note: str
+    risk: str  # what a small plan may cost; empty for others
+    note: str = ""  # the choice to make, on a Mac that cannot hold the default
+
+    @property
+    def warnings(self) -> list[str]:
+        return [text for text in (self.note, self.risk) if text]
 
     def lines(self) -> list[str]:
         each = f" on each of {self.macs} Macs" if self.macs > 1 else ""
@@ -200,6 +220,58 @@ class Summary:
         rows["memory"] = f"{format_bytes(self.memory)}{each} with a {self.context}-token context"
         if self.mac:
             rows["longest context"] = f"{self.longest_context} tokens with {self.mac / GIB:g} GB{each}"
-        if self.wired_limit:
-            rows["run first"] = self.wired_limit
-        return [*filter(None, [self.note]), *(f"{name:<18}{value}" for name, value in rows.items())]
+            if self.wired_limit:
+                rows["run first"] = f"on {_macs(self.macs, self.mac)}: {self.wired_limit}"
+        return [*(f"{name:<18}{value}" for name, value in rows.items()), *self.warnings]
+
+
+@dataclass(frozen=True)
+class MacAdvice:
+    """How to convert a model for one size of Mac."""
+
+    default_fits: bool
+    fit: str | None  # the value for --fit, where the default does not fit and a smaller size does
+    summary: Summary | None  # of whichever fits; None if nothing does
+    sysctl: str | None  # to run first, if that size needs more than the default wired limit
+
+
+def advise(
+    config: Config, installed: int, mtp: bool = True, itemsize: int = 2, options: Options | None = None
+) -> MacAdvice:
+    """Plans from the config alone. `options` must leave the size at its default."""
+    options = options or Options()
+    summary, fit = Recipe(config, mtp, itemsize, options).summary(), None
+    if summary.memory > memory.usable_on_mac(installed):
+        fit = f"{installed / GIB:g}GB"
+        try:
+            summary = Recipe(config, mtp, itemsize, replace(options, fit=fit)).summary()
+        except CapacityError:
+            return MacAdvice(default_fits=False, fit=None, summary=None, sysctl=None)
+    sysctl = _sysctl(summary.memory, installed)
+    return MacAdvice(default_fits=fit is None, fit=fit, summary=summary, sysctl=sysctl)
+
+
+def choice_on_mac(default: Summary, advice: MacAdvice, installed: int) -> str:
+    """What someone whose Mac cannot hold the default size may do."""
+    keep = f"It runs on {_macs(default.macs, default.mac)}." if default.mac else "It needs more Macs; see --macs."
+    if advice.summary:
+        size = f"{format_bytes(advice.summary.size)}, {advice.summary.bits_per_weight:.1f} bits per weight"
+        shrink = f"Or convert with --fit {advice.fit} ({size}). {advice.summary.risk}".strip()
+    else:
+        shrink = "No smaller size fits here either, even at 2 bits."
+    return (
+        f"The default size does not fit this {installed / GIB:g} GB Mac: it needs {format_bytes(default.memory)}, "
+        f"and the Mac can give it {format_bytes(memory.usable_on_mac(installed))}.\n"
+        f"- Go on with the default, which keeps its quality. {keep}\n"
+        f"- {shrink}"
+    )
+
+
+def _sysctl(needed: int, installed: int) -> str | None:
+    fits_as_it_is = needed <= memory.usable(memory.default_wired_on_mac(installed))
+    return None if fits_as_it_is else memory.wired_limit_command(installed)
+
+
+def _macs(count: int, installed: int) -> str:
+    macs = f"{count} Macs" if count > 1 else "a Mac"
+    return f"{macs} with {installed / GIB:g} GB"
