@@ -143,3 +143,13 @@ class Folder(Files):
         # Hashing 160 GB would take minutes at each start; any write changes a file's time.
         times = [(self.path / file).stat().st_mtime_ns for file in self.shards]
         return hashlib.sha256(repr((self.fingerprint(), times)).encode()).hexdigest()
+
+
+class SingleFile(Folder):
+    """One safetensors file of a folder that is not a checkpoint yet. Raises CheckpointError unless it is whole."""
+
+    def __init__(self, path: Path) -> None:
+        require(path.is_file(), f"{path} is missing", CheckpointError)
+        super().__init__(path.parent, unfinished=True)
+        self.raw_config = {}
+        self.entries = self._header(path.name)

@@ -2,16 +2,44 @@
 
 import fcntl
 import json
+import logging
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import mlx.core as mx
 
-from ..checkpoint.files import UNFINISHED
+from ..checkpoint.files import UNFINISHED, SingleFile
 from ..checkpoint.writer import atomic, write_file
 from ..config import Json
-from ..errors import InputError, require
+from ..errors import CheckpointError, InputError, require
+
+log = logging.getLogger(__name__)
+JOB_FILE, STATE_FILE = "job.json", "state.safetensors"
+
+
+@dataclass
+class Saved:
+    """A conversion's state after its first `state["done"]` shards."""
+
+    state: Json
+    arrays: dict[str, mx.array] = field(default_factory=dict)
+
+
+def unfinished_job(output: Path) -> Json | None:
+    """The source, size and options that the conversion in `output` was begun with, if there is one."""
+    file = output / UNFINISHED / JOB_FILE
+    if not file.is_file():
+        return None
+    try:
+        job = json.loads(file.read_bytes())
+    except ValueError:
+        job = None
+    valid = isinstance(job, dict) and isinstance(job.get("source"), str) and isinstance(job.get("size"), int)
+    message = f"{file} is damaged, so the conversion's source and options are unknown; delete {output} to start again"
+    require(valid, message, CheckpointError)
+    return dict(job)
 
 
 class Journal:
@@ -20,45 +48,57 @@ class Journal:
     def __init__(self, output: Path, job: Json) -> None:
         self.output, self.job = output, json.loads(json.dumps(job))
         self.folder = output / UNFINISHED
-        self._job_file, self._state_file = self.folder / "job.json", self.folder / "state.safetensors"
-        taken = (
-            output.exists()
-            and not self._job_file.exists()
-            and (output.is_file() or {*output.iterdir()} - {self.folder})
+        self._state_file = self.folder / STATE_FILE
+        self._check_folder()
+
+    def _check_folder(self) -> None:
+        """It must be empty, or hold this same job."""
+        earlier = unfinished_job(self.output)
+        if earlier is None:
+            in_use = self.output.is_file() or any(path != self.folder for path in self.output.glob("*"))
+            require(not in_use, f"{self.output} already exists; choose another --mlx-path, or delete it")
+            return
+        changed = [name for name in self.job if earlier.get(name) != self.job[name]]
+        values = ", ".join(f"{name}={earlier.get(name)}" for name in changed)
+        require(
+            not changed,
+            f"{self.output} is an unfinished conversion with a different {' and '.join(changed)} (it has {values}); "
+            "repeat the command that began it, or delete the folder",
         )
-        require(not taken, f"{output} already exists; choose another --mlx-path, or delete it")
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = open(self.folder / "lock", "w")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._check_folder()  # again, as another conversion may have begun before we had the lock
         except BlockingIOError:
             self._lock.close()
             raise InputError(f"another conversion is writing to {self.output}") from None
-        earlier = json.loads(self._job_file.read_bytes()) if self._job_file.exists() else self.job
-        if changed := [name for name in self.job if earlier.get(name) != self.job[name]]:
+        except InputError:
             self._lock.close()
-            raise InputError(
-                f"{self.output} is an unfinished conversion with a different {' and '.join(changed)}; "
-                "repeat the command that began it, or delete the folder"
-            )
-        write_file(self._job_file, self.job)
+            raise
+        write_file(self.folder / JOB_FILE, self.job)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def load(self) -> tuple[Json, dict[str, mx.array]]:
+    def load(self) -> Saved | None:
+        """The arrays are not read until they are evaluated."""
         if not self._state_file.exists():
-            return {}, {}
+            return None
+        try:
+            SingleFile(self._state_file)
+        except CheckpointError:
+            log.warning("%s is damaged; rebuilding it from the finished shards.", self._state_file)
+            return None
         arrays, metadata = mx.load(str(self._state_file), return_metadata=True)
-        mx.eval(arrays)
-        return json.loads(metadata["state"]), arrays
+        return Saved(json.loads(metadata["state"]), arrays)
 
-    def save(self, state: Json, arrays: dict[str, mx.array]) -> None:
+    def save(self, saved: Saved) -> None:
         with atomic(self._state_file) as file:
-            mx.save_safetensors(file, arrays, {"state": json.dumps(state)})
+            mx.save_safetensors(file, saved.arrays, {"state": json.dumps(saved.state)})
 
     def finish(self) -> None:
         shutil.rmtree(self.folder)
