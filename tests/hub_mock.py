@@ -11,25 +11,34 @@ REPO, REVISION = "mock/K-EXAONE-tiny", "a" * 40
 
 
 @contextmanager
-def hub(folder, home, drop_every=0):
-    """Gives the environment that points at it, and its counters."""
+def hub(folder, home, drop_every=0, history=None):
+    """Gives the environment that points at it, and its counters.
+
+    `history` has the folder of each revision, oldest first, for a repository that changes.
+    """
     counts = {"reads": 0, "dropped": 0, "bytes": 0}
+    history = history or {REVISION: folder}
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *_):
             pass
 
         def do_GET(self):
-            status, headers, drop = 200, {"X-Repo-Commit": REVISION}, False
+            asked = re.search(r"/([0-9a-f]{40})\b", self.path)
+            revision = asked[1] if asked else list(history)[-1]
+            if revision not in history:
+                return self.send_error(404)
+            folder = history[revision]
+            status, headers, drop = 200, {"X-Repo-Commit": revision}, False
             sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
             name = self.path.rpartition("/")[2]
             if self.path.startswith(f"/api/models/{REPO}/tree"):
                 body = json.dumps(
-                    [{"type": "file", "path": n, "size": s, "oid": REVISION} for n, s in sizes.items()]
+                    [{"type": "file", "path": n, "size": s, "oid": revision} for n, s in sizes.items()]
                 ).encode()
             elif self.path.startswith(f"/api/models/{REPO}"):
                 siblings = [{"rfilename": n, "size": s} for n, s in sizes.items()]
-                body = json.dumps({"id": REPO, "sha": REVISION, "siblings": siblings}).encode()
+                body = json.dumps({"id": REPO, "sha": revision, "siblings": siblings}).encode()
             elif self.path.startswith(f"/{REPO}/resolve/") and name in sizes:
                 body = (folder / name).read_bytes()
                 headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'

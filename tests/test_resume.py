@@ -1,13 +1,18 @@
 """An unfinished conversion, and what may happen to it or its source before it is resumed."""
 
+import json
 import os
 import shutil
 
 import pytest
 
-from exaone_mlx import CheckpointError, convert
+from exaone_mlx import CheckpointError, InputError, convert
+from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.quantize import tensors
+from tests import checkpoints
 from tests.conversions import contents, write_calibration_text
+from tests.hub_mock import REPO, REVISION, hub
+from tests.processes import run
 
 STATE = ".unfinished/state.safetensors"
 MTP = "model-mtp.safetensors"
@@ -101,3 +106,52 @@ def test_a_damaged_job_is_refused_untouched(tiny_folder, tmp_path):
     with pytest.raises(CheckpointError, match="job.json is damaged"):
         convert(tiny_folder, tmp_path, calibration=False)
     assert contents(tmp_path) == before
+
+
+def test_a_hub_source_resumes_at_the_revision_it_began_with(tiny_folder, tmp_path):
+    out, history = tmp_path / "out", {REVISION: tiny_folder}
+    begin = f"from tests.test_resume import interrupt; interrupt({REPO!r}, {str(out)!r}, 3, calibration=False)"
+    resume = ["convert.py", "--hf-path", REPO, "--mlx-path", out, "--no-calibration"]
+    with hub(tiny_folder, tmp_path / "home", history=history) as (environment, _):
+        assert run("-c", begin, **environment).returncode == 0
+        before = contents(out)
+        newer = checkpoints.write(tmp_path / "newer", seed=1)
+        history.clear()
+        history["b" * 40] = newer
+        refused = run(*resume, **environment)
+        assert f"cannot resume: cannot read {REPO} at revision {REVISION}" in refused.stderr
+        assert contents(out) == before
+
+        history.clear()
+        history.update({REVISION: tiny_folder, "b" * 40: newer})
+        assert "a different size and q_bits (" in run(*resume, "--q-bits", 8, **environment).stderr
+        assert run(*resume, **environment).returncode == 0
+    whole = convert(tiny_folder, tmp_path / "whole", calibration=False)
+    assert contents(out, "*.safetensors") == contents(whole.path, "*.safetensors")
+
+
+@pytest.mark.parametrize("options", [{}, {"fit": "96GB"}])
+def test_a_conversion_keeps_the_size_and_name_it_began_with(tiny_folder, tmp_path, monkeypatch, caplog, options):
+    """An earlier release gave other sizes for --fit, and a small one as the default of a small Mac."""
+    monkeypatch.chdir(tmp_path)
+    whole = convert(tiny_folder, "whole", bpw=4, calibration=False)
+    interrupt(tiny_folder, None, after=3, bpw=4, calibration=False)
+    (file,) = tmp_path.glob("*/.unfinished/job.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"bpw": None} | options))
+    caplog.clear()
+    resumed = convert(tiny_folder, calibration=False, **options)
+    assert resumed.path.resolve() == file.parents[1] and "Reasoning is at risk" in caplog.text
+    assert contents(resumed.path, "*.safetensors") == contents(whole.path, "*.safetensors")
+
+
+def test_other_options_are_refused_with_those_it_began_with(tiny_folder, tmp_path):
+    interrupt(tiny_folder, tmp_path, after=2, q_bits=8, calibration=False)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match="q_bits=8.*repeat the command"):
+        convert(tiny_folder, tmp_path, calibration=False)
+    assert contents(tmp_path) == before
+
+
+def test_a_folders_fingerprint_is_stored_data(tiny_folder):
+    """Unfinished conversions record it, so a change, even in the repr of a Config, would stop them resuming."""
+    assert Folder(tiny_folder).fingerprint().startswith("681427e7e1f85e9f")

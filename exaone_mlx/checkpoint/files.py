@@ -55,6 +55,14 @@ class Files(ABC):
     def version(self) -> str:
         """Changes whenever the weights may have."""
 
+    def at(self, version: str) -> "Files | None":
+        """This checkpoint as it was when it had that `version`. None if that is another's, or is not kept."""
+        return self if self.has_weights and self.version() == version else None
+
+    @property
+    def has_weights(self) -> bool:
+        return any(file.endswith(".safetensors") for file in self.sizes)
+
     def read_bytes(self, file: str) -> bytes:
         require(file in self.sizes, f"{self.name} has no {file}", CheckpointError)
         return self.read_range(file, 0, self.sizes[file])

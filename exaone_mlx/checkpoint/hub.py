@@ -43,15 +43,22 @@ def stream(model: str | Path | None) -> Files:
 class HubRepo(Files):
     """Reads byte ranges of one revision, and stores nothing."""
 
-    def __init__(self, repo: str) -> None:
+    def __init__(self, repo: str, revision: str | None = None) -> None:
         from huggingface_hub import HfApi
 
-        info = _retry(repo, lambda: HfApi().model_info(repo, files_metadata=True), attempts=4)
+        what = f"{repo} at revision {revision}" if revision else repo
+        info = _retry(what, lambda: HfApi().model_info(repo, revision=revision, files_metadata=True), attempts=4)
         self.name, self.revision = repo, str(info.sha)
         self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
 
     def version(self) -> str:
         return f"{self.name}@{self.revision}"
+
+    def at(self, version: str) -> "HubRepo | None":
+        repo, _, revision = version.partition("@")
+        if repo != self.name:
+            return None
+        return self if revision == self.revision else HubRepo(repo, revision)
 
     def read_range(self, file: str, offset: int, size: int) -> bytes:
         from huggingface_hub import get_session, hf_hub_url

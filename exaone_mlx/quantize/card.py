@@ -18,11 +18,16 @@ def needs_prefix(source: Files) -> bool:
     return any(LICENSED_PREFIX.encode() in source.read_bytes(file) for file in licence_files(source))
 
 
-def model_name(source: Files, summary: Summary) -> str:
+def name_stem(source: Files) -> str:
+    """What the names of all conversions of `source` start with."""
     stem = "K-EXAONE-demo" if source.name == str(DEMO) else Path(source.name).resolve().name
     if needs_prefix(source) and not stem.startswith(LICENSED_PREFIX):
         stem = f"{LICENSED_PREFIX}-{stem}"
-    return f"{stem}-MLX-{summary.bits_per_weight:.1f}bit"
+    return f"{stem}-MLX-"
+
+
+def model_name(source: Files, summary: Summary) -> str:
+    return f"{name_stem(source)}{summary.bits_per_weight:.1f}bit"
 
 
 def model_card(source: Files, summary: Summary, report: Report | None, hub_id: str | None, custom_code: bool) -> str:

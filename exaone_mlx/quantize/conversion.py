@@ -1,5 +1,6 @@
 """Converts a checkpoint, one shard at a time. config.json is written last, so no loader takes a partial folder."""
 
+import glob
 import hashlib
 import logging
 import shutil
@@ -35,7 +36,7 @@ from ..textfile import read_text
 from ..units import format_bytes
 from . import card, corpus
 from .calibrate import Calibrator, Streams
-from .journal import Journal, Saved
+from .journal import Journal, Saved, unfinished_job
 from .plan import DRAFTER, fitted, mtp_units
 from .recipe import Options, Recipe, Summary, advise, choice_on_mac
 from .replay import FinishedShard, ReplayingCalibrator, finished_shards
@@ -46,6 +47,8 @@ from .tensors import Source, convert_without_data
 log = logging.getLogger(__name__)
 COPIED = ("tokenizer", "special_tokens_map", "added_tokens", "vocab.", "merges.", "chat_template", "generation_config")
 REPORT_FILE = "quality.json"
+BUNDLED_TOKENS = 20000  # at most
+JOURNAL_COPIES = 4  # of the hidden states: the trunk's and the MTP layer's, twice while the journal is being replaced
 OnProgress = Callable[[int, int], None]
 
 
@@ -71,31 +74,84 @@ def convert(
     """Convert a folder or a Hugging Face id; with neither, the bundled toy model. See `Options`."""
     unknown = options.keys() - {field.name for field in fields(Options)}
     require(not unknown, f"unknown option: {', '.join(sorted(unknown))}")
-    files, settings = stream(hf_path), Options(**{name: value for name, value in options.items() if value is not None})
-    if dry_run and not any(file.endswith(".safetensors") for file in files.sizes):
+    files = stream(hf_path)
+    settings = Options(**{name: value for name, value in options.items() if value is not None})
+    output = Path(mlx_path).expanduser() if mlx_path else None
+    budget = None
+    if begun := _find_unfinished(files, settings, output):
+        files, output, budget = begun.files, begun.output, begun.budget
+
+    if dry_run and not files.has_weights:
         mtp = bool(files.raw_config.get("num_nextn_predict_layers"))
         dtype = float_type(settings.dtype or files.raw_config.get("dtype") or "bfloat16")
     else:
         mtp, dtype = _check_source(files, settings.dtype)
-    recipe = Recipe(files.config, mtp, dtype.size, settings)
+    recipe = Recipe(files.config, mtp, dtype.size, settings, budget)
     summary = recipe.summary()
-    if sys.platform == "darwin" and settings.default_size:
+    if budget:
+        summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
+    elif sys.platform == "darwin" and settings.default_size:
         installed = physical_memory()
         advice = advise(files.config, installed, mtp, dtype.size, settings)
         if not advice.default_fits:
             summary = replace(summary, note=choice_on_mac(summary, advice, installed))
-    output = Path(mlx_path or card.model_name(files, summary)).expanduser()
-    # The journal holds the hidden states, twice while it is being replaced.
-    journal_bytes = 16 * (corpus.MAX_TOKENS if settings.calibration_data else 20000) * files.config.hidden_size
-    disk = summary.size + journal_bytes * settings.calibrated + sum(files.sizes[file] for file in _copied(files))
+    output = output or Path(card.model_name(files, summary))
+    disk = _disk_needed(files, summary, settings)
     if dry_run:
         return Converted(output, summary, disk)
+
     if card.needs_prefix(files) and not output.name.startswith(card.LICENSED_PREFIX):
         log.warning("If you share this model, its licence requires a name like %s.", card.model_name(files, summary))
     for warning in summary.warnings:
         log.warning(warning)
     report = Conversion(files, recipe, mtp, dtype, output).run(disk, progress)
-    return Converted(output, replace(recipe.summary(), note=summary.note), disk, report)
+    return Converted(output, recipe.summary(), disk, report)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    output: Path
+    files: Files  # the source, as it was when the conversion began
+    budget: int | None  # None if it has other options, for which the journal will refuse it
+
+
+def _find_unfinished(files: Files, settings: Options, output: Path | None) -> Unfinished | None:
+    """The conversion that this command began, in `output` or else under a default name.
+
+    A default name has the size in it, which may have been planned differently then, so every size is tried.
+    """
+    folders = [output] if output else sorted(Path().glob(f"{glob.escape(card.name_stem(files))}*"))
+    for folder in folders:
+        job = unfinished_job(folder)
+        if job is None:
+            continue
+        same_options = all(job.get(name) == value for name, value in _recorded_options(settings).items())
+        if not same_options and not output:
+            continue
+        try:
+            source = files.at(job["source"])
+        except CheckpointError as error:
+            remedy = "If that revision is gone for good, delete the folder to start again"
+            raise CheckpointError(f"{folder} cannot resume: {error}. {remedy}") from None
+        if source:
+            return Unfinished(folder, source, job["size"] if same_options else None)
+    return None
+
+
+def _recorded_options(settings: Options) -> Json:
+    """The calibration text counts by its content, wherever the file is."""
+    options = asdict(settings)
+    if settings.calibration_data:
+        options["calibration_data"] = hashlib.sha256(read_text(settings.calibration_data).encode()).hexdigest()
+    return options
+
+
+def _disk_needed(files: Files, summary: Summary, settings: Options) -> int:
+    needed = summary.size + sum(files.sizes[file] for file in _copied(files))
+    if settings.calibrated:
+        tokens = corpus.MAX_TOKENS if settings.calibration_data else BUNDLED_TOKENS
+        needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
+    return needed
 
 
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
@@ -129,12 +185,11 @@ class Conversion:
         if TOKENIZER_CONFIG in self.copies:
             self.copies[TOKENIZER_CONFIG] = with_plain_tokenizer(files, TOKENIZER_CONFIG)
         options = recipe.options
-        self.job = {"source": files.version(), "size": recipe.plan.budget} | asdict(options)
+        self.job = {"source": files.version(), "size": recipe.plan.budget} | _recorded_options(options)
         if options.calibrated:
             template = Template(files, Tokenizer(files))
             end_of_thinking = template.tokenizer.control.get(END_THINK)
             if options.calibration_data:
-                self.job["calibration_data"] = hashlib.sha256(read_text(options.calibration_data).encode()).hexdigest()
                 text = corpus.from_file(template, Path(options.calibration_data))
             else:
                 text = corpus.bundled(template, held_out=False)

@@ -71,7 +71,8 @@ class Options:
 class Recipe:
     """It depends on the model and the options, and never on the machine that converts."""
 
-    def __init__(self, config: Config, mtp: bool, itemsize: int, options: Options) -> None:
+    def __init__(self, config: Config, mtp: bool, itemsize: int, options: Options, budget: int | None = None) -> None:
+        """`budget` is the size that an unfinished conversion began with. It holds even if we would now plan another."""
         self.config, self.itemsize, self.options = config, itemsize, options
         self.units = all_units(config, mtp)
         self.fixed_bytes = unquantized_bytes(config, itemsize)
@@ -80,20 +81,23 @@ class Recipe:
         self.caches = CacheLayout(per_mac, config.layers + (config.mtp,) * mtp, itemsize)
         self.context = min(options.context, config.context_length)
         self.mac = parse_bytes(options.fit) if options.fit else None
-        self.plan = self._plan()
+        self.plan = self._plan(budget)
 
-    def _plan(self) -> Plan:
+    def _plan(self, budget: int | None) -> Plan:
         options = self.options
         if not options.quantize:
             return Plan({unit: [None] for unit in self.units}, self.itemsize)
-        if options.bpw:
-            return self._within(int(options.bpw * self.weights / 8) - self.fixed_bytes)
-        if self.mac:
-            return self._for_mac(self.mac)
         uniform = self._uniform(options.q_bits)
-        if options.q_bits or not options.calibrated:
+        if options.q_bits:
             return uniform
-        return self._within(uniform.budget)
+        if options.bpw:
+            return self._within(budget or int(options.bpw * self.weights / 8) - self.fixed_bytes)
+        if self.mac:
+            return self._within(budget) if budget else self._for_mac(self.mac)
+        budget = budget or uniform.budget
+        if budget == uniform.budget and not options.calibrated:
+            return uniform
+        return self._within(budget)
 
     def _uniform(self, bits: int | None) -> Plan:
         """The same bits everywhere; without `bits`, the default's for experts and for the rest."""
