@@ -1,5 +1,7 @@
 """What `load` takes of a Mac's memory."""
 
+import gc
+
 import mlx.core as mx
 import pytest
 
@@ -23,6 +25,7 @@ def room(weights):
 
 def test_a_loaded_model_stays_under_95_percent_and_wires_only_itself(tiny_folder, monkeypatch):
     mac = pretend_mac(monkeypatch, 128)
+    gc.collect()  # or earlier tests' arrays may be freed between the two measurements
     with load(tiny_folder) as llm:
         assert 0.949 * 96 * GIB < llm.worker.engine.limits.cache_bytes < 0.95 * 96 * GIB
         assert mac.wired == [pytest.approx(mx.get_active_memory() + memory.WIRING_SLACK, abs=2**19)]
