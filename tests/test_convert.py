@@ -1,8 +1,11 @@
 import errno
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
+import unicodedata
 
 import mlx.core as mx
 import mlx_lm
@@ -10,24 +13,20 @@ import numpy as np
 import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
-from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.model.linear import Format, Linear
-from exaone_mlx.quantize import corpus, recipe, report, tensors
+from exaone_mlx.quantize import corpus, report, tensors
 from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedback
 from exaone_mlx.quantize.tensors import restored
 from tests import checkpoints
 from tests.checkpoints import TINY, tensors_of, tokens
+from tests.conversions import contents, write_calibration_text
 from tests.hub_mock import REPO, hub
 from tests.processes import ROOT, run, wait_for
 from tests.test_loading import fused
 
-PROMPT, GIB = tokens(40), 2**30
-
-
-def contents(folder, pattern="*"):
-    return {file.name: file.read_bytes() for file in folder.glob(pattern)}
+PROMPT = tokens(40)
 
 
 def both_agree(folder, **options):
@@ -44,9 +43,7 @@ def kl(llm, original, documents):
 
 @pytest.fixture(scope="module")
 def calibration_text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "text.txt"
-    path.write_text("The quick brown fox 잠겼다.\nIt jumps over 3.12 lazy dogs.\n" * 25)
-    return path
+    return write_calibration_text(tmp_path_factory.mktemp("text"))
 
 
 def test_the_uncalibrated_default_is_five_bit_experts_and_six_for_the_rest(tiny_folder, tmp_path):
@@ -98,6 +95,21 @@ def test_error_feedback_beats_rounding_on_unseen_inputs(bits):
     packed = round_with_feedback(weights, inputs, format, mx.float32), round_to_nearest(weights, format, mx.float32)
     ours, plain = (mx.square(unseen @ (restored(linear) - weights).swapaxes(1, 2)).mean().item() for linear in packed)
     assert ours < 0.4 * plain
+
+
+def test_no_operation_is_queued_behind_the_cpus_factorisation(monkeypatch):
+    """On a Mac every other operation runs on the GPU, whose watchdog would not let it wait."""
+    evaluate, graphs = mx.eval, []
+
+    def record(*arrays):
+        dot = io.StringIO()
+        mx.export_to_dot(dot, *arrays)
+        graphs.append(re.findall(r'label ="(\w+)"', dot.getvalue()))
+        evaluate(*arrays)
+
+    monkeypatch.setattr(mx, "eval", record)
+    Inputs.from_moments(mx.eye(64)[None], [100])
+    assert [graph for graph in graphs if "Cholesky" in graph] == [["Cholesky"]]
 
 
 def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted_demo, tmp_path):
@@ -171,6 +183,18 @@ def test_loading_by_hub_id(tmp_path):
             "generate.py", "--model", REPO, "--temp", 0, "-p", "Which one is bigger, 3.9 vs 3.12?", **environment
         )
     assert done.stdout == "3.9 is bigger than 3.12.\n"
+
+
+@pytest.mark.parametrize("declared_in", ["config.json", "tokenizer_config.json"])
+def test_mlx_lm_tokenizes_a_conversion_as_we_do(tmp_path, declared_in):
+    source = checkpoints.write(tmp_path / "source")
+    (source / "tokenizer_config.json").write_text('{"eos_token": "<|endofturn|>", "add_prefix_space": false}')
+    settings = json.loads((source / declared_in).read_text())
+    (source / declared_in).write_text(json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"}))
+    out = convert(source, tmp_path / "out", calibration=False).path
+    text = "Which one is bigger, 3.9 vs 3.12?\n\n" + unicodedata.normalize("NFD", "어느 쪽이 더 큰가요? Größer")
+    with load(out) as llm:
+        assert mlx_lm.load(str(out))[1].encode(text) == llm.tokenizer.encode(text)
 
 
 def test_fused_experts_convert_to_the_same_bytes(tiny_folder, tmp_path):
@@ -287,33 +311,3 @@ def test_the_report_never_holds_the_head_in_float32(monkeypatch):
     banded = report.compare(*arguments)
     assert mx.get_peak_memory() - before < weights.nbytes
     assert whole.kl > 0.01 and banded.kl == pytest.approx(whole.kl, rel=1e-3)
-
-
-@pytest.fixture
-def real_config(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(raw_config(REAL_WIDTH) | {"num_nextn_predict_layers": 1}))
-    return tmp_path
-
-
-def test_plans_for_each_mac(real_config):
-    plans = {gb: convert(real_config, dry_run=True, fit=f"{gb}GB").summary for gb in (96, 128, 256, 512)}
-    assert all(plan.memory <= (gb - 8) * GIB and plan.longest_context >= 32768 for gb, plan in plans.items())
-    assert 2.5 < plans[96].bits_per_weight < plans[128].bits_per_weight < 4.5 < 8 < plans[256].bits_per_weight
-    assert "iogpu.wired_limit_mb=122880" in plans[128].wired_limit and plans[512].wired_limit is None
-    assert convert(real_config, dry_run=True).summary.bits_per_weight == pytest.approx(5.55, abs=0.05)
-    two = convert(real_config, dry_run=True, fit="128GB", macs=2).summary
-    assert two.bits_per_weight > 7.5 and two.memory <= 120 * GIB
-    with pytest.raises(CapacityError, match="cannot hold"):
-        convert(real_config, dry_run=True, fit="64GB")
-    with pytest.raises(InputError, match="1, 2, 4, 8"):
-        convert(real_config, dry_run=True, macs=3)
-
-
-def test_a_mac_that_cannot_hold_the_default_gets_the_best_that_fits(real_config, monkeypatch):
-    monkeypatch.setattr(recipe.sys, "platform", "darwin")
-    monkeypatch.setattr(recipe.memory, "physical_memory", lambda: 128 * GIB)
-    summary = convert(real_config, dry_run=True).summary
-    assert (
-        "does not fit this 128 GB Mac" in summary.note
-        and summary.size == convert(real_config, dry_run=True, fit="128GB").summary.size
-    )

@@ -55,6 +55,14 @@ class Files(ABC):
     def version(self) -> str:
         """Changes whenever the weights may have."""
 
+    def at(self, version: str) -> "Files | None":
+        """This checkpoint as it was when it had that `version`. None if that is another's, or is not kept."""
+        return self if self.has_weights and self.version() == version else None
+
+    @property
+    def has_weights(self) -> bool:
+        return any(file.endswith(".safetensors") for file in self.sizes)
+
     def read_bytes(self, file: str) -> bytes:
         require(file in self.sizes, f"{self.name} has no {file}", CheckpointError)
         return self.read_range(file, 0, self.sizes[file])
@@ -143,3 +151,13 @@ class Folder(Files):
         # Hashing 160 GB would take minutes at each start; any write changes a file's time.
         times = [(self.path / file).stat().st_mtime_ns for file in self.shards]
         return hashlib.sha256(repr((self.fingerprint(), times)).encode()).hexdigest()
+
+
+class SingleFile(Folder):
+    """One safetensors file of a folder that is not a checkpoint yet. Raises CheckpointError unless it is whole."""
+
+    def __init__(self, path: Path) -> None:
+        require(path.is_file(), f"{path} is missing", CheckpointError)
+        super().__init__(path.parent, unfinished=True)
+        self.raw_config = {}
+        self.entries = self._header(path.name)

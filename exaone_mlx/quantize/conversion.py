@@ -1,11 +1,12 @@
 """Converts a checkpoint, one shard at a time. config.json is written last, so no loader takes a partial folder."""
 
+import glob
 import hashlib
 import logging
 import shutil
+import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
-from functools import partial
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,41 @@ import mlx.core as mx
 
 from ..chat.template import Template
 from ..chat.tokenizer import END_THINK, Tokenizer
-from ..checkpoint.files import INDEX, MTP_FILE, Files, Folder
+from ..checkpoint.files import INDEX, MTP_FILE, Files
 from ..checkpoint.hub import HubRepo, download, stream
 from ..checkpoint.layout import Layout
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
-from ..checkpoint.writer import MODEL_FILE, MODEL_FILE_SOURCE, Shard, output_config, write_file, write_shard
+from ..checkpoint.writer import (
+    MODEL_FILE,
+    MODEL_FILE_SOURCE,
+    TOKENIZER_CONFIG,
+    Shard,
+    output_config,
+    with_plain_tokenizer,
+    write_file,
+    write_shard,
+)
 from ..config import Json
 from ..errors import CapacityError, CheckpointError, require
-from ..memory import few_freed_buffers
+from ..memory import few_freed_buffers, physical_memory
 from ..model.linear import Format
 from ..textfile import read_text
 from ..units import format_bytes
 from . import card, corpus
 from .calibrate import Calibrator, Streams
-from .journal import Journal
-from .plan import DRAFTER, Unit, block_units, fitted, mtp_units, table_units
-from .recipe import Options, Recipe, Summary
+from .journal import Journal, Saved, unfinished_job
+from .plan import DRAFTER, fitted, mtp_units
+from .recipe import Options, Recipe, Summary, advise, choice_on_mac
+from .replay import FinishedShard, ReplayingCalibrator, finished_shards
 from .report import Report
+from .steps import Step, conversion_steps
 from .tensors import Source, convert_without_data
 
 log = logging.getLogger(__name__)
 COPIED = ("tokenizer", "special_tokens_map", "added_tokens", "vocab.", "merges.", "chat_template", "generation_config")
 REPORT_FILE = "quality.json"
+BUNDLED_TOKENS = 20000  # at most
+JOURNAL_COPIES = 4  # of the hidden states: the trunk's and the MTP layer's, twice while the journal is being replaced
 OnProgress = Callable[[int, int], None]
 
 
@@ -60,26 +74,84 @@ def convert(
     """Convert a folder or a Hugging Face id; with neither, the bundled toy model. See `Options`."""
     unknown = options.keys() - {field.name for field in fields(Options)}
     require(not unknown, f"unknown option: {', '.join(sorted(unknown))}")
-    files, settings = stream(hf_path), Options(**{name: value for name, value in options.items() if value is not None})
-    if dry_run and not any(file.endswith(".safetensors") for file in files.sizes):
+    files = stream(hf_path)
+    settings = Options(**{name: value for name, value in options.items() if value is not None})
+    output = Path(mlx_path).expanduser() if mlx_path else None
+    budget = None
+    if begun := _find_unfinished(files, settings, output):
+        files, output, budget = begun.files, begun.output, begun.budget
+
+    if dry_run and not files.has_weights:
         mtp = bool(files.raw_config.get("num_nextn_predict_layers"))
         dtype = float_type(settings.dtype or files.raw_config.get("dtype") or "bfloat16")
     else:
         mtp, dtype = _check_source(files, settings.dtype)
-    recipe = Recipe(files.config, mtp, dtype.size, settings)
+    recipe = Recipe(files.config, mtp, dtype.size, settings, budget)
     summary = recipe.summary()
-    output = Path(mlx_path or card.model_name(files, summary)).expanduser()
-    # The journal holds the hidden states, twice while it is being replaced.
-    journal_bytes = 16 * (corpus.MAX_TOKENS if settings.calibration_data else 20000) * files.config.hidden_size
-    disk = summary.size + journal_bytes * settings.calibrated + sum(files.sizes[file] for file in _copied(files))
+    if budget:
+        summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
+    elif sys.platform == "darwin" and settings.default_size:
+        installed = physical_memory()
+        advice = advise(files.config, installed, mtp, dtype.size, settings)
+        if not advice.default_fits:
+            summary = replace(summary, note=choice_on_mac(summary, advice, installed))
+    output = output or Path(card.model_name(files, summary))
+    disk = _disk_needed(files, summary, settings)
     if dry_run:
         return Converted(output, summary, disk)
+
     if card.needs_prefix(files) and not output.name.startswith(card.LICENSED_PREFIX):
         log.warning("If you share this model, its licence requires a name like %s.", card.model_name(files, summary))
-    if summary.note:
-        log.warning(summary.note)
+    for warning in summary.warnings:
+        log.warning(warning)
     report = Conversion(files, recipe, mtp, dtype, output).run(disk, progress)
     return Converted(output, recipe.summary(), disk, report)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    output: Path
+    files: Files  # the source, as it was when the conversion began
+    budget: int | None  # None if it has other options, for which the journal will refuse it
+
+
+def _find_unfinished(files: Files, settings: Options, output: Path | None) -> Unfinished | None:
+    """The conversion that this command began, in `output` or else under a default name.
+
+    A default name has the size in it, which may have been planned differently then, so every size is tried.
+    """
+    folders = [output] if output else sorted(Path().glob(f"{glob.escape(card.name_stem(files))}*"))
+    for folder in folders:
+        job = unfinished_job(folder)
+        if job is None:
+            continue
+        same_options = all(job.get(name) == value for name, value in _recorded_options(settings).items())
+        if not same_options and not output:
+            continue
+        try:
+            source = files.at(job["source"])
+        except CheckpointError as error:
+            remedy = "If that revision is gone for good, delete the folder to start again"
+            raise CheckpointError(f"{folder} cannot resume: {error}. {remedy}") from None
+        if source:
+            return Unfinished(folder, source, job["size"] if same_options else None)
+    return None
+
+
+def _recorded_options(settings: Options) -> Json:
+    """The calibration text counts by its content, wherever the file is."""
+    options = asdict(settings)
+    if settings.calibration_data:
+        options["calibration_data"] = hashlib.sha256(read_text(settings.calibration_data).encode()).hexdigest()
+    return options
+
+
+def _disk_needed(files: Files, summary: Summary, settings: Options) -> int:
+    needed = summary.size + sum(files.sizes[file] for file in _copied(files))
+    if settings.calibrated:
+        tokens = corpus.MAX_TOKENS if settings.calibration_data else BUNDLED_TOKENS
+        needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
+    return needed
 
 
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
@@ -103,104 +175,126 @@ def _check_disk(folder: Path, needed: int) -> None:
 
 class Conversion:
     def __init__(self, files: Files, recipe: Recipe, mtp: bool, dtype: mx.Dtype, output: Path) -> None:
-        self.files, self.recipe, self.mtp, self.output = files, recipe, mtp, output
+        self.files, self.recipe, self.output = files, recipe, output
         self.source = Source(Layout(files.entries, files.tensor, files.raw_config), dtype)
         self.calibrator: Calibrator | None = None
         self.report: Report | None = None
-        self.end_of_thinking: int | None = None
+        end_of_thinking = None
+        # These are read now, so that a damaged one is found before hours of work.
+        self.copies: dict[str, bytes | Json] = {file: files.read_bytes(file) for file in _copied(files)}
+        if TOKENIZER_CONFIG in self.copies:
+            self.copies[TOKENIZER_CONFIG] = with_plain_tokenizer(files, TOKENIZER_CONFIG)
         options = recipe.options
-        self.job = {"source": files.version(), "size": recipe.plan.budget} | asdict(options)
+        self.job = {"source": files.version(), "size": recipe.plan.budget} | _recorded_options(options)
         if options.calibrated:
             template = Template(files, Tokenizer(files))
-            self.end_of_thinking = template.tokenizer.control.get(END_THINK)
+            end_of_thinking = template.tokenizer.control.get(END_THINK)
             if options.calibration_data:
-                self.job["calibration_data"] = hashlib.sha256(read_text(options.calibration_data).encode()).hexdigest()
                 text = corpus.from_file(template, Path(options.calibration_data))
             else:
                 text = corpus.bundled(template, held_out=False)
-            self.calibrator = Calibrator(
+            self.calibrator = ReplayingCalibrator(
                 files.config, self.source, recipe.plan, text, corpus.bundled(template, held_out=True)
             )
+        self.steps = conversion_steps(files.config, mtp, end_of_thinking)
 
     def run(self, disk: int, progress: OnProgress) -> Report | None:
         journal = Journal(self.output, self.job)
-        _check_disk(self.output, disk - sum(file.stat().st_size for file in self.output.glob("model*.safetensors")))
-        steps = self._steps()
+        finished = self._finished()
+        _check_disk(self.output, disk - sum((self.output / file).stat().st_size for file in finished))
+        total = len(self.steps)
         with journal, few_freed_buffers():
-            for done in range(self._restore(*journal.load()), len(steps)):
-                progress(done, len(steps))
-                file, prefix, units, calibrated = steps[done]
-                with write_shard(self.output / file) as shard:
-                    self.source.copy_unquantized(shard, prefix, units)
-                    if self.calibrator:
-                        self.report = calibrated(self.calibrator, shard)
-                    else:
-                        for unit in units:
-                            convert_without_data(self.source, shard, unit, self.recipe.plan.decide(unit))
-                journal.save(*self._state(done + 1))
-                mx.clear_cache()
+            for done in range(self._resume(journal.load(), finished, progress), total):
+                progress(done, total)
+                self._run_step(self.steps[done], finished)
+                journal.save(self._snapshot(done + 1))
             self._write_descriptions()
             journal.finish()
-        progress(len(steps), len(steps))
+        progress(total, total)
         return self.report
 
-    def _steps(self) -> list[tuple[str, str, list[Unit], Callable[[Calibrator, Shard], Any]]]:
-        """For each shard: its file, the prefix of its unquantized tensors, its units, and its calibrated conversion."""
-        config = self.files.config
-        embedding, head = table_units(config)
-        names = (f"model-{i + 1:05}-of-{len(config.layers) + 2:05}.safetensors" for i in range(len(config.layers) + 2))
-        steps: list[Any] = [(next(names), embedding.name, [embedding], Calibrator.embedding)]
-        for i, spec in enumerate(config.layers):
-            path = f"model.layers.{i}"
-            steps.append((next(names), f"{path}.", block_units(config, spec, path), partial(Calibrator.layer, index=i)))
-        if self.mtp:
-            steps.append((MTP_FILE, "mtp.", mtp_units(config), Calibrator.mtp))
-        last = partial(Calibrator.head, end_of_thinking=self.end_of_thinking)
-        return [*steps, (next(names), "model.norm.", [] if config.tied_head else [head], last)]
+    def _finished(self) -> dict[str, FinishedShard]:
+        return finished_shards(self.output, self.steps, self.source.dtype)
 
-    def _state(self, done: int) -> tuple[Json, dict[str, mx.array]]:
-        plan = self.recipe.plan
-        state = {
-            "done": done,
-            "decided": plan.decided,
-            "measured": plan.measured,
-            "report": self.report and asdict(self.report),
-        }
-        if not self.calibrator:
-            return state, {}
-        arrays = {
-            f"{name}.{side}.{i}": array
-            for name, streams in self.calibrator.streams.items()
-            for side, documents in vars(streams).items()
-            for i, array in enumerate(documents)
-        }
-        return state | {"documents": self.calibrator.documents, "streams": list(self.calibrator.streams)}, arrays
+    def _run_step(self, step: Step, finished: dict[str, FinishedShard]) -> None:
+        if shard := finished.get(step.file):
+            self.recipe.plan.decided |= shard.formats
+            if self.calibrator:
+                self.report = step.calibrate(self.calibrator, shard)
+        else:
+            with write_shard(self.output / step.file) as new_shard:
+                self._write(step, new_shard)
+        mx.clear_cache()
 
-    def _restore(self, state: Json, arrays: dict[str, mx.array]) -> int:
-        if not state:
+    def _write(self, step: Step, shard: Shard) -> None:
+        self.source.copy_unquantized(shard, step.prefix, step.units)
+        if self.calibrator:
+            self.report = step.calibrate(self.calibrator, shard)
+        else:
+            for unit in step.units:
+                convert_without_data(self.source, shard, unit, self.recipe.plan.decide(unit))
+
+    def _resume(self, saved: Saved | None, finished: dict[str, FinishedShard], progress: OnProgress) -> int:
+        """Restore what was saved, and redo the shards that have been lost since. Returns the step to go on from."""
+        if saved is None:
             return 0
+        done: int = saved.state["done"]
+        self._restore_plan(saved.state)
+        lost = [index for index in range(done) if self.steps[index].file not in finished]
+        for index in lost:
+            log.warning("%s is missing or damaged; making it again.", self.output / self.steps[index].file)
+
+        # A layer needs the hidden states before it, which are not kept: go through the earlier layers again.
+        # The later shards stand, because each is calibrated on the original layers' outputs.
+        trunk_steps = 1 + len(self.files.config.layers)
+        last_lost_in_trunk = max((index for index in lost if index < trunk_steps), default=None)
+        if last_lost_in_trunk is not None:
+            for index, step in enumerate(self.steps[: last_lost_in_trunk + 1]):
+                progress(index, len(self.steps))
+                self._run_step(step, finished)
+        self._restore_outputs(saved)
+        # The MTP layer and the head both start from the trunk's last states, which are kept.
+        return min((index for index in lost if index >= trunk_steps), default=done)
+
+    def _snapshot(self, done: int) -> Saved:
         plan = self.recipe.plan
-        plan.decided = {name: format and Format(*format) for name, format in state["decided"].items()}
-        plan.measured, self.report = state["measured"], state["report"] and Report(**state["report"])
+        report = asdict(self.report) if self.report else None
+        saved = Saved({"done": done, "decided": plan.decided, "measured": plan.measured, "report": report})
+        if self.calibrator:
+            saved.state |= {"documents": self.calibrator.documents, "streams": list(self.calibrator.streams)}
+            for name, streams in self.calibrator.streams.items():
+                for side, documents in vars(streams).items():
+                    saved.arrays |= {f"{name}.{side}.{i}": array for i, array in enumerate(documents)}
+        return saved
+
+    def _restore_plan(self, state: Json) -> None:
+        plan = self.recipe.plan
+        plan.decided = {name: Format(*format) if format else None for name, format in state["decided"].items()}
+        plan.measured = state["measured"]
         if calibrator := self.calibrator:
             # A template may print the date, so the text is not rendered again.
             calibrator.documents = state["documents"]
             calibrator.held_out = calibrator.documents[-len(calibrator.held_out) :]
-            counts = {"original": len(calibrator.documents), "quantized": len(calibrator.held_out)}
-            for name in state["streams"]:
-                calibrator.streams[name] = Streams(
-                    *([arrays[f"{name}.{side}.{i}"] for i in range(n)] for side, n in counts.items())
-                )
-        return int(state["done"])
+
+    def _restore_outputs(self, saved: Saved) -> None:
+        report = saved.state["report"]
+        self.report = Report(**report) if report else None
+        if calibrator := self.calibrator:
+            mx.eval(saved.arrays)  # read from disk now: the GPU's watchdog would not let it wait for that
+            for name in saved.state["streams"]:
+                original = [saved.arrays[f"{name}.original.{i}"] for i in range(len(calibrator.documents))]
+                quantized = [saved.arrays[f"{name}.quantized.{i}"] for i in range(len(calibrator.held_out))]
+                calibrator.streams[name] = Streams(original, quantized)
 
     def _write_descriptions(self) -> None:
         files, output, plan = self.files, self.output, self.recipe.plan
-        for file in _copied(files):
-            write_file(output / file, files.read_bytes(file))
+        self._write_index()
+        for file, content in self.copies.items():
+            write_file(output / file, content)
         formats = {
             path: format for unit in self.recipe.units for path in unit.paths if (format := plan.decided[unit.name])
         }
-        config = output_config(files.raw_config, files.config, self.source.dtype, formats)
+        config = output_config(with_plain_tokenizer(files, "config.json"), files.config, self.source.dtype, formats)
         if "model_file" in config:
             write_file(output / MODEL_FILE, MODEL_FILE_SOURCE)
         if self.report:
@@ -210,13 +304,17 @@ class Conversion:
             output / "README.md",
             card.model_card(files, self.recipe.summary(), self.report, hub_id, "model_file" in config),
         )
-        entries = Folder(output, unfinished=True).entries
-        weight_map = {name: entry.file for name, entry in sorted(entries.items())}
-        write_file(
-            output / INDEX,
-            {"metadata": {"total_size": sum(e.nbytes for e in entries.values())}, "weight_map": weight_map},
-        )
         write_file(output / "config.json", config)
+
+    def _write_index(self) -> None:
+        finished = self._finished()
+        lost = ", ".join(step.file for step in self.steps if step.file not in finished)
+        message = f"{self.output} lost {lost} during the conversion; run the same command to redo only that"
+        require(not lost, message, CheckpointError)
+        entries = {name: entry for shard in finished.values() for name, entry in shard.file.entries.items()}
+        weight_map = {name: entry.file for name, entry in sorted(entries.items())}
+        total_size = sum(entry.nbytes for entry in entries.values())
+        write_file(self.output / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
 
 
 def add_mtp(hf_path: str | Path | None, mlx_path: str | Path, q_bits: int | None = None, dry_run: bool = False) -> int:
