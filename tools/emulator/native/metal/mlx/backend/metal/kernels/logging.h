@@ -1,0 +1,1 @@
+// Replaces MLX's header, which overloads on address spaces. Kernels cannot log here.
