@@ -63,11 +63,16 @@ template <class T> T popcount(T);
 template <class T> T ctz(T);
 
 namespace precise {
+using metal::abs;
 using metal::cos;
 using metal::exp;
 using metal::exp2;
+using metal::fabs;
+using metal::fma;
 using metal::log;
 using metal::log2;
+using metal::max;
+using metal::min;
 using metal::rsqrt;
 using metal::sin;
 using metal::sqrt;
