@@ -8,8 +8,10 @@ It has no atomics, simdgroup_matrix, swizzles or partial threadgroups.
 """
 
 from tools.emulator.address_spaces import check_address_spaces
+from tools.emulator.cuda import cuda_kernel
 from tools.emulator.errors import CompileError, DialectError, LaunchError, MissingToolError
 from tools.emulator.metal import metal_kernel
+from tools.emulator.reads import counting_reads
 
 __all__ = [
     "CompileError",
@@ -17,5 +19,7 @@ __all__ = [
     "LaunchError",
     "MissingToolError",
     "check_address_spaces",
+    "counting_reads",
+    "cuda_kernel",
     "metal_kernel",
 ]

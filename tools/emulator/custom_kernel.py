@@ -80,7 +80,7 @@ class CustomKernel(abc.ABC):
 
         buffers = [Buffer(name, data)]
         for part in self.layout_parameters(name, array):
-            layout = {
+            layout: dict[str, np.ndarray] = {
                 "shape": np.array(data.shape, np.int32),
                 "strides": np.array(data.strides, np.int64) // data.itemsize,
                 "ndim": np.array(data.ndim, np.int32),

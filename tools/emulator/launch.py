@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from tools.emulator import runtime
+from tools.emulator import reads, runtime
 from tools.emulator.errors import LaunchError
 from tools.emulator.program import Program
 from tools.emulator.runtime import Buffer, Grid, Order
@@ -54,6 +54,8 @@ def launch(program: Program, arguments: Sequence[Buffer | Output], grid: Grid) -
             if isinstance(argument, Output):
                 _check_agreement(argument, first.data, second.data)
                 results.append(mx.array(first.data).view(argument.dtype))
+        if reads.is_counting():
+            reads.add(runtime.run(program.counting_entry, _allocate(arguments, FORWARD), grid, FORWARD))
     except LaunchError as error:
         raise LaunchError(f"{program.name}: {error}") from None
     return results

@@ -11,13 +11,19 @@ from tools.emulator.errors import CompileError
 
 _LANGUAGE = ["-xc++", "-std=c++20"]
 _FLAGS = [
-    *["-shared", "-fPIC", "-march=native", "-Wno-attributes", "-Werror=return-type"],
+    *["-shared", "-fPIC", "-march=native", "-Wno-attributes", "-Wno-literal-suffix", "-Werror=return-type"],
     # Each library keeps its own statics, even where two kernels have the same name.
     *["-fvisibility=hidden", "-fno-gnu-unique"],
     # Kernels read words through any pointer, and the rounding must not depend on the optimiser.
     *["-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"],
 ]
 _FAST_BUILD = ["-O2", "-fsanitize=bounds", "-fsanitize-undefined-trap-on-error"]
+# The address sanitizer's instrumentation, without its library: each load calls a hook in count_reads.cpp. It is not
+# optimised, so loads are not hoisted from loops or merged between statements.
+_COUNTING_BUILD = [
+    *["-O0", "-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"],
+    *["--param=asan-instrument-writes=0", "--param=asan-stack=0", "--param=asan-globals=0"],
+]
 
 # One threadgroup runs at a time, so its threads can share a static.
 _SHARED_DECLARATION = "static {type} {name}{extents}; ::emulator::declare_shared(&{name}, sizeof {name});"
@@ -38,6 +44,11 @@ class Program:
     def entry(self) -> int:
         """The address of the function that runs one thread."""
         return self._load(_FAST_BUILD)
+
+    @functools.cached_property
+    def counting_entry(self) -> int:
+        """The same, in a slow build that counts the bytes that it reads."""
+        return self._load(_COUNTING_BUILD)
 
     def _load(self, build: Sequence[str]) -> int:
         key = [toolchain.identity(toolchain.gxx()), self.source, self.variant, *self.flags, *build]

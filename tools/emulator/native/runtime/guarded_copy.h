@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "launch.h"
 
@@ -68,5 +69,8 @@ class GuardedCopy {
   char* pages = nullptr;
   size_t pages_bytes;
 };
+
+// The buffers of the launch that is running.
+extern std::deque<GuardedCopy> copies;
 
 }  // namespace emulator

@@ -3,18 +3,19 @@
 #include <signal.h>
 #include <stdio.h>
 
-#include <deque>
 #include <vector>
 
 #include "guarded_copy.h"
 
 namespace emulator {
+
+std::deque<GuardedCopy> copies;
+
 namespace {
 
 // An index beyond a fixed-size array traps, which is SIGILL on x86 and SIGTRAP on ARM.
 constexpr int crash_signals[] = {SIGSEGV, SIGFPE, SIGILL, SIGTRAP};
 
-std::deque<GuardedCopy> copies;
 pthread_t launching_thread;
 struct sigaction previous_actions[NSIG];
 char signal_stack[256 * 1024];  // a fiber that overflows its stack has no room left for the handler

@@ -46,7 +46,9 @@ size_t shared_bytes;
 
 unsigned volume(Size3 size) { return size.x * size.y * size.z; }
 
-Size3 unflatten(unsigned index, Size3 size) { return {index % size.x, index / size.x % size.y, index / size.x / size.y}; }
+Size3 unflatten(unsigned index, Size3 size) {
+  return {index % size.x, index / size.x % size.y, index / size.x / size.y};
+}
 
 unsigned in_order(unsigned step, unsigned count) { return launch->reverse ? count - 1 - step : step; }
 
