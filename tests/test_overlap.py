@@ -7,7 +7,6 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import load
-from exaone_mlx.engine import step
 from exaone_mlx.engine.request import Request, Sampling
 from exaone_mlx.model import runner
 from exaone_mlx.model.cache import GlobalCache, WindowCache
@@ -24,22 +23,18 @@ def seconds_to_evaluate(array):
 
 @pytest.fixture
 def ballast_seconds(monkeypatch):
-    """Makes sampling slow on the device, in few operations, and gives the time that this adds to a pass.
+    """Ends every submission with one slow operation, and gives the time that it takes.
 
     Any wait for a pass uses that time up, be it eval, item, tolist, numpy, synchronize or a lazy slice behind it.
     """
-    noise, sample = mx.random.normal((400_000,)), step.sample
+    noise, submit = mx.random.normal((400_000,)), Runner.submit
     mx.eval(noise)
 
-    def slow_zero():
-        return mx.argsort(noise, stream=mx.cpu)[0] * 0
+    def ballast(after):
+        return mx.argsort(mx.depends(noise, after), stream=mx.cpu)
 
-    def slow_sample(*arguments):
-        sampled, confidence = sample(*arguments)
-        return sampled + slow_zero(), confidence
-
-    monkeypatch.setattr(step, "sample", slow_sample)
-    return min(seconds_to_evaluate(slow_zero()) for _ in range(3))
+    monkeypatch.setattr(Runner, "submit", lambda self, arrays, spans: submit(self, [ballast(arrays)], spans))
+    return min(seconds_to_evaluate(ballast([noise])) for _ in range(3))
 
 
 @pytest.mark.parametrize("top_logprobs", [None, 2])
