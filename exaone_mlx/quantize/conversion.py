@@ -35,13 +35,14 @@ from ..model.linear import Format
 from ..textfile import read_text
 from ..units import format_bytes
 from . import card, corpus
-from .calibrate import Calibrator, Streams
+from .calibrate import Calibrator
 from .journal import Journal, Saved, unfinished_job
 from .plan import DRAFTER, fitted, mtp_units
 from .recipe import Options, Recipe, Summary, advise, choice_on_mac
 from .replay import FinishedShard, ReplayingCalibrator, finished_shards
 from .report import Report
 from .steps import Step, conversion_steps
+from .streams import Streams
 from .tensors import Source, convert_without_data
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from ..errors import CheckpointError
 from ..model.linear import Linear
 from .calibrate import Calibrator
 from .grid import Inputs
+from .matrix import Quantizer
 from .plan import Formats, Unit
 from .steps import Step
 from .tensors import PARTS
@@ -60,8 +61,13 @@ def finished_shards(output: Path, steps: list[Step], dtype: mx.Dtype) -> dict[st
     return finished
 
 
+class ReplayingQuantizer(Quantizer):
+    def write(self, unit: Unit, weights: mx.array, inputs: Inputs) -> Linear:
+        if isinstance(self.shard, FinishedShard):
+            return self.shard.take(unit, experts=len(weights))
+        return super().write(unit, weights, inputs)
+
+
 class ReplayingCalibrator(Calibrator):
-    def _store(self, shard: Shard, unit: Unit, weights: mx.array, inputs: Inputs) -> Linear:
-        if isinstance(shard, FinishedShard):
-            return shard.take(unit, experts=len(weights))
-        return super()._store(shard, unit, weights, inputs)
+    def _quantizer(self, shard: Shard) -> Quantizer:
+        return ReplayingQuantizer(self.source, self.plan, shard)
