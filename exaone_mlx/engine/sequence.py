@@ -99,13 +99,15 @@ class Sequence:
             closing, self.budget = self.budget.closing, None
         added = (added + closing)[: request.max_tokens - self.generated]
         self.tokens += added
-        if end or self.generated == request.max_tokens:
-            return added, "stop" if end else "length"
-        if self._counts is not None:
-            np.add.at(self._counts, added, 1)
+        if end:
+            return added, "stop"
         if self.constraint:
             # The budget may cut a character in two, which no grammar accepts; but reasoning is free, so start again.
             self.constraint.advance(closing or added, restart=bool(closing))
+        if self.generated == request.max_tokens:
+            return added, "length"
+        if self._counts is not None:
+            np.add.at(self._counts, added, 1)
         if self.lookup:
             self.lookup.extend(added)
         return added, None
