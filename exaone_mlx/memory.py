@@ -12,6 +12,7 @@ import mlx.core as mx
 from .config import Config
 from .errors import CapacityError
 from .model.cache import CacheLayout
+from .model.runner import LAYERS_PER_SUBMISSION, MAX_UNPACED_ROWS, PREFILL_SUBMISSIONS_IN_FLIGHT
 from .units import GIB, format_bytes
 
 log = logging.getLogger(__name__)
@@ -142,8 +143,10 @@ def _command_buffer_reserve(elements_limit: int, weights: int, layout: CacheLayo
     elements_per_layer = weights / layers / mx.uint32.size  # at least, as no element is wider
     layers_per_buffer = elements_limit * MIB / elements_per_layer
     in_flight = min(layers, BUFFERS_IN_FLIGHT * layers_per_buffer)
-    extra_layers = max(0, in_flight - LAYERS_IN_FLIGHT)
-    return int(extra_layers * _layer_activations(layout.config, layout.itemsize, rows))
+    paced_layers = min(in_flight, PREFILL_SUBMISSIONS_IN_FLIGHT * LAYERS_PER_SUBMISSION)
+    rows_in_flight = max(paced_layers * rows, in_flight * min(rows, MAX_UNPACED_ROWS))  # summed over layers
+    extra_rows = max(0, int(rows_in_flight) - LAYERS_IN_FLIGHT * rows)
+    return _layer_activations(layout.config, layout.itemsize, extra_rows)
 
 
 def _layer_activations(config: Config, itemsize: int, rows: int) -> int:

@@ -79,7 +79,7 @@ exaone_mlx.load().close()
     assert run("-c", program).stdout.split() == ["0", "0"]
 
 
-@pytest.mark.parametrize("installed, widened", [(192, False), (256, False), (512, True)])
+@pytest.mark.parametrize("installed, widened", [(192, False), (256, True), (512, True)])
 def test_wide_command_buffers_never_cost_context(monkeypatch, installed, widened):
     mac = pretend_mac(monkeypatch, installed, wired_gb=max(180, installed * 3 / 4))
     memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
@@ -94,7 +94,7 @@ def test_the_reserve_follows_the_limit_in_force(monkeypatch, caplog):
         memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
         assert mac.config == {ELEMENTS_LIMIT: value}
         reserves[value] = memory.device_memory() - memory.load_limit(DEFAULT_SIZE, LAYOUT, ROWS)
-    assert 0 == reserves[50] < reserves[400] < 2 * GIB and reserves[16384] == 33 * GIB
+    assert 0 == reserves[50] < reserves[400] < 2 * GIB and reserves[16384] == 3 * GIB
 
-    pretend_mac(monkeypatch, 256).config[ELEMENTS_LIMIT] = 16384
+    pretend_mac(monkeypatch, 192, wired_gb=167).config[ELEMENTS_LIMIT] = 16384
     assert room(DEFAULT_SIZE) > 0 and f"{ELEMENTS_LIMIT} is so high" in caplog.text

@@ -138,6 +138,12 @@ def test_no_kv_buffer_is_written_while_unfinished_work_reads_it(deep, monkeypatc
     assert device.copies > 0
 
 
+def test_a_prefill_is_queued_only_two_submissions_deep(deep, monkeypatch):
+    device = SlowDevice(monkeypatch)
+    deep.generate(tokens(runner.MAX_UNPACED_ROWS + 1), max_tokens=1)
+    assert device.queued_at_submission == [0, 1, 1, 1, 1]
+
+
 def test_a_window_holds_only_its_keys_and_values():
     projection = mx.zeros((1, 10, 1000, 128))
     cache = WindowCache(128)

@@ -22,6 +22,9 @@ MTP_LAYER = -1  # its cache comes last
 # MLX writes to a KV buffer in place only if no unfinished work reads it, and otherwise copies it whole.
 # From this many cached tokens, the host waits for such work and does not risk the copy.
 LONG_CONTEXT = 1024
+# A layer's activations last until its command buffer is done, so a pass of more rows is queued only a little ahead.
+MAX_UNPACED_ROWS = 64
+PREFILL_SUBMISSIONS_IN_FLIGHT = 2
 
 
 class Runner:
@@ -57,6 +60,9 @@ class Runner:
         """Give the device the next part of a pass. Evaluating the result waits for that part, and no later one."""
         if _is_long(spans) and len(self._recent) == self._recent.maxlen:
             mx.eval(self._recent[0])  # the device still has nearly a whole pass queued
+        is_prefill = sum(span.rows for span in spans) > MAX_UNPACED_ROWS
+        if is_prefill and len(self._recent) >= PREFILL_SUBMISSIONS_IN_FLIGHT:
+            mx.eval(self._recent[-PREFILL_SUBMISSIONS_IN_FLIGHT])
         finished = mx.depends(self._token, arrays)
         mx.async_eval(finished)
         self._recent.append(finished)
