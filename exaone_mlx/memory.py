@@ -18,6 +18,7 @@ from .units import GIB, format_bytes
 log = logging.getLogger(__name__)
 MIB = 2**20
 MIN_CONTEXT = 1024
+DRAFT_VOCABULARY = 65536  # the drafter keeps a copy of this many of the head's rows
 LAYERS_IN_FLIGHT = 4  # how many layers' activations are held at once, at MLX's default limits
 HOST_SHARE = 0.9  # of the memory of a machine without a GPU
 WIRED_SHARE = 0.95  # above this share of the wired limit, each allocation empties MLX's pool of freed buffers
@@ -157,6 +158,12 @@ def working_bytes(config: Config, itemsize: int, rows: int = 2048) -> int:
     """Room for one prefill pass: the activations of the layers in flight, and the chunk's keys in every window."""
     keys = rows * itemsize * 2 * config.kv_heads * config.head_dim * len(config.layers)
     return LAYERS_IN_FLIGHT * _layer_activations(config, itemsize, rows) + keys
+
+
+def draft_head_bytes(config: Config, head_bytes: int) -> int:
+    if config.vocab_size <= DRAFT_VOCABULARY:
+        return 0
+    return head_bytes * DRAFT_VOCABULARY // config.vocab_size
 
 
 def _needed(weights: int, layout: CacheLayout, rows: int, context: int = MIN_CONTEXT) -> int:

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from exaone_mlx import CapacityError, InputError, convert
-from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
 from exaone_mlx.checkpoint.files import Folder
+from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.quantize.recipe import advise
 from exaone_mlx.units import GIB
 from tests.mac import pretend_mac
@@ -44,7 +44,7 @@ def test_the_sysctl_is_asked_for_from_95_percent_of_the_default_limit(real_confi
 @pytest.mark.parametrize("calibration", [True, False])
 @pytest.mark.parametrize(
     "installed, choice",
-    [(64, "No smaller size fits"), (96, "--fit 96GB (78.0 GiB, 2.8 bits per weight). Reasoning is at"), (192, None)],
+    [(64, "No smaller size fits"), (96, "--fit 96GB (78.1 GiB, 2.8 bits per weight). Reasoning is at"), (192, None)],
 )
 def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installed, choice, calibration):
     pretend_mac(monkeypatch, installed)

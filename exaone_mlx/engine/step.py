@@ -7,15 +7,15 @@ from typing import TypeAlias
 
 import mlx.core as mx
 
+from .. import memory
 from ..model.cache import LayerCache
-from ..model.linear import Format, Linear
 from ..model.network import Model, pick
 from ..model.runner import MTP_LAYER, Runner
 from ..model.spans import Span, split_rows
+from .draft_head import DraftHead
 from .sampling import log_probabilities, noise_keys, sample
 from .work import Guesses, Pass, Samples, Work
 
-DRAFT_HEAD = Format(4, 64)
 Tokens: TypeAlias = list[int] | mx.array  # on the host, or on the device
 
 
@@ -27,20 +27,6 @@ class Chain:
     cache: LayerCache
     token: mx.array
     hidden: mx.array
-
-
-def draft_head(head: Linear) -> Linear:
-    """The head is most of what a draft reads, and a draft need only be probably right."""
-    format = head.format
-    if not format or format.bits <= DRAFT_HEAD.bits or format.group_size < DRAFT_HEAD.group_size:
-        return head
-    pieces = []
-    for start in range(0, head.arrays[0].shape[0], 8192):
-        pieces.append(mx.quantize(head.rows(slice(start, start + 8192)), **DRAFT_HEAD._asdict()))
-        mx.eval(pieces[-1])
-    cheap = Linear([mx.concatenate(list(arrays)) for arrays in zip(*pieces, strict=True)], DRAFT_HEAD)
-    mx.eval(cheap.arrays)
-    return cheap
 
 
 def join(arrays: list[mx.array]) -> mx.array:
@@ -61,7 +47,7 @@ def token_array(pieces: list[Tokens]) -> mx.array:
 class Stepper:
     def __init__(self, model: Model) -> None:
         self.model, self.runner = model, Runner(model)
-        self.draft_head = draft_head(model.head) if model.mtp else model.head
+        self.draft_head = DraftHead(model.head, memory.DRAFT_VOCABULARY)
 
     def launch(self, works: list[Work], guess: bool) -> Pass:
         """Submit a pass without waiting for it. Caches commit what was read; drafts wait for the verdict."""
@@ -70,6 +56,8 @@ class Stepper:
         sampled_rows = _sampled_rows(works)
 
         # 1. Extend the last pass's guesses to full drafts.
+        if guess:
+            self.draft_head.follow(work.sequence for work in works if work.sampled)
         self._chain_drafts([work for work in works if work.draft.length])
 
         # 2. Run the trunk. Only the MTP layer needs the last layer's output for rows that are not sampled.
@@ -110,7 +98,11 @@ class Stepper:
         logits = self.model.head(hidden)
         current.samples = _sample(logits, works, counts, ahead=0)
         current.results += current.samples
+        first_row = 0
         for work, (own_logits, tokens) in zip(works, split_rows([logits, current.samples.tokens], counts), strict=True):
+            if self.model.mtp:
+                self.draft_head.observe(work.sequence, hidden, first_row)
+            first_row += work.sampled
             work.sequence.pending = tokens
             top = work.sequence.request.top_logprobs
             if top is not None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from .. import memory
 from ..config import Config
 from ..engine.request import check_number
-from ..engine.step import DRAFT_HEAD
 from ..errors import CapacityError, require
 from ..model.cache import CacheLayout
 from ..model.linear import Format
@@ -139,7 +138,8 @@ class Recipe:
             u.nbytes(formats[u.name], self.itemsize) // (1 if u.name in shared else self.options.macs)
             for u in self.units
         )
-        draft_head = tables[1].nbytes(DRAFT_HEAD, self.itemsize)
+        _, head = tables
+        draft_head = memory.draft_head_bytes(self.config, head.nbytes(formats[head.name], self.itemsize))
         caches = self.caches.bytes_for(self.context if context is None else context)
         return (
             weights + self.fixed_bytes + draft_head + caches + memory.working_bytes(self.caches.config, self.itemsize)
