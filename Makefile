@@ -2,18 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/K-EXAONE-demo
+PIP_INSTALL := $(if $(shell command -v uv),uv pip install --python $(BIN)/python,$(BIN)/pip install) --quiet
 
-.PHONY: install demo test lint reference
+.PHONY: install demo test kernels lint reference
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml
 	if command -v uv >/dev/null; then \
-		uv venv --quiet --allow-existing .venv && uv pip install --quiet --python $(BIN)/python -e '.[test,lint]'; \
+		uv venv --quiet --allow-existing .venv; \
 	else \
 		$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=, or install uv")' && \
-		$(PYTHON) -m venv .venv && $(BIN)/pip install --quiet -e '.[test,lint]'; \
+		$(PYTHON) -m venv .venv; \
 	fi
+	$(PIP_INSTALL) -e '.[test,lint]'
 	touch $@
 
 demo: install
@@ -23,6 +25,15 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -q
+
+.venv/kernels-installed: .venv/installed
+	$(PIP_INSTALL) -e '.[kernels]'
+	touch $@
+
+# On a GPU if there is one; otherwise under the emulator, which needs g++ and clang 19 or later.
+# MODEL=FOLDER also has that conversion answer a question with every kernel on.
+kernels: .venv/kernels-installed
+	EXAONE_MLX_TEST_MODEL='$(MODEL)' $(BIN)/python -m pytest -q -o addopts= tests/kernels
 
 lint: install
 	$(BIN)/ruff check .

@@ -26,6 +26,8 @@ from .engine.prefixes import InMemory, PrefixTree
 from .engine.ranks import Ranks
 from .engine.request import check_number
 from .errors import ExaoneError, require
+from .kernels import language, selection
+from .kernels.verdicts import machine
 from .model.network import Model
 from .model.sharding import group_counts, sharded_model
 from .units import parse_bytes
@@ -48,9 +50,11 @@ class Settings:
     read_ahead: bool = True
     mtp_window: int | None = None
     mtp_rope: bool = True
+    kernels: str = "auto"
 
     def __post_init__(self) -> None:
         require(self.kv_bits in (None, 4, 8), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
+        require(self.kernels in ("auto", "off"), f'kernels must be "auto" or "off", not {self.kernels!r}')
         check_number("prefill_step_size", self.prefill_step_size, 1, 8192, whole=True)
         check_number("decode_concurrency", self.decode_concurrency, 1, 256, whole=True)
         check_number("mtp_window", self.mtp_window or 0, 0, whole=True)
@@ -73,13 +77,16 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
         require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
         ranks.require_same(int(folder.fingerprint()[:15], 16), "checkpoints")
         ranks.require_same(zlib.crc32(repr(replace(settings, read_ahead=True)).encode()), "settings")
+        # Ranks stay in step only while they round alike, and so sample the same tokens.
+        this = ", ".join(machine().values())
+        ranks.require_same(zlib.crc32(this.encode()), f"chips, systems or MLX versions (this is {this})")
 
     # A model of placeholders finds what is missing or too large before anything is read.
     outline = build_model(config, StoredWeights(headers, dtype, lazy=True))
     if ranks:
         build = partial(sharded_model, group=ranks.group, groups=group_counts(outline))
         outline = build(config, StoredWeights(headers, dtype, lazy=True))
-    draft_head = weight_bytes(outline.head) if outline.mtp and outline.head.format else 0
+    draft_head = memory.draft_head_bytes(config, weight_bytes(outline.head)) if outline.mtp else 0
     layout = outline.cache_layout(settings.kv_bits)
     weights = weight_bytes(outline) + draft_head
     if settings.memory_limit:
@@ -98,6 +105,9 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
         model.mtp = None
     elif not model.mtp:
         log.warning("%s has no MTP layer to draft with; `exaone-mlx convert --add-mtp` restores it.", folder.name)
+    if settings.kernels == "auto" and language.backend():
+        outcomes = selection.judge(model)
+        selection.apply(model, outcomes, ranks.gather if ranks else None)
     mx.clear_cache()
 
     layout = model.cache_layout(settings.kv_bits)

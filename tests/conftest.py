@@ -10,6 +10,11 @@ from tests.naive import Naive
 os.environ["MLX_ENABLE_TF32"] = "0"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_kernel_verdicts(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def demo():
     with exaone_mlx.load() as llm:

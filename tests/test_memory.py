@@ -6,9 +6,9 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import CapacityError, load, memory
-from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
 from exaone_mlx.config import Config
 from exaone_mlx.model.cache import CacheLayout
+from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.units import GIB
 from tests.mac import pretend_mac
 from tests.processes import run

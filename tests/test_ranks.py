@@ -60,10 +60,9 @@ def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
         ranks(tmp_path, [["-m", "exaone_mlx", "serve", "--model", folder, "--port", 0]] * count) as processes,
     ):
         server = Server(processes[0], tmp_path / "0.log")
-        model, draft_head = alone.worker.engine.model, alone.worker.engine.stepper.draft_head
+        model = alone.worker.engine.model
         replicated = sum(map(weight_bytes, (model.embedding, model.head, model.mtp.fc)))
         sliced = weight_bytes(model) - replicated
-        replicated += weight_bytes(draft_head) * (draft_head is not model.head)
         assert server.metric("memory_bytes") < 1.1 * (replicated + sliced / count)
         post(server, ENDLESS | {"max_tokens": 3000}).close()
         for options in ({"temperature": 0, "num_draft_tokens": 3}, {"seed": 1}, {"seed": 2, "num_draft_tokens": 0}):
@@ -131,6 +130,18 @@ def test_refused_at_start(second_folder, tmp_path, fault, message):
     with ranks(tmp_path, [["generate.py", "--model", folder, "-p", "a"] for folder in folders]) as processes:
         assert all(process.wait(60) == 1 for process in processes)
     assert message in (tmp_path / "0.log").read_text()
+
+
+def test_different_chips_are_refused(second_folder, tmp_path):
+    program = """
+import os, sys, mlx.core as mx
+from exaone_mlx.cli.main import main
+chip = mx.device_info() | {"device_name": f"Apple M{2 + int(os.environ['MLX_RANK'])} Ultra"}
+mx.device_info = lambda: chip
+main(sys.argv[1:])"""
+    with ranks(tmp_path, [["-c", program, "generate", "--model", second_folder, "-p", "a"]] * 2) as processes:
+        assert all(process.wait(60) == 1 for process in processes)
+    assert "different chips, systems or MLX versions (this is Apple M2 Ultra" in (tmp_path / "0.log").read_text()
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from pathlib import Path
 import mlx.core as mx
 
 from exaone_mlx import convert
-from exaone_mlx.bench.scale import REAL_WIDTH, raw_config
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.checkpoint.writer import write_shard
 from exaone_mlx.config import Config
+from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.quantize.plan import all_units
 
 

@@ -17,13 +17,13 @@ from ..config import Config, Json
 from ..engine.policy import Draft
 from ..engine.request import Request, Sampling
 from ..engine.sequence import Guess, Sequence
-from ..engine.step import DRAFT_HEAD, Stepper, Work
+from ..engine.step import Stepper
+from ..engine.work import Work
 from ..model.cache import Cache
 from ..model.linear import Format, Linear
 from ..model.network import Model
-from ..quantize.plan import table_units
+from ..model.synthetic import REAL_WIDTH, raw_config
 from ..quantize.recipe import Options, Recipe
-from .scale import REAL_WIDTH, raw_config
 
 # mlx-lm's published speeds on an M3 Ultra at 4, 6 and 8 bits (its pull request 719) fit these within 2%.
 FIXED_SECONDS, BYTES_PER_SECOND = 9.3e-3, 726e9
@@ -148,7 +148,7 @@ def _bytes_per_step(config: Config, options: Options, depth: int, mtp: bool) -> 
             total += size * (depth or unit.name.endswith(("fc", "q_proj")))
         else:  # each row reads its own experts
             total += size * unit.read_share * (1 + depth if unit.stack else 1)
-    return total + depth * table_units(config)[1].nbytes(DRAFT_HEAD, 2)
+    return total + depth * 0
 
 
 def count() -> list[Json]:

@@ -14,6 +14,7 @@ import mlx.core as mx
 
 from ..checkpoint.files import DEMO, MTP_FILE
 from ..config import Config, Json
+from ..model.synthetic import REAL_WIDTH, raw_config
 from ..quantize.conversion import convert
 from ..quantize.plan import Unit, block_units, mtp_units
 
@@ -21,33 +22,7 @@ BRANCH_GAIN = 0.01
 LOGIT_SPREAD = 3.0
 CONTROL_TOKENS = 107
 NOISE = {"0.8": 0.105, "0.6": 0.275, "0.2": 0.95, "copy": 1.4}
-REAL_WIDTH = {
-    "hidden_size": 6144,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "moe_intermediate_size": 2048,
-    "intermediate_size": 18432,
-    "vocab_size": 153600,
-}
 SCALE_WIDTH = dict(zip(REAL_WIDTH, (384, 8, 1, 64, 128, 1152, 9600), strict=True))
-
-
-def raw_config(width: Json, layers: int = 48) -> Json:
-    return width | {
-        "model_type": "exaone_moe",
-        "num_hidden_layers": layers,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "num_shared_experts": 1,
-        "is_moe_layer": [i > 0 for i in range(layers)],
-        "layer_types": ["full_attention" if i % 4 == 3 else "sliding_attention" for i in range(layers)],
-        "sliding_window": 128,
-        "max_position_embeddings": 262144,
-        "rms_norm_eps": 1e-5,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
-        "eos_token_id": 53,
-    }
 
 
 def _block(config: Config, path: str, units: list[Unit]) -> dict[str, mx.array]:

@@ -10,9 +10,9 @@ from ..config import Config
 from .linear import Pairs, Weights, fuse
 from .mlp import swiglu
 
-# From this many (token, expert) pairs per expert, enough tokens share experts for sorting to pay:
-# a repeated expert is still in the cache, and from four pairs Metal reads it once for all its tokens.
-SORTED_PAIRS_PER_EXPERT = 0.25
+# From this many (token, expert) pairs per expert, Metal reads a sorted expert once for all its tokens.
+# Whether sorting pays in a shorter pass is timed on the device.
+SORTED_PAIRS_PER_EXPERT = 4
 
 
 class Experts(Protocol):
@@ -30,9 +30,9 @@ class StockExperts(nn.Module):
             weights.linear(f"{path}.up_proj", count, width, hidden),
         )
         self.down = weights.linear(f"{path}.down_proj", count, hidden, width)
-        self.sort_from_rows = max(2, SORTED_PAIRS_PER_EXPERT * count / config.experts_per_token)
+        self.sort_from_rows = SORTED_PAIRS_PER_EXPERT * count // config.experts_per_token
 
-    def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None) -> mx.array:
+    def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None = None) -> mx.array:
         rows, per_token = chosen.shape
         # Not `x[:, None]`: its new axis has a stride of 1, which kernels take for a transposed matrix.
         vectors = x.reshape(rows, 1, -1)

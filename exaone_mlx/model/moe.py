@@ -23,8 +23,8 @@ class Router(nn.Module):
     def __call__(self, x: mx.array) -> list[mx.array]:
         """The experts of each row and their scores, both [rows, experts per token]."""
         config = self.config
-        logits = self._logits(x.astype(mx.float32))
-        ranking = mx.sigmoid(logits) + self.bias
+        logits = self.logits(x)
+        ranking = self.ranking(logits)
         if config.groups_per_token < config.expert_groups:
             ranking = self._within_best_groups(ranking)
         chosen = mx.argpartition(ranking, -config.experts_per_token, axis=-1)[:, -config.experts_per_token :]
@@ -33,7 +33,11 @@ class Router(nn.Module):
             scores = scores / (scores.sum(axis=-1, keepdims=True) + 1e-20)
         return [chosen, scores * config.routing_scale]
 
-    def _logits(self, x: mx.array) -> mx.array:
+    def ranking(self, logits: mx.array) -> mx.array:
+        return mx.sigmoid(logits) + self.bias
+
+    def logits(self, x: mx.array) -> mx.array:
+        x = x.astype(mx.float32)
         rows = x.shape[0]
         if rows == 1 or rows > MATVEC_ROWS:
             return x @ self.weight.T

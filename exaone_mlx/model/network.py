@@ -94,6 +94,7 @@ class Model(nn.Module):
         self.embedding = weights.linear("model.embed_tokens", *table)
         self.blocks = [Block(config, spec, weights, f"model.layers.{i}") for i, spec in enumerate(config.layers)]
         self.norm = AddNorm(config, weights, "model.norm")
+        self.dtype = self.norm.weight.dtype
         self.head = self.embedding if config.tied_head else weights.linear("lm_head", *table)
         self.mtp = MTP(config, weights) if "mtp.norm.weight" in weights else None
         weights.settle(self)
@@ -118,7 +119,7 @@ class Model(nn.Module):
         specs = self.config.layers
         if self.mtp:
             specs += (self.config.mtp,)
-        return CacheLayout(self.config, specs, self.norm.weight.itemsize, kv_bits)
+        return CacheLayout(self.config, specs, self.dtype.size, kv_bits)
 
 
 def pick(rows: mx.array, wanted: mx.array | None) -> mx.array:

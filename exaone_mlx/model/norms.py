@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ..config import Config, LayerSpec
 from .cache import Arrays
@@ -35,6 +36,14 @@ class QKNorm(nn.Module):
         self.gains = mx.concatenate(
             [mx.tile(query_gain, (config.heads, 1, 1)), mx.tile(key_gain, (config.kv_heads, 1, 1))]
         )
+        # Positions a radian, given to RoPE so that every implementation turns by exactly the same angles.
+        # The underscore keeps them out of the parameters, which mlx-lm may cast to 16 bits.
+        exponents = np.arange(0, config.head_dim, 2) / config.head_dim
+        self._periods = mx.array((config.rope_theta**exponents).astype(np.float32))
+
+    @property
+    def periods(self) -> mx.array:
+        return self._periods
 
     def __call__(self, projected: mx.array, positions: mx.array) -> Arrays:
         """Queries, keys and values, each [rows, heads, 1, width]: every row has its own position."""
@@ -43,6 +52,8 @@ class QKNorm(nn.Module):
         qk, values = mx.split(heads, [config.heads + config.kv_heads], axis=1)
         qk = mx.fast.rms_norm(qk, None, config.norm_eps) * self.gains
         if self.rope:
-            qk = mx.fast.rope(qk, config.head_dim, traditional=False, base=config.rope_theta, scale=1, offset=positions)
+            qk = mx.fast.rope(
+                qk, config.head_dim, traditional=False, base=None, scale=1, offset=positions, freqs=self.periods
+            )
         queries, keys = mx.split(qk, [config.heads], axis=1)
         return [queries, keys, values]

@@ -1,0 +1,104 @@
+"""Puts kernels into a model, from outside, where this machine's trials say that they belong."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import mlx.nn as nn
+
+from ..model.network import Model
+from .experts import FusedExperts
+from .fused import ROW_COUNTS, Fused
+from .norms import FusedAddNorm, FusedQKNorm
+from .router import FusedRouter
+from .trial import Outcome, try_kernel, try_sorting
+from .verdicts import Verdicts
+
+log = logging.getLogger(__name__)
+KINDS: tuple[type[Fused], ...] = (FusedExperts, FusedRouter, FusedAddNorm, FusedQKNorm)
+SORTING = "sorted experts"
+
+Gather = Callable[[int], list[int]]  # from this rank's number to every rank's
+
+
+class Site(NamedTuple):
+    """Where a stock module is."""
+
+    owner: nn.Module
+    attribute: str
+
+
+def sites(model: nn.Module, kind: type[Fused]) -> list[Site]:
+    found = []
+    for owner in model.modules():
+        found += [Site(owner, name) for name, child in owner.items() if isinstance(child, kind.replaces)]
+    return found
+
+
+def candidates(model: nn.Module, kind: type[Fused]) -> list[Fused]:
+    fused = [kind(owner[attribute]) for owner, attribute in sites(model, kind)]
+    return [module for module in fused if module.is_supported]
+
+
+def install(model: nn.Module, kind: type[Fused], row_counts: Collection[int] = ROW_COUNTS) -> None:
+    for owner, attribute in sites(model, kind):
+        fused = kind(owner[attribute], row_counts)
+        if fused.is_supported and row_counts:
+            owner[attribute] = fused
+
+
+def judge(model: nn.Module, again: bool = False) -> dict[str, Outcome]:
+    """Each trial's outcome on a stock model, by name. Only those that this machine has not run yet are run."""
+    layers = {kind.name: candidates(model, kind) for kind in KINDS}
+    trials = {name: partial(try_kernel, own, model.dtype) for name, own in layers.items() if own}
+    if experts := [FusedExperts(owner[attribute]) for owner, attribute in sites(model, FusedExperts)]:
+        trials[SORTING] = partial(try_sorting, experts, model.dtype)
+    variants = {repr(layer.variant) for own in layers.values() for layer in own}
+
+    verdicts = Verdicts((model.dtype, sorted(variants), sorted(trials)))
+    try:
+        with verdicts.opened(forget=again):
+            for name, trial in trials.items():
+                verdicts.decide(name, trial)
+    except OSError as error:
+        # With no record, a kernel that kills the process would do so at every start.
+        log.warning("Using stock operations only: cannot write to %s: %s.", verdicts.path.parent, error.strerror)
+        return {}
+    for name in verdicts.fresh:
+        if fault := verdicts.outcomes[name].fault:
+            log.warning(
+                'Using stock operations in place of the "%s" kernel, because %s. '
+                "`exaone-mlx doctor --model` tries it again.",
+                name,
+                fault,
+            )
+    return verdicts.outcomes
+
+
+def apply(model: Model, outcomes: dict[str, Outcome], gather: Gather | None = None) -> None:
+    """Ranks must round alike, so each uses only what won on all of them."""
+
+    def won_everywhere(name: str) -> list[int]:
+        own = outcomes.get(name, Outcome()).row_counts
+        return _common(own, gather) if gather else own
+
+    sorted_wins = won_everywhere(SORTING)
+    for owner, attribute in sites(model, FusedExperts):
+        experts = owner[attribute]
+        # Down from the length that is sure to pay, for as long as sorting kept winning.
+        while (shorter := _power_of_two_below(experts.sort_from_rows)) in sorted_wins:
+            experts.sort_from_rows = shorter
+    for kind in KINDS:
+        install(model, kind, won_everywhere(kind.name))
+
+
+def _common(row_counts: Iterable[int], gather: Gather) -> list[int]:
+    """Row counts are few: up to 8, or powers of two. So a set of them is sent as the bits of one number."""
+    possible = sorted({*ROW_COUNTS, *(2**power for power in range(16))})
+    masks = gather(sum(1 << possible.index(rows) for rows in row_counts))
+    return [rows for bit, rows in enumerate(possible) if all(mask >> bit & 1 for mask in masks)]
+
+
+def _power_of_two_below(number: int) -> int:
+    return 1 << (number - 1).bit_length() >> 1

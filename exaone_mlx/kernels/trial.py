@@ -1,0 +1,153 @@
+"""Tries kernels on this device: do they agree with the stock operations, and do they beat them?"""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ..model.experts import StockExperts
+from .experts import FusedExperts
+from .fused import ROW_COUNTS, Fused
+
+# The largest error allowed in a row of output, over that row's largest value: a few roundings.
+TOLERANCE = {mx.float32: 1e-4, mx.float16: 3e-3, mx.bfloat16: 2e-2}
+REPEATS = 5
+MIN_GAIN = 1.01  # a tie goes to the stock operations
+SORTING_CHAIN_LENGTH = 4
+MAX_REASON_LENGTH = 200
+
+Layer = Callable[..., Any]
+
+
+class Disagreement(Exception):
+    pass
+
+
+class Timing(NamedTuple):
+    """Seconds a layer."""
+
+    rows: int
+    stock: float
+    challenger: float
+
+    @property
+    def won(self) -> bool:
+        return self.challenger * MIN_GAIN < self.stock
+
+
+@dataclass
+class Outcome:
+    timings: list[Timing] = field(default_factory=list)
+    fault: str | None = None  # why it cannot be used at all
+
+    @property
+    def row_counts(self) -> list[int]:
+        """The lengths of pass at which it is used."""
+        return [timing.rows for timing in self.timings if timing.won]
+
+
+def try_kernel(layers: Sequence[Fused], dtype: mx.Dtype) -> Outcome:
+    """`layers` are a model's modules of one kind. Each variant is checked at every length of pass."""
+    try:
+        for layer in {layer.variant: layer for layer in layers}.values():
+            for rows in ROW_COUNTS:
+                check(layer, layer.example(rows, dtype, np.random.default_rng(rows)), dtype)
+        chain = _spread(layers, layers[0].chain_length)
+        stock = [layer.stock for layer in chain]
+        return Outcome([race(stock, chain, _examples(chain, rows, dtype)) for rows in ROW_COUNTS])
+    except Disagreement as error:
+        return Outcome(fault=str(error))
+    except Exception as error:  # MLX raises several kinds for a kernel that does not compile or launch
+        return Outcome(fault=f"it failed to run: {_gist(error)}")
+
+
+def try_sorting(layers: Sequence[FusedExperts], dtype: mx.Dtype) -> Outcome:
+    """Times the stock experts sorted against unsorted, in passes that would not be sorted otherwise."""
+    chain = _spread(layers, SORTING_CHAIN_LENGTH)
+    unsorted = [layer.stock for layer in chain]
+    sorted_ = [_always_sorting(stock) for stock in unsorted]
+    timings = []
+    rows = 2
+    while rows < unsorted[0].sort_from_rows:
+        timings.append(race(unsorted, sorted_, _examples(chain, rows, dtype)))
+        rows *= 2
+    return Outcome(timings)
+
+
+def check(layer: Fused, inputs: list[mx.array], dtype: mx.Dtype) -> None:
+    """The reference is the stock module in true float32, so that its own rounding excuses nothing."""
+    widened = [x.astype(mx.float32) if x.dtype == dtype else x for x in inputs]
+    with mx.config.scoped_update(MLX_ENABLE_TF32=0):
+        expected = layer.comparable(widened, _listed(layer.stock(*widened)))
+        actual = layer.comparable(widened, _listed(layer.launch(*inputs)))
+        mx.eval(expected, actual)
+    for ours, reference in zip(actual, expected, strict=True):
+        size = mx.maximum(mx.abs(reference).max(axis=-1), 1e-30)
+        errors = mx.abs(ours.astype(mx.float32) - reference).max(axis=-1) / size
+        if not mx.all(errors <= TOLERANCE[ours.dtype]):  # also if there is a NaN
+            worst = errors.max().item()
+            raise Disagreement(f"it differs from the stock operations by {worst:.2%} in a pass of {len(inputs[0])}")
+
+
+def race(stock: Sequence[Layer], challenger: Sequence[Layer], examples: Sequence[list[mx.array]]) -> Timing:
+    """Each takes its best of several turns, so that a busy moment or a warming chip favours neither."""
+    chains = [_chained(stock), _chained(challenger)]
+    best = [float("inf")] * 2
+    for _ in range(1 + REPEATS):  # the first turn compiles
+        for side, chain in enumerate(chains):
+            result = chain(examples)
+            started = time.perf_counter()
+            mx.eval(result)
+            best[side] = min(best[side], time.perf_counter() - started)
+    stock_seconds, challenger_seconds = (seconds / len(examples) for seconds in best)
+    return Timing(len(examples[0][0]), stock_seconds, challenger_seconds)
+
+
+def _chained(layers: Sequence[Layer]) -> Callable[..., mx.array]:
+    """Compiled, and each layer waits for the one before, as in a pass. A GPU overlaps independent kernels."""
+
+    def chain(examples: Sequence[list[mx.array]]) -> mx.array:
+        link = mx.array(0.0)
+        for layer, (x, *rest) in zip(layers, examples, strict=True):
+            # `contiguous` costs no kernel, and keeps this addition from being fused into a stock one for free.
+            linked = mx.contiguous(x + link.astype(x.dtype))
+            outputs = _listed(layer(linked, *rest))
+            link = 0.0 * sum(output[(0,) * output.ndim].astype(mx.float32) for output in outputs)
+        return link
+
+    return mx.compile(chain)
+
+
+def _examples(layers: Sequence[Fused], rows: int, dtype: mx.Dtype) -> list[list[mx.array]]:
+    rng = np.random.default_rng(rows)
+    examples = []
+    for layer in layers:
+        examples.append(layer.example(rows, dtype, rng))
+        mx.eval(examples[-1])
+    return examples
+
+
+def _spread(layers: Sequence[Any], count: int) -> list[Any]:
+    """From all through the model, so that no layer finds its weights in a cache. A short model is gone round again."""
+    stride = max(1, len(layers) // count)
+    return [layers[i * stride % len(layers)] for i in range(count)]
+
+
+def _always_sorting(stock: StockExperts) -> StockExperts:
+    twin = copy.copy(stock)
+    twin.sort_from_rows = 0
+    return twin
+
+
+def _listed(outputs: mx.array | list[mx.array]) -> list[mx.array]:
+    return outputs if isinstance(outputs, list) else [outputs]
+
+
+def _gist(error: Exception) -> str:
+    """A compiler's log is long, and names the fault at its first "error"."""
+    lines = str(error).splitlines() or [type(error).__name__]
+    return next((line for line in lines if "error" in line), lines[0]).strip()[:MAX_REASON_LENGTH]
