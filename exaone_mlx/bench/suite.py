@@ -11,13 +11,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from itertools import zip_longest
-from typing import Any
 
 import mlx.core as mx
 
 from ..config import Json
 from ..errors import require
 from ..memory import physical_memory
+from ..tables import table
 from ..units import format_bytes
 from .workloads import OURS, Run, Workload
 
@@ -76,13 +76,6 @@ def _result(workload: Workload, ours: list[Json], baseline: list[Json]) -> Json:
     return result
 
 
-def _table(header: list[str], rows: list[list[Any]]) -> str:
-    cells = [header, *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
-
-
 def markdown(report: Json) -> str:
     def figure(summary: Json | None, metric: str) -> str:
         if not summary:
@@ -122,7 +115,7 @@ def markdown(report: Json) -> str:
         sections += [
             f"Measured: {report['model']}, in tokens a second "
             f"(median of {report['repeats']}, ± half the range); {machine}.",
-            _table(
+            table(
                 ["Workload", "exaone-mlx", "Baseline", "Speed-up", "Target", "Accepted by position", "Peak memory"],
                 measured,
             ),
@@ -130,7 +123,7 @@ def markdown(report: Json) -> str:
     if counted:
         sections += [
             "Counted for each emitted token at K-EXAONE-236B's shapes. The M3 Ultra speed is projected, not measured.",
-            _table(
+            table(
                 ["", "Graph operations", "Kernels", "Python ms", "Read-backs", "GB read", "Projected tokens/s"], counted
             ),
         ]

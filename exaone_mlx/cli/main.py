@@ -15,6 +15,7 @@ COMMANDS = {
     "generate": "answer a prompt, or chat in the terminal",
     "convert": "quantize a Hugging Face checkpoint",
     "serve": "serve the OpenAI and Anthropic APIs",
+    "doctor": "check and time this machine",
     "bench": "measure speed beside mlx-lm",
 }
 

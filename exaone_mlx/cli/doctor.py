@@ -1,0 +1,32 @@
+"""exaone-mlx doctor"""
+
+import argparse
+import json
+import logging
+import sys
+from dataclasses import asdict
+
+from ..doctor.examine import examine
+from ..doctor.report import markdown
+from ..kernels import selection
+from .display import note
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="load this conversion, and try the kernels anew on its own weights")
+    parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    selection.log.setLevel(logging.ERROR)  # the report says the same
+    findings = examine(args.model, note)
+    if args.json:
+        report = asdict(findings)
+        for name, outcome in findings.kernels.items():
+            timings = [timing._asdict() | {"used": timing.won} for timing in outcome.timings]
+            report["kernels"][name]["timings"] = timings
+        print(json.dumps(report, indent=1))
+    else:
+        print(markdown(findings))
+    if findings.faults:
+        sys.exit(1)

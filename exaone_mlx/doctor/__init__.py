@@ -1,0 +1,1 @@
+"""Checks and times a machine, with no download."""

@@ -1,0 +1,134 @@
+"""Gathers what the doctor reports."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import memory
+from ..config import Config, LayerSpec
+from ..errors import ExaoneError
+from ..kernels import language, selection
+from ..kernels.trial import Outcome
+from ..kernels.verdicts import machine
+from ..llm import load
+from ..model.experts import StockExperts
+from ..model.moe import Router
+from ..model.norms import AddNorm, QKNorm
+from ..model.synthetic import REAL_WIDTH, RandomWeights, raw_config
+from ..quantize.recipe import advise
+from ..units import format_bytes
+from .agreement import Agreement, compare_with_cpu
+
+SAMPLE_EXPERTS = 32  # a layer of them is 0.8 GiB: larger than any cache, and small enough for any Mac
+
+
+@dataclass
+class Findings:
+    system: dict[str, str] = field(default_factory=dict)
+    agreement: list[Agreement] = field(default_factory=list)
+    timed_on: str = ""
+    kernels: dict[str, Outcome] = field(default_factory=dict)
+    advice: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+class SampleLayers(nn.Module):
+    """What kernels replace, at the real width, with random weights in a default conversion's formats."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtype = mx.bfloat16
+        config, weights = Config.parse(raw_config(REAL_WIDTH)), RandomWeights(self.dtype)
+        few_experts = replace(config, experts=SAMPLE_EXPERTS)
+        self.layers = []
+        for rope in (True, False):
+            layer = nn.Module()
+            layer.add_norm = AddNorm(config, weights, "norm")
+            layer.qk_norm = QKNorm(config, LayerSpec(None, rope, sparse=True), weights, "self_attn")
+            layer.router = Router(config, weights, "mlp.gate")
+            layer.experts = StockExperts(few_experts, weights, "mlp.switch_mlp", clamp=0)
+            weights.settle(layer)
+            self.layers.append(layer)
+
+
+def examine(model: str | None, tell: Callable[[str], None]) -> Findings:
+    findings = Findings()
+    if model:  # first, since loading sets limits that Metal reads only once
+        tell("Loading the model")
+        _try_on_model(model, findings)
+    _describe_system(findings)
+    if not language.backend():
+        findings.advice.append("MLX has no GPU here, so none was checked or timed. Use a Mac with Apple Silicon.")
+        return findings
+
+    tell("Comparing the GPU with the CPU")
+    findings.agreement = compare_with_cpu()
+    if not all(each.passed for each in findings.agreement):
+        findings.faults.append(
+            "MLX's own operations give other results on the GPU than on the CPU, so replies here cannot be trusted. "
+            "Update the system and MLX, and report this if it lasts."
+        )
+    if not model:
+        tell("Trying the kernels")
+        findings.timed_on = "layers of K-EXAONE's width, with 5-bit experts in bfloat16"
+        findings.kernels = selection.judge(SampleLayers(), again=True)
+        findings.kernels.pop(selection.SORTING, None)  # it depends on the number of experts
+    if not findings.kernels and findings.timed_on:
+        findings.faults.append("No kernel is used, since their trials cannot be recorded. Set XDG_CACHE_HOME.")
+    for name, outcome in findings.kernels.items():
+        if outcome.fault:
+            findings.faults.append(
+                f'The "{name}" kernel is not used, because {outcome.fault}. That costs only speed; please report it.'
+            )
+    return findings
+
+
+def _try_on_model(model: str, findings: Findings) -> None:
+    """The outcomes replace those that `load` had kept for it."""
+    try:
+        with load(model, kernels="off") as llm:
+            findings.system["model"] = f"{llm.name} loads"
+            if language.backend():
+                findings.timed_on = llm.name
+                findings.kernels = selection.judge(llm.worker.engine.model, again=True)
+    except ExaoneError as error:
+        findings.faults.append(f"The model does not load: {error}")
+
+
+def _describe_system(findings: Findings) -> None:
+    this, installed, wired = machine(), memory.physical_memory(), memory.wired_limit()
+    system = {
+        "chip": this["chip"],
+        "system": f"{this['system']}, {platform.machine()}",
+        "GPU": {"metal": "Metal", "cuda": "CUDA", None: "none"}[language.backend()],
+        "software": f"exaone-mlx {version('exaone-mlx')}, {this['mlx']}, Python {platform.python_version()}",
+        "memory": format_bytes(installed),
+        "wired limit": format_bytes(wired) if wired else "none",
+        "a model may use": format_bytes(memory.device_memory()),
+        "K-EXAONE-236B": _conversion_that_fits(installed, findings.advice),
+    }
+    findings.system = system | findings.system
+    if memory.too_old_to_wire():
+        findings.faults.append(
+            f"Update to macOS {memory.FIRST_MACOS_THAT_WIRES} or later. "
+            "This version cannot keep the weights wired in memory, which makes a large model far slower."
+        )
+
+
+def _conversion_that_fits(installed: int, advice: list[str]) -> str:
+    fitting = advise(Config.parse(raw_config(REAL_WIDTH)), installed)
+    summary = fitting.summary
+    if summary is None:
+        advice.append("No conversion of K-EXAONE-236B fits in this memory. The smallest needs a Mac with 96 GB.")
+        return "does not fit"
+    if fitting.sysctl and memory.command_to_raise_limit():
+        advice.append(f"Raise the wired limit, again after each restart: `{fitting.sysctl}`")
+    size = f"{format_bytes(summary.size)}, {summary.bits_per_weight:.1f} bits per weight"
+    if fitting.default_fits:
+        return f"the default conversion fits ({size})"
+    advice.append(f"The default conversion does not fit, so convert with `--fit {fitting.fit}`. {summary.risk}".strip())
+    return f"fits with --fit {fitting.fit} ({size})"

@@ -1,0 +1,61 @@
+"""`exaone-mlx doctor`, apart from its kernel trials, which tests/kernels has."""
+
+import json
+
+import mlx.core as mx
+import pytest
+
+from exaone_mlx.cli.main import main
+from exaone_mlx.doctor import agreement
+from exaone_mlx.kernels import language
+from tests.mac import pretend_mac
+from tests.processes import run
+
+
+@pytest.mark.parametrize(
+    ("mac", "fits", "to_fix"),
+    [
+        ({"installed_gb": 512}, "the default conversion fits", []),
+        ({"installed_gb": 192}, "the default conversion fits", ["iogpu.wired_limit_mb=184320"]),
+        ({"installed_gb": 192, "wired_gb": 180}, "the default conversion fits", []),
+        ({"installed_gb": 128}, "fits with --fit 128GB", ["iogpu.wired_limit_mb=122880", "Reasoning is at risk"]),
+        ({"installed_gb": 64}, "does not fit", ["needs a Mac with 96 GB"]),
+    ],
+)
+def test_what_fits_and_what_to_fix(monkeypatch, capsys, mac, fits, to_fix):
+    pretend_mac(monkeypatch, **mac)
+    monkeypatch.setattr(language, "backend", lambda: None)
+    main(["doctor", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["system"]["memory"] == f"{mac['installed_gb']}.0 GiB" and fits in report["system"]["K-EXAONE-236B"]
+    *advice, no_gpu = report["advice"]
+    assert all(part in line for part, line in zip(to_fix, advice, strict=True)) and "no GPU" in no_gpu
+
+
+def test_an_old_macos_is_a_fault(monkeypatch, capsys):
+    pretend_mac(monkeypatch, 512, macos="14.7")
+    monkeypatch.setattr(language, "backend", lambda: None)
+    with pytest.raises(SystemExit, match="1"):
+        main(["doctor"])
+    assert "- Update to macOS 15" in capsys.readouterr().out
+
+
+def test_a_model_that_does_not_load_is_reported_with_the_rest(tmp_path):
+    done = run("-m", "exaone_mlx", "doctor", "--model", tmp_path)
+    assert done.returncode == 1 and "| chip" in done.stdout
+    assert "The model does not load" in done.stdout and "config.json" in done.stdout
+
+
+def test_the_comparison_sees_a_device_that_attends_wrongly(monkeypatch):
+    monkeypatch.setattr(agreement, "PASSES", (200, 1, 4))
+    monkeypatch.setattr(agreement, "KV_BITS", (None,))
+    assert [each.passed for each in agreement.compare_with_cpu()] == [True, True]
+    attention = mx.fast.scaled_dot_product_attention
+
+    def windowless_in_bfloat16(queries, *rest, **options):
+        if queries.dtype == mx.bfloat16:
+            options.pop("window_size", None)
+        return attention(queries, *rest, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", windowless_in_bfloat16)
+    assert [each.passed for each in agreement.compare_with_cpu()] == [True, False]
