@@ -38,8 +38,10 @@ class StockExperts(nn.Module):
         vectors = x.reshape(rows, 1, -1)
         gather = self._sorted if rows >= self.sort_from_rows else self._unsorted
         outputs = gather(vectors, chosen).reshape(rows, per_token, -1)
-        routed = (scores.astype(x.dtype).reshape(rows, 1, -1) @ outputs).squeeze(1)
-        return routed if shared is None else routed + shared
+        weights = scores.astype(x.dtype).reshape(rows, 1, -1)
+        if shared is None:
+            return (weights @ outputs).squeeze(1)
+        return mx.addmm(shared.reshape(rows, 1, -1), weights, outputs).squeeze(1)
 
     def _unsorted(self, vectors: mx.array, chosen: mx.array) -> mx.array:
         # Indices made on the host become constants of a compiled graph, and cost no kernel.

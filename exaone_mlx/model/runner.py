@@ -82,6 +82,7 @@ def _is_long(spans: Sequence[Span]) -> bool:
 def _compiled_model(model: Model) -> Model:
     """A shallow copy. A module that held its own compiled methods would be a cycle, and outlive `close`."""
     twin = copy.copy(model)
+    twin.embedding = _compiled(model.embedding, "rows")
     twin.blocks = [_compiled_block(block) for block in model.blocks]
     if model.mtp:
         twin.mtp = _compiled(model.mtp, "combine")
