@@ -216,23 +216,18 @@ def test_commands_work_where_a_tools_result_is_asked_for():
 
 
 def test_bench_runs_both_engines():
-    arguments = [
-        "--layers",
-        2,
-        "--repeats",
-        1,
-        "--max-tokens",
-        24,
-        "--only",
-        "depth 1, acceptance 0.8",
-        "counts",
-        "--json",
-    ]
+    only = ["quantized, auto at 0.8", "depth 1, acceptance 0.8", "counts"]
+    arguments = ["--layers", 2, "--repeats", 1, "--max-tokens", 24, "--json", "--only", *only]
     report = json.loads(run("-m", "exaone_mlx", "bench", *arguments).stdout)
-    (row,), (theirs, _, ours, *_) = report["measured"], report["counted"]
-    assert row["baseline"]["engine"] == "mlx-lm" and row["speedup"] > 0 and row["acceptance_by_position"][0] > 0.4
-    assert 500 < ours["operations"] < 0.7 * theirs["operations"]
-    assert theirs["bytes_read"] == pytest.approx(18.6e9, rel=0.02)  # the published figure for 6 bits
+    assert [row["name"] for row in report["measured"]] == only[:2]
+    assert all(row["baseline"]["engine"] == "mlx-lm" and row["speedup"] > 0 for row in report["measured"])
+    assert report["measured"][1]["acceptance_by_position"][0] > 0.4
+
+    theirs, stock, fused, *_ = report["counted"].values()
+    assert 500 < stock["operations"] < 0.75 * theirs["operations"]
+    assert 48 * 10 < fused["kernels"] <= 800 < stock["kernels"]
+    # Without kernels or wide buffers, a step's 17.65 GB at 726 GB/s, and about 7.5 ms more.
+    assert 1000 / report["projected"][-1]["tokens_per_second"]["plain"] == pytest.approx(31.8, abs=0.2)
 
 
 def test_bench_on_a_model_with_real_prompts():

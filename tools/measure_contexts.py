@@ -17,10 +17,11 @@ from exaone_mlx.bench.timing import open_url, server
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.engine.scheduler import Scheduler
 from exaone_mlx.model.attention import causal_attention
+from exaone_mlx.model.synthetic import REAL_WIDTH
 from exaone_mlx.quantize import corpus
 from tools.demo_conversations import COMMON_WORDS, user
 
-NARROW = dict(zip(scale.REAL_WIDTH, (32, 1, 1, 32, 32, 64, 2048), strict=True))
+NARROW = dict(zip(REAL_WIDTH, (32, 1, 1, 32, 32, 64, 2048), strict=True))
 QUESTION = user("Which one is bigger, 3.9 vs 3.12?")
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object", "properties": {}}}}]
 THINKING_SECONDS = 45  # how long the user takes over an agent's answer

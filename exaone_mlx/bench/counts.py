@@ -14,19 +14,20 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from ..config import Config, Json
-from ..engine.policy import Draft
+from ..engine.policy import NO_DRAFT, Draft
 from ..engine.request import Request, Sampling
 from ..engine.sequence import Guess, Sequence
 from ..engine.step import Stepper
 from ..engine.work import Work
+from ..kernels import selection
+from ..kernels.language import Kernel, Output
 from ..model.cache import Cache
 from ..model.linear import Format, Linear
 from ..model.network import Model
+from ..model.runner import Runner
 from ..model.synthetic import REAL_WIDTH, raw_config
-from ..quantize.recipe import Options, Recipe
 
-# mlx-lm's published speeds on an M3 Ultra at 4, 6 and 8 bits (its pull request 719) fit these within 2%.
-FIXED_SECONDS, BYTES_PER_SECOND = 9.3e-3, 726e9
+STOCK, FUSED = "plain, stock operations", "plain, fused kernels"
 CONTEXT = 1024
 VIEWS = {
     "Reshape",
@@ -71,8 +72,16 @@ def _as_on_metal() -> Iterator[None]:
     def one_node(first: mx.array, *rest: Any, **options: Any) -> mx.array:
         return mx.depends(first, [value for value in (*rest, *options.values()) if isinstance(value, mx.array)])
 
+    def our_kernel(kernel: Kernel, inputs: dict[str, mx.array], outputs: dict[str, Output], **_: Any) -> list[mx.array]:
+        return mx.depends([_hollow(mx.zeros(*output)) for output in outputs.values()], list(inputs.values()))
+
     fast: Json = dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), one_node)
-    with mock.patch.multiple(mx.fast, **fast), mock.patch.object(mx, "async_eval", lambda *_: None):
+    with (
+        mock.patch.multiple(mx.fast, **fast),
+        mock.patch.object(Kernel, "__call__", our_kernel),
+        mock.patch.object(Runner, "submit", lambda *_: None),
+        mock.patch.object(Runner, "submit_draft", lambda *_: None),
+    ):
         yield
 
 
@@ -97,24 +106,24 @@ def _measure(step: Step) -> Json:
     return {"operations": added.total(), "kernels": kernels, "python_ms": 1e3 * min(times)}
 
 
-def _our_step(config: Config, depth: int) -> Step:
+def _our_step(config: Config, depth: int, fused: bool) -> Step:
     model = Model(config, HollowWeights())
+    for kind in selection.KINDS if fused else ():
+        selection.install(model, kind)
     request = Request([1] * CONTEXT, 1000, Sampling(top_p=0.95), depth=depth)
-    stepper, sequence = (
-        Stepper(model),
-        Sequence(request, print, Cache(model.cache_layout(), CONTEXT), config.vocab_size),
-    )
+    sequence = Sequence(request, print, Cache(model.cache_layout(), CONTEXT), config.vocab_size)
+    stepper = Stepper(model)
     stepper.launch([Work(sequence, CONTEXT)], guess=False)
     history: list[mx.array] = []
 
     def step() -> list[mx.array]:
-        if depth:
-            sequence.pending, sequence.guess = (
-                None,
-                Guess(1, 1, _hollow(mx.zeros((1, config.hidden_size), mx.bfloat16))),
-            )
-        sequence.tokens += [1] * (sequence.cache.length + (sequence.pending is None) - len(sequence.tokens))
-        launched = stepper.launch([Work(sequence, 1, Draft([1] * bool(depth), max(0, depth - 1)))], bool(depth))
+        draft = NO_DRAFT
+        if depth:  # as after a read-back, with every draft rejected
+            sequence.pending = None
+            sequence.guess = Guess(1, 1, _hollow(mx.zeros((1, config.hidden_size), mx.bfloat16)))
+            draft = Draft([1], chained=depth - 1)
+        sequence.tokens += [1] * (1 - sequence.unread)
+        launched = stepper.launch([Work(sequence, 1, draft)], guess=depth > 0)
         history.extend([*launched.results, *sequence.cache.layers[-1].arrays])
         return history
 
@@ -139,36 +148,14 @@ def _their_step(raw: Json) -> Step:
     return step
 
 
-def _bytes_per_step(config: Config, options: Options, depth: int, mtp: bool) -> float:
-    recipe = Recipe(config, mtp, 2, options)
-    formats, total = recipe.plan.forecast(), float(recipe.fixed_bytes + recipe.caches.bytes_for(CONTEXT))
-    for unit in recipe.units:
-        size = unit.nbytes(formats[unit.name], 2)
-        if unit.role == "mtp":  # a plain step only fills the MTP layer's cache
-            total += size * (depth or unit.name.endswith(("fc", "q_proj")))
-        else:  # each row reads its own experts
-            total += size * unit.read_share * (1 + depth if unit.stack else 1)
-    return total + depth * 0
-
-
-def count() -> list[Json]:
+def count() -> dict[str, Json]:
     raw = raw_config(REAL_WIDTH)
     config = Config.parse(raw)
     with _as_on_metal():
-        theirs = _measure(_their_step(raw))
-        ours = [_measure(_our_step(config, depth)) for depth in range(3)]
-
-    def row(name: str, step: Json, options: Options, depth: int = 0, acceptance: float = 0) -> Json:
-        tokens = sum(acceptance**i for i in range(depth + 1))
-        read = _bytes_per_step(config, options, depth, mtp=step is not theirs)
-        # Nobody has measured how much of the fixed cost follows the kernel count: the range is from none to all.
-        shares = sorted((1, step["kernels"] / theirs["kernels"]), reverse=True)
-        speeds = [tokens / (FIXED_SECONDS * share + read / BYTES_PER_SECOND) for share in shares]
-        per_token = {key: value / tokens for key, value in (step | {"read_backs": 1, "bytes_read": read}).items()}
-        return {"name": name, **per_token, "projected_tokens_per_second": speeds}
-
-    rows = [row(f"mlx-lm, {bits}-bit", theirs, Options(q_bits=bits)) for bits in (6, 4)]
-    for name, options in (("default size", Options(bpw=5.54)), ("4.5 bpw", Options(bpw=4.5))):
-        rows.append(row(f"{name}, plain", ours[0], options))
-        rows += [row(f"{name}, depth {d} at {a}", ours[d], options, d, a) for d, a in ((1, 0.6), (2, 0.8))]
-    return rows
+        return {
+            "mlx-lm": _measure(_their_step(raw)),
+            STOCK: _measure(_our_step(config, depth=0, fused=False)),
+            FUSED: _measure(_our_step(config, depth=0, fused=True)),
+            "3 drafts, stock operations": _measure(_our_step(config, depth=3, fused=False)),
+            "3 drafts, fused kernels": _measure(_our_step(config, depth=3, fused=True)),
+        }

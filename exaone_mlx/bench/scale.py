@@ -13,71 +13,118 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..checkpoint.files import DEMO, MTP_FILE
+from ..checkpoint.writer import output_config
 from ..config import Config, Json
-from ..model.synthetic import REAL_WIDTH, raw_config
+from ..model.linear import Format, Linear
+from ..model.synthetic import REAL_WIDTH, RandomWeights, default_format, raw_config
 from ..quantize.conversion import convert
-from ..quantize.plan import Unit, block_units, mtp_units
+from ..quantize.plan import Unit, all_units, block_units, mtp_units
+from ..quantize.tensors import PARTS
 
 BRANCH_GAIN = 0.01
 LOGIT_SPREAD = 3.0
+COPY_LOGIT = 17  # of the next token, in the copying variant
 CONTROL_TOKENS = 107
 NOISE = {"0.8": 0.105, "0.6": 0.275, "0.2": 0.95, "copy": 1.4}
+QUANTIZED = " quantized"  # after a variant's name: in bfloat16, and a default conversion's formats
+FC_FORMAT = Format(8, 64)  # fewer bits would add to the noise that sets the acceptance
 SCALE_WIDTH = dict(zip(REAL_WIDTH, (384, 8, 1, 64, 128, 1152, 9600), strict=True))
 
+Tensors = dict[str, mx.array]
 
-def _block(config: Config, path: str, units: list[Unit]) -> dict[str, mx.array]:
-    tensors = {f"{path}.{name}_layernorm.weight": mx.ones(config.hidden_size) for name in ("input", "post_attention")}
-    tensors |= {f"{path}.self_attn.{name}_norm.weight": mx.ones(config.head_dim) for name in "qk"}
+
+def build(root: Path, layers: int, variants: set[str], width: Json = SCALE_WIDTH) -> None:
+    """One folder for each variant. They share the files of a trunk, and a trunk that exists is kept."""
+    raw = raw_config(width, layers)
+    for variant in variants - {"4-bit"}:
+        _build_variant(root, raw, variant)
+    if "4-bit" in variants:
+        _build_variant(root, raw, "0.6")
+        shutil.rmtree(root / "4-bit", ignore_errors=True)
+        convert(root / "0.6", root / "4-bit", q_bits=4, calibration=False)
+    mx.clear_cache()
+
+
+def _build_variant(root: Path, raw: Json, variant: str) -> None:
+    config, kind = Config.parse(raw), variant.removesuffix(QUANTIZED)
+    quantized = kind != variant
+    trunk, folder = root / f"trunk{QUANTIZED if quantized else ''}", root / variant
+    if not (trunk / "config.json").exists():
+        _build_trunk(trunk, raw, quantized)
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(trunk, folder, copy_function=lambda source, target: Path(target).hardlink_to(source))
+
+    mx.random.seed(1)
+    hidden, dtype = config.hidden_size, mx.bfloat16 if quantized else mx.float32
+
+    def matrix(path: str, weight: mx.array, format: Format) -> Tensors:
+        if not quantized:
+            return {f"{path}.weight": weight}
+        return _named(path, Linear(mx.quantize(weight.astype(dtype), **format._asdict())))
+
+    embedding, head = mx.random.normal((2, config.vocab_size, hidden))
+    if kind == "copy":  # token t is nearly always followed by t + 1
+        head = mx.roll(embedding, 1, axis=0) * COPY_LOGIT / hidden
+    else:
+        head = head * LOGIT_SPREAD / hidden**0.5
+    head[:CONTROL_TOKENS] = 0  # so that replies all but never end early
+    tables = {"model.norm.weight": mx.ones(hidden, dtype)}
+    for path, table in (("model.embed_tokens", embedding), ("lm_head", head)):
+        tables |= matrix(path, table, default_format(path))
+    mx.save_safetensors(folder / "model-tables.safetensors", tables)
+
+    _, *units = mtp_units(config)
+    mtp = _block(config, "mtp.layers.0", units, quantized, seed=len(config.layers))
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        mtp[f"mtp.{name}.weight"] = mx.ones(hidden, dtype)
+    noise = mx.random.normal((hidden, 2 * hidden)) * NOISE[kind] / (2 * hidden) ** 0.5
+    mtp |= matrix("mtp.fc", mx.eye(hidden, 2 * hidden) + noise, FC_FORMAT)
+    mx.save_safetensors(folder / MTP_FILE, mtp)
+
+
+def _build_trunk(trunk: Path, raw: Json, quantized: bool) -> None:
+    config = Config.parse(raw)
+    mx.random.seed(0)
+    trunk.mkdir(parents=True, exist_ok=True)
+    for i, spec in enumerate(config.layers):
+        path = f"model.layers.{i}"
+        tensors = _block(config, path, block_units(config, spec, path), quantized, seed=i)
+        mx.save_safetensors(trunk / f"model-{i}.safetensors", tensors)
+
+    for name in ("tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        shutil.copyfile(DEMO / name, trunk / name)
+    tokenizer = json.loads((DEMO / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"Ġw{id}": id for id in range(len(vocabulary), config.vocab_size)}
+    (trunk / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    if quantized:
+        formats = {path: default_format(path) for unit in all_units(config, mtp=False) for path in unit.paths}
+        raw = output_config(raw, config, mx.bfloat16, formats)
+    (trunk / "config.json").write_text(json.dumps(raw))
+
+
+def _block(config: Config, path: str, units: list[Unit], quantized: bool, seed: int) -> Tensors:
+    hidden, dtype = config.hidden_size, mx.bfloat16 if quantized else mx.float32
+    tensors = {f"{path}.{name}_layernorm.weight": mx.ones(hidden, dtype) for name in ("input", "post_attention")}
+    tensors |= {f"{path}.self_attn.{name}_norm.weight": mx.ones(config.head_dim, dtype) for name in "qk"}
+    codes = RandomWeights(dtype, branch_gain=BRANCH_GAIN, seed=seed)
     for unit in units:
-        bound = math.sqrt(3 / unit.columns) * (BRANCH_GAIN if unit.name.endswith(("o_proj", "down_proj")) else 1)
+        stack = [unit.stack] if unit.stack else []
         for name, rows in zip(unit.paths, unit.rows, strict=True):
-            tensors[f"{name}.weight"] = mx.random.uniform(
-                -bound, bound, (unit.stack,) * bool(unit.stack) + (rows, unit.columns)
-            )
+            shape = (*stack, rows, unit.columns)
+            tensors |= _named(name, codes.linear(name, *shape) if quantized else _float_matrix(name, shape))
         if unit.stack:
-            tensors[f"{path}.mlp.gate.weight"] = (
-                mx.random.normal((unit.stack, config.hidden_size)) / config.hidden_size**0.5
-            )
+            tensors[f"{path}.mlp.gate.weight"] = mx.random.normal((unit.stack, hidden)) / hidden**0.5
             tensors[f"{path}.mlp.gate.e_score_correction_bias"] = mx.zeros(unit.stack)
     return tensors
 
 
-def build(root: Path, layers: int, variants: set[str], width: Json = SCALE_WIDTH) -> None:
-    """One folder for each variant. They share the trunk's files, and one that exists is kept."""
-    raw = raw_config(width, layers)
-    config, trunk = Config.parse(raw), root / "trunk"
-    hidden, vocabulary = config.hidden_size, config.vocab_size
-    if not (trunk / "config.json").exists():
-        mx.random.seed(0)
-        trunk.mkdir(parents=True, exist_ok=True)
-        for i, spec in enumerate(config.layers):
-            path = f"model.layers.{i}"
-            mx.save_safetensors(trunk / f"model-{i}.safetensors", _block(config, path, block_units(config, spec, path)))
-        for name in ("tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
-            shutil.copyfile(DEMO / name, trunk / name)
-        tokenizer = json.loads((DEMO / "tokenizer.json").read_bytes())
-        tokenizer["model"]["vocab"] |= {f"Ġw{id}": id for id in range(len(tokenizer["model"]["vocab"]), vocabulary)}
-        (trunk / "tokenizer.json").write_text(json.dumps(tokenizer))
-        (trunk / "config.json").write_text(json.dumps(raw))
+def _float_matrix(path: str, shape: tuple[int, ...]) -> Linear:
+    gain = BRANCH_GAIN if path.endswith(("o_proj", "down_proj")) else 1
+    bound = gain * math.sqrt(3 / shape[-1])
+    return Linear([mx.random.uniform(-bound, bound, shape)])
 
-    for variant in NOISE.keys() & (variants | ({"0.6"} if "4-bit" in variants else set())):
-        folder = root / variant
-        shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(trunk, folder, copy_function=lambda source, target: Path(target).hardlink_to(source))
-        mx.random.seed(1)
-        embedding, head = mx.random.normal((2, vocabulary, hidden))
-        # In the copying variant, token t is nearly always followed by t + 1.
-        head = mx.roll(embedding, 1, axis=0) * 17 / hidden if variant == "copy" else head * LOGIT_SPREAD / hidden**0.5
-        head[:CONTROL_TOKENS] = 0  # so that replies all but never end early
-        tables = {"model.embed_tokens.weight": embedding, "lm_head.weight": head, "model.norm.weight": mx.ones(hidden)}
-        mx.save_safetensors(folder / "model-tables.safetensors", tables)
-        mtp = _block(config, "mtp.layers.0", mtp_units(config)[1:])
-        mtp |= {
-            f"mtp.{name}.weight": mx.ones(hidden) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-        }
-        noise = mx.random.normal((hidden, 2 * hidden)) * NOISE[variant] / (2 * hidden) ** 0.5
-        mx.save_safetensors(folder / MTP_FILE, mtp | {"mtp.fc.weight": mx.eye(hidden, 2 * hidden) + noise})
-    if "4-bit" in variants:
-        shutil.rmtree(root / "4-bit", ignore_errors=True)
-        convert(root / "0.6", root / "4-bit", q_bits=4, calibration=False)
-    mx.clear_cache()
+
+def _named(path: str, matrix: Linear) -> Tensors:
+    return {f"{path}.{part}": array for part, array in zip(PARTS, matrix.arrays, strict=False)}

@@ -1,4 +1,4 @@
-"""Runs workloads in rounds, one process at a time, and reports on them."""
+"""Runs workloads in rounds, one process at a time, and sums them up."""
 
 import json
 import os
@@ -17,7 +17,6 @@ import mlx.core as mx
 from ..config import Json
 from ..errors import require
 from ..memory import physical_memory
-from ..tables import table
 from ..units import format_bytes
 from .workloads import OURS, Run, Workload
 
@@ -74,57 +73,3 @@ def _result(workload: Workload, ours: list[Json], baseline: list[Json]) -> Json:
         ratio = result["ours"]["median"] / max(1e-9, result["baseline"]["median"])
         result["speedup"] = 1 / ratio if workload.metric == "first_token" else ratio
     return result
-
-
-def markdown(report: Json) -> str:
-    def figure(summary: Json | None, metric: str) -> str:
-        if not summary:
-            return ""
-        spread = (max(summary["values"]) - min(summary["values"])) / 2 / max(1e-9, summary["median"])
-        value = f"{summary['median'] * 1e3:.0f} ms" if metric == "first_token" else f"{summary['median']:.1f}"
-        return f"{value} ±{spread:.0%}"
-
-    measured = [
-        [
-            r["name"],
-            figure(r["ours"], r["metric"]),
-            figure(r.get("baseline"), r["metric"]),
-            f"{r['speedup']:.2f}x {r['baseline']['engine']}" if "speedup" in r else "",
-            f"{r['target']:.2f}x {'met' if r['speedup'] >= r['target'] else 'MISSED'}" if r["target"] else "",
-            " ".join(f"{rate:.2f}" for rate in r["acceptance_by_position"][:4]),
-            " / ".join(
-                format_bytes(r[side]["peak_memory"])
-                for side in ("ours", "baseline")
-                if r.get(side, {}).get("peak_memory")
-            ),
-        ]
-        for r in report["measured"]
-    ]
-    counted = [
-        [
-            r["name"],
-            *(f"{r[key]:.0f}" for key in ("operations", "kernels")),
-            *(f"{value:.2f}" for value in (r["python_ms"], r["read_backs"], r["bytes_read"] / 1e9)),
-            "-".join(dict.fromkeys(f"{speed:.0f}" for speed in r["projected_tokens_per_second"])),
-        ]
-        for r in report["counted"]
-    ]
-    machine = ", ".join(f"{name} {value}" for name, value in report["hardware"].items())
-    sections = []
-    if measured:
-        sections += [
-            f"Measured: {report['model']}, in tokens a second "
-            f"(median of {report['repeats']}, ± half the range); {machine}.",
-            table(
-                ["Workload", "exaone-mlx", "Baseline", "Speed-up", "Target", "Accepted by position", "Peak memory"],
-                measured,
-            ),
-        ]
-    if counted:
-        sections += [
-            "Counted for each emitted token at K-EXAONE-236B's shapes. The M3 Ultra speed is projected, not measured.",
-            table(
-                ["", "Graph operations", "Kernels", "Python ms", "Read-backs", "GB read", "Projected tokens/s"], counted
-            ),
-        ]
-    return "\n\n".join(sections)

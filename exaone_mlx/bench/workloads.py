@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..config import Json
+from .scale import QUANTIZED
 
 OURS, THEIRS = "exaone-mlx", "mlx-lm"
 WORDS = ["river", "stone", "morning", "keeps", "the", "silver", "window", "and", "follows", "garden"]
@@ -50,15 +51,40 @@ def _commands(run: Run) -> list[Workload]:
     ]
 
 
+def _text(words: int, rng: random.Random) -> str:
+    return " ".join(rng.choices(WORDS, k=words))
+
+
+def quantized(tokens: int, seed: int, targets: bool) -> list[Workload]:
+    """The scale model as users run the real one. Prompts are short, since a CPU is slow at these formats.
+
+    The `targets` are for a GPU at the real width.
+    """
+    rng = random.Random(seed)
+    plain = Run(OURS, f"0.6{QUANTIZED}", [_text(8, rng)], tokens)
+    batch = replace(plain, prompts=[_text(words, rng) for words in range(1, 9)], max_tokens=tokens // 6, depth="auto")
+
+    def row(name: str, run: Run, metric: str = "decode", target: float | None = None) -> Workload:
+        return _against_mlx_lm(f"quantized, {name}", run, metric, target if targets else None, plain.model)
+
+    return [
+        row("plain", plain, target=1.5),
+        row("auto at 0.6", replace(plain, depth="auto")),
+        row("auto at 0.8", replace(plain, model=f"0.8{QUANTIZED}", depth="auto"), target=2.0),
+        row("first token", plain, "first_token"),
+        row("8 at once", batch),
+    ]
+
+
 def synthetic(tokens: int, seed: int) -> list[Workload]:
-    """Here a model is a variant of the scale model."""
+    """Variants of the float32 scale model, whose costs on a CPU are in roughly a Mac's proportions."""
     rng = random.Random(seed)
 
     def ids(count: int) -> list[int]:
         return [rng.randrange(200, 9000) for _ in range(count)]
 
     def text(words: int) -> str:
-        return " ".join(rng.choices(WORDS, k=words))
+        return _text(words, rng)
 
     plain = Run(OURS, "0.6", [text(140)], tokens)
     # The reply counts upwards, so it repeats such a passage, except where one token in fifty was changed.
@@ -66,7 +92,7 @@ def synthetic(tokens: int, seed: int) -> list[Workload]:
     passage = list(range(first, first + tokens + 8))
     edited = [ids(1)[0] if i % 50 == 49 else token for i, token in enumerate(passage)]
     ragged = [text(words) for words in (20, 45, 70, 100, 130, 150, 170, 200)]
-    quantized = Run(OURS, "4-bit", [text(16)], tokens)
+    four_bit = Run(OURS, "4-bit", [text(16)], tokens)
 
     def drafting(variant: str, depth: int | str, target: float | None = None) -> Workload:
         name = f"{'auto' if depth == 'auto' else f'depth {depth}'}, acceptance {variant}"
@@ -88,7 +114,7 @@ def synthetic(tokens: int, seed: int) -> list[Workload]:
         Workload(
             "auto, acceptance 0.2", replace(plain, model="0.2", depth="auto"), replace(plain, model="0.2"), target=0.97
         ),
-        Workload("auto, 4-bit", replace(quantized, depth="auto"), quantized, target=0.97),
+        Workload("auto, 4-bit", replace(four_bit, depth="auto"), four_bit, target=0.97),
         _against_mlx_lm("prefill, 2048 tokens", Run(OURS, "0.6", [ids(2048)], 1, "auto"), "prefill", 1.05),
         _against_mlx_lm("batch of 8", Run(OURS, "0.6", ragged, tokens // 3, "auto"), target=1.10),
         Workload("HTTP, one stream", replace(plain, interface="HTTP"), plain, target=0.97),

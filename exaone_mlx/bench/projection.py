@@ -1,0 +1,70 @@
+"""The time of a pass on an M3 Ultra, at the default size. A projection: docs/performance.md has its sources."""
+
+from dataclasses import dataclass
+
+from ..config import Json
+from ..memory import DRAFT_VOCABULARY
+
+MLX_LM_6_BIT_TOKENS_PER_SECOND = 28.2  # published, in mlx-lm's pull request 719
+ACCEPTANCES = (0.6, 0.8, 0.9)
+
+# In milliseconds. Bytes are read at 726 GB/s, which fits mlx-lm's published speeds at 4, 6 and 8 bits.
+FIXED, FIXED_KERNELS = 7.5, 1335  # the fixed time of a step with that many kernels
+DISPATCH = 0.0016
+COMMITS = 1.6  # what wide command buffers save: 5% of a step, the least that others have measured up to the M3
+OTHER_WEIGHTS = 11.0  # all but the routed experts, read once a pass
+OTHER_ARITHMETIC, OTHER_ARITHMETIC_A_ROW = 1.5, 2.8
+EXPERTS = 13.3  # one row's
+READ_BACK = 0.5  # a pass that drafts cannot run ahead
+MTP_LAYER = 0.82
+WHOLE_HEAD = 1.05
+SHORTLIST = WHOLE_HEAD * DRAFT_VOCABULARY / 153_600
+NEW_SHORTLIST = (WHOLE_HEAD + 2 * SHORTLIST) / 16  # for each pass
+
+# Assumed: the share of each draft's experts that an earlier row chose too, and how much of their time is saved.
+OVERLAPS = (0.35, 0.47, 0.55)
+OVERLAP_SAVING = 0.6
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    kernels: int  # in a plain step
+    wide_buffers: bool
+    experts_read_once: bool
+
+    def milliseconds(self, drafts: int) -> float:
+        fixed = FIXED + DISPATCH * (self.kernels - FIXED_KERNELS)
+        if self.wide_buffers:
+            fixed -= COMMITS
+        rows = 1 + drafts
+        other = max(OTHER_WEIGHTS, OTHER_ARITHMETIC + OTHER_ARITHMETIC_A_ROW * rows)
+        expert_sets = float(rows)
+        if self.experts_read_once:
+            expert_sets -= OVERLAP_SAVING * sum(OVERLAPS[:drafts])
+        drafting = READ_BACK + NEW_SHORTLIST + drafts * (MTP_LAYER + SHORTLIST) if drafts else 0.0
+        return fixed + other + EXPERTS * expert_sets + drafting
+
+    def tokens_per_second(self, acceptance: float) -> float:
+        """At the best fixed depth."""
+        speeds = []
+        for drafts in range(1 + len(OVERLAPS)):
+            tokens = sum(acceptance**position for position in range(1 + drafts))
+            speeds.append(1000 * tokens / self.milliseconds(drafts))
+        return max(speeds)
+
+
+def project(stock_kernels: int, fused_kernels: int) -> list[Json]:
+    setups = [
+        Setup("every kernel wins, 256 GB or more", fused_kernels, wide_buffers=True, experts_read_once=True),
+        Setup("every kernel wins, 192 GB", fused_kernels, wide_buffers=False, experts_read_once=True),
+        Setup("no kernel wins, 256 GB or more", stock_kernels, wide_buffers=True, experts_read_once=False),
+        Setup("no kernel wins, 192 GB", stock_kernels, wide_buffers=False, experts_read_once=False),
+    ]
+    rows = []
+    for setup in setups:
+        speeds = {"plain": setup.tokens_per_second(0)}
+        speeds |= {f"acceptance {rate}": setup.tokens_per_second(rate) for rate in ACCEPTANCES}
+        speedups = {name: speed / MLX_LM_6_BIT_TOKENS_PER_SECOND for name, speed in speeds.items()}
+        rows.append({"name": setup.name, "tokens_per_second": speeds, "speedup": speedups})
+    return rows

@@ -1,0 +1,62 @@
+"""The benchmark's figures as Markdown."""
+
+from ..config import Json
+from ..tables import table
+from ..units import format_bytes
+
+POSITIONS_SHOWN = 4
+
+
+def markdown(report: Json) -> str:
+    sections = []
+    if report["measured"]:
+        machine = ", ".join(f"{name} {value}" for name, value in report["hardware"].items())
+        header = ["Workload", "exaone-mlx", "Baseline", "Speed-up", "Target", "Accepted by position", "Peak memory"]
+        sections += [
+            f"Measured: {report['model']}, in tokens a second "
+            f"(median of {report['repeats']}, ± half the range); {machine}.",
+            table(header, [_measured_row(result) for result in report["measured"]]),
+        ]
+    if report["counted"]:
+        rows = [
+            [name, step["operations"], step["kernels"], f"{step['python_ms']:.2f}"]
+            for name, step in report["counted"].items()
+        ]
+        sections += [
+            "Counted for one step at K-EXAONE-236B's shapes.",
+            table(["", "Graph operations", "Kernels", "Python ms"], rows),
+        ]
+    if report["projected"]:
+        header = ["", *report["projected"][0]["speedup"]]
+        sections += [
+            "Projected, not measured: the default size on an M3 Ultra, over mlx-lm's 6-bit speed, and tokens a second.",
+            table(header, [_projected_row(setup) for setup in report["projected"]]),
+        ]
+    return "\n\n".join(sections)
+
+
+def _measured_row(result: Json) -> list[str]:
+    ours, baseline, target = result["ours"], result.get("baseline"), result["target"]
+    baseline_figure = speedup = verdict = ""
+    peaks = [ours["peak_memory"]]
+    if baseline:
+        baseline_figure = _figure(baseline, result["metric"])
+        speedup = f"{result['speedup']:.2f}x {baseline['engine']}"
+        peaks.append(baseline["peak_memory"])
+    if target:
+        verdict = f"{target:.2f}x {'met' if result['speedup'] >= target else 'MISSED'}"
+    accepted = " ".join(f"{rate:.2f}" for rate in result["acceptance_by_position"][:POSITIONS_SHOWN])
+    memory = " / ".join(format_bytes(peak) for peak in peaks if peak)
+    return [result["name"], _figure(ours, result["metric"]), baseline_figure, speedup, verdict, accepted, memory]
+
+
+def _figure(summary: Json, metric: str) -> str:
+    median, values = summary["median"], summary["values"]
+    spread = (max(values) - min(values)) / 2 / max(1e-9, median)
+    value = f"{median * 1e3:.0f} ms" if metric == "first_token" else f"{median:.1f}"
+    return f"{value} ±{spread:.0%}"
+
+
+def _projected_row(setup: Json) -> list[str]:
+    speeds = setup["tokens_per_second"]
+    return [setup["name"], *(f"{speedup:.2f}x ({speeds[name]:.0f})" for name, speedup in setup["speedup"].items())]
