@@ -87,6 +87,7 @@ def apply(model: Model, outcomes: dict[str, Outcome], gather: Gather | None = No
     for owner, attribute in sites(model, FusedExperts):
         experts = owner[attribute]
         # Down from the length that is sure to pay, for as long as sorting kept winning.
+        experts.sort_from_rows = experts.sorting_surely_pays_from
         while (shorter := _power_of_two_below(experts.sort_from_rows)) in sorted_wins:
             experts.sort_from_rows = shorter
     for kind in KINDS:

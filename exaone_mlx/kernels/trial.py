@@ -66,13 +66,14 @@ def try_kernel(layers: Sequence[Fused], dtype: mx.Dtype) -> Outcome:
 
 
 def try_sorting(layers: Sequence[FusedExperts], dtype: mx.Dtype) -> Outcome:
-    """Times the stock experts sorted against unsorted, in passes that would not be sorted otherwise."""
+    """Times the stock experts sorted against unsorted, in passes so short that either could win."""
     chain = _spread(layers, SORTING_CHAIN_LENGTH)
-    unsorted = [layer.stock for layer in chain]
-    sorted_ = [_always_sorting(stock) for stock in unsorted]
+    limit = chain[0].stock.sorting_surely_pays_from
+    unsorted = [_sorting_from(limit, layer.stock) for layer in chain]
+    sorted_ = [_sorting_from(0, layer.stock) for layer in chain]
     timings = []
     rows = 2
-    while rows < unsorted[0].sort_from_rows:
+    while rows < limit:
         timings.append(race(unsorted, sorted_, _examples(chain, rows, dtype)))
         rows *= 2
     return Outcome(timings)
@@ -137,9 +138,9 @@ def _spread(layers: Sequence[Any], count: int) -> list[Any]:
     return [layers[i * stride % len(layers)] for i in range(count)]
 
 
-def _always_sorting(stock: StockExperts) -> StockExperts:
+def _sorting_from(rows: int, stock: StockExperts) -> StockExperts:
     twin = copy.copy(stock)
-    twin.sort_from_rows = 0
+    twin.sort_from_rows = rows
     return twin
 
 

@@ -10,9 +10,10 @@ from ..config import Config
 from .linear import Pairs, Weights, fuse
 from .mlp import swiglu
 
-# From this many (token, expert) pairs per expert, Metal reads a sorted expert once for all its tokens.
-# Whether sorting pays in a shorter pass is timed on the device.
-SORTED_PAIRS_PER_EXPERT = 4
+# Sorting keeps a repeated expert in the cache, and costs eight kernels a layer. On a GPU, a trial at load finds
+# where it begins to pay. Until then it is done from this many (token, expert) pairs for each expert.
+UNTIMED_SORTING = 0.5
+SURE_SORTING = 4  # from here, Metal reads a sorted expert once for all its tokens
 
 
 class Experts(Protocol):
@@ -30,7 +31,9 @@ class StockExperts(nn.Module):
             weights.linear(f"{path}.up_proj", count, width, hidden),
         )
         self.down = weights.linear(f"{path}.down_proj", count, hidden, width)
-        self.sort_from_rows = SORTED_PAIRS_PER_EXPERT * count // config.experts_per_token
+        rows_per_round = count / config.experts_per_token  # that choose each expert once, on average
+        self.sort_from_rows = max(2, round(UNTIMED_SORTING * rows_per_round))
+        self.sorting_surely_pays_from = round(SURE_SORTING * rows_per_round)
 
     def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None = None) -> mx.array:
         rows, per_token = chosen.shape
