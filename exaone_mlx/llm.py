@@ -109,7 +109,9 @@ class LLM:
             # Only rank 0 runs the caller's program; the others serve it until it ends.
             self.worker.thread.join()
             raise SystemExit(0)
-        self._layout, self._cache_bytes = self.worker.engine.layout, self.worker.engine.limits.cache_bytes
+        # What this machine can hold: the model's context, or less if memory is short.
+        self.context_length = self.worker.engine.layout.tokens_in(self.worker.engine.limits.cache_bytes)
+        self.prompter.context = self.context_length
         self.close = weakref.finalize(self, self.worker.close)
 
     def __enter__(self) -> Self:
@@ -141,7 +143,11 @@ class LLM:
 
     def prepare(self, prompt: Prompt, **options: Any) -> Prepared:
         """Check and tokenize a request without running it."""
-        return self.prompter.prepare(prompt, options, self._layout, self._cache_bytes)
+        return self.prompter.prepare(prompt, options)
+
+    @property
+    def running_sequences(self) -> int:
+        return len(self.worker.engine.running)
 
     def wait_until_idle(self) -> None:
         """Block until every request, and all reading ahead, has finished."""

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from exaone_mlx import CapacityError, Progress, load
+from exaone_mlx import ContextError, Progress, load
 from exaone_mlx.engine.scheduler import ATTENTION_BUDGET, Scheduler
 from tests import checkpoints
 from tests.checkpoints import tokens
@@ -292,7 +292,7 @@ def test_requests_wait_for_memory_and_prefixes_give_way(tiny_folder, tiny):
     with load(tiny_folder, memory_limit="6MB", prefill_step_size=64) as llm:
         engine = llm.worker.engine
         fits = engine.layout.tokens_in(engine.limits.cache_bytes)
-        with pytest.raises(CapacityError, match=f"enough for {fits} tokens.*kv-bits"):
+        with pytest.raises(ContextError, match=f"holds {fits}"):
             llm.generate(tokens(fits), max_tokens=5)
         prompts = [tokens(fits * 2 // 3, seed) for seed in range(3)]
         results = llm.generate_batch(prompts, max_tokens=3, seed=1)

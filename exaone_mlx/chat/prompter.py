@@ -9,9 +9,7 @@ from typing import Any
 from ..checkpoint.files import Files
 from ..config import Json
 from ..engine.request import MAX_DRAFTS, MAX_TOP_LOGPROBS, Request, Sampling, ThinkingBudget, check_number
-from ..errors import CapacityError, CheckpointError, ContextError, InputError, require
-from ..model.cache import CacheLayout
-from ..units import format_bytes
+from ..errors import CheckpointError, ContextError, InputError, require
 from .events import Result
 from .grammar import reply_grammar
 from .messages import Tool, normalize_messages, normalize_tools
@@ -73,7 +71,7 @@ def with_defaults(options: Json, defaults: Json) -> Json:
 
 class Prompter:
     def __init__(self, files: Files) -> None:
-        self.context = files.config.context_length
+        self.context = files.config.context_length  # `LLM` lowers it to what memory holds
         self.tokenizer = Tokenizer(files)
         self.template = Template(files, self.tokenizer)
         given = files.read_json("generation_config.json", optional=True)
@@ -101,7 +99,7 @@ class Prompter:
         require(len(tokens) < self.context, message, ContextError)
         return list(map(int, tokens))
 
-    def prepare(self, prompt: Prompt, given: Json, layout: CacheLayout, cache_bytes: int) -> Prepared:
+    def prepare(self, prompt: Prompt, given: Json) -> Prepared:
         given = {name: value for name, value in given.items() if value is not None}
         unknown = given.keys() - {*SAMPLING_OPTIONS, *(field.name for field in fields(Options))}
         require(not unknown, f"unknown option: {', '.join(sorted(unknown))}")
@@ -137,7 +135,7 @@ class Prompter:
         ignore_eos = options.ignore_eos and not grammar  # nothing can follow the end of a grammar
         request = Request(
             tokens,
-            self._reply_length(len(tokens), options.max_tokens, layout, cache_bytes),
+            min(options.max_tokens or DEFAULT_MAX_TOKENS, self.context - len(tokens)),
             sampling,
             seed=secrets.randbits(63) if options.seed is None else options.seed,
             depth=None if options.num_draft_tokens == "auto" else int(options.num_draft_tokens),
@@ -149,16 +147,6 @@ class Prompter:
         )
         stop, one_call = list(filter(None, options.stop_strings)), not options.parallel_tool_calls
         return Prepared(request, lambda: Parser(tokenizer, chat, thinking, tools, stop, one_call), next_turn)
-
-    def _reply_length(self, prompt: int, wanted: int | None, layout: CacheLayout, cache_bytes: int) -> int:
-        length, fits = min(wanted or DEFAULT_MAX_TOKENS, self.context - prompt), layout.tokens_in(cache_bytes)
-        if prompt + (length if wanted else 1) > fits:
-            raise CapacityError(
-                f"{prompt} prompt tokens and {length} new ones need {format_bytes(layout.bytes_for(prompt + length))} "
-                f"of cache, but {format_bytes(cache_bytes)} is free, enough for {fits} tokens. "
-                "Shorten the prompt, lower max_tokens, or use --kv-bits 8."
-            )
-        return min(length, fits - prompt)
 
     def _logit_bias(self, given: dict[int, float]) -> dict[int, float]:
         require(isinstance(given, dict), "logit_bias must map token ids to numbers")

@@ -38,7 +38,7 @@ def model_card(llm: LLM) -> Json:
         "object": "model",
         "created": 0,
         "owned_by": "local",
-        "context_length": llm.config.context_length,
+        "context_length": llm.context_length,
     }
 
 

@@ -38,7 +38,7 @@ class Service:
         self.llm, self.defaults, self.metrics = llm, defaults, Metrics()
         self.inboxes: dict[Inbox, int] = {}  # with the number of replies that each waits for
         self.metrics.active.set_function(lambda: sum(self.inboxes.values()))
-        self.metrics.sequences.set_function(lambda: len(llm.worker.engine.running))
+        self.metrics.sequences.set_function(lambda: llm.running_sequences)
         self.metrics.memory.set_function(mx.get_active_memory)
 
     async def read(self, request: Request, protocol: type[Exchange]) -> tuple[Exchange, list[Prepared]]:
