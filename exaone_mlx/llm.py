@@ -2,7 +2,8 @@
 
 import queue
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -50,25 +51,20 @@ class Job:
 
 
 class Stream:
-    """The events of one or more replies. Closing or dropping it cancels them."""
+    """The events of one or more replies. Closing or dropping it cancels them.
+
+    Not a generator, which Ctrl-C would end for good, and which another thread cannot close.
+    """
 
     def __init__(self, llm: "LLM", requests: Sequence[Prepared]) -> None:
-        updates: queue.SimpleQueue[tuple[Job, Update | Exception]] = queue.SimpleQueue()
+        updates: queue.SimpleQueue[tuple[Job, Update | Exception] | None] = queue.SimpleQueue()
         with llm.worker.together():
             self.jobs = [Job(llm, prepared, lambda *delivery: updates.put(delivery)) for prepared in requests]
-        self._events = self._read(self.jobs, updates)
         self.cancel = weakref.finalize(self, self._cancel, self.jobs)
-
-    @staticmethod
-    def _read(
-        jobs: list[Job], updates: "queue.SimpleQueue[tuple[Job, Update | Exception]]"
-    ) -> Generator[Event, None, None]:
-        remaining = len(jobs)
-        while remaining:
-            job, update = updates.get()
-            for event in job.events(update):
-                remaining -= isinstance(event, Done)
-                yield event
+        self._updates = updates
+        self._events: deque[Event] = deque()
+        self._unfinished = len(self.jobs)
+        self._closed = False
 
     @staticmethod
     def _cancel(jobs: list[Job]) -> None:
@@ -79,11 +75,28 @@ class Stream:
         return self
 
     def __next__(self) -> Event:
-        return next(self._events)
+        while not self._closed:
+            if self._events:
+                return self._events.popleft()
+            if not self._unfinished:
+                break
+            if delivery := self._updates.get():
+                self._take(*delivery)
+        raise StopIteration
+
+    def _take(self, job: Job, update: Update | Exception) -> None:
+        try:
+            events = job.events(update)
+        except Exception:
+            self.close()
+            raise
+        self._unfinished -= sum(isinstance(event, Done) for event in events)
+        self._events += events
 
     def close(self) -> None:
+        self._closed = True
         self.cancel()
-        self._events.close()
+        self._updates.put(None)  # wakes a thread that waits for an event
 
     def results(self) -> list[Result]:
         try:
@@ -110,7 +123,7 @@ class LLM:
             self.worker.thread.join()
             raise SystemExit(0)
         # What this machine can hold: the model's context, or less if memory is short.
-        self.context_length = self.worker.engine.layout.tokens_in(self.worker.engine.limits.cache_bytes)
+        self.context_length = self.worker.engine.context_length
         self.prompter.context = self.context_length
         self.close = weakref.finalize(self, self.worker.close)
 

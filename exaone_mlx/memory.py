@@ -1,4 +1,4 @@
-"""How much memory a machine gives the model, and what must fit in it."""
+"""How much memory a machine gives the model."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from .config import Config
 from .errors import CapacityError
+from .memory_plan import LAYERS_IN_FLIGHT, MemoryPlan
 from .model.cache import CacheLayout
 from .model.runner import LAYERS_PER_SUBMISSION, MAX_UNPACED_ROWS, PREFILL_SUBMISSIONS_IN_FLIGHT
 from .units import GIB, format_bytes
@@ -18,8 +19,6 @@ from .units import GIB, format_bytes
 log = logging.getLogger(__name__)
 MIB = 2**20
 MIN_CONTEXT = 1024
-DRAFT_VOCABULARY = 65536  # the drafter keeps a copy of this many of the head's rows
-LAYERS_IN_FLIGHT = 4  # how many layers' activations are held at once, at MLX's default limits
 HOST_SHARE = 0.9  # of the memory of a machine without a GPU
 WIRED_SHARE = 0.95  # above this share of the wired limit, each allocation empties MLX's pool of freed buffers
 WIRING_SLACK = 64 * MIB  # Metal rounds small buffers up, so it counts a little more than MLX does
@@ -130,53 +129,31 @@ def widen_command_buffers(config: Config, weights: int, rows: int) -> None:
     already_set = any(mx.config.get(name, UNSET) != UNSET for name in WIDE_LIMITS)
     if sys.platform != "darwin" or already_set:
         return
-    layout = CacheLayout(config, (*config.layers, config.mtp), mx.bfloat16.size)
-    needed = _needed(weights, layout, rows, config.context_length)
-    reserve = _command_buffer_reserve(WIDE_LIMITS[ELEMENTS_LIMIT], weights, layout, rows)
-    if needed + reserve <= usable(default_wired_on_mac(physical_memory())):
+    plan = MemoryPlan(CacheLayout(config, (*config.layers, config.mtp), mx.bfloat16.size), weights, rows)
+    reserve = _command_buffer_reserve(WIDE_LIMITS[ELEMENTS_LIMIT], plan)
+    if plan.needed(config.context_length) + reserve <= usable(default_wired_on_mac(physical_memory())):
         for name, value in WIDE_LIMITS.items():
             mx.config.update(name, value)
 
 
-def _command_buffer_reserve(elements_limit: int, weights: int, layout: CacheLayout, rows: int) -> int:
-    """What a prefill pass holds beyond `working_bytes`: a layer's activations last until its command buffer is done."""
-    layers = len(layout.config.layers)
-    elements_per_layer = weights / layers / mx.uint32.size  # at least, as no element is wider
+def _command_buffer_reserve(elements_limit: int, plan: MemoryPlan) -> int:
+    """What a prefill pass holds beyond the plan: a layer's activations last until its command buffer is done."""
+    layers, rows = len(plan.layout.config.layers), plan.prefill_rows
+    elements_per_layer = plan.weights / layers / mx.uint32.size  # at least, as no element is wider
     layers_per_buffer = elements_limit * MIB / elements_per_layer
     in_flight = min(layers, BUFFERS_IN_FLIGHT * layers_per_buffer)
     paced_layers = min(in_flight, PREFILL_SUBMISSIONS_IN_FLIGHT * LAYERS_PER_SUBMISSION)
     rows_in_flight = max(paced_layers * rows, in_flight * min(rows, MAX_UNPACED_ROWS))  # summed over layers
-    extra_rows = max(0, int(rows_in_flight) - LAYERS_IN_FLIGHT * rows)
-    return _layer_activations(layout.config, layout.itemsize, extra_rows)
+    return plan.layer_activations(max(0, int(rows_in_flight) - LAYERS_IN_FLIGHT * rows))
 
 
-def _layer_activations(config: Config, itemsize: int, rows: int) -> int:
-    return rows * itemsize * config.experts_per_token * (3 * config.hidden_size + 3 * config.expert_width)
-
-
-def working_bytes(config: Config, itemsize: int, rows: int = 2048) -> int:
-    """Room for one prefill pass: the activations of the layers in flight, and the chunk's keys in every window."""
-    keys = rows * itemsize * 2 * config.kv_heads * config.head_dim * len(config.layers)
-    return LAYERS_IN_FLIGHT * _layer_activations(config, itemsize, rows) + keys
-
-
-def draft_head_bytes(config: Config, head_bytes: int) -> int:
-    if config.vocab_size <= DRAFT_VOCABULARY:
-        return 0
-    return head_bytes * DRAFT_VOCABULARY // config.vocab_size
-
-
-def _needed(weights: int, layout: CacheLayout, rows: int, context: int = MIN_CONTEXT) -> int:
-    return weights + working_bytes(layout.config, layout.itemsize, rows) + layout.bytes_for(context)
-
-
-def load_limit(weights: int, layout: CacheLayout, rows: int) -> int:
+def load_limit(plan: MemoryPlan) -> int:
     """The limit that `load` uses for a model, unless it is given one."""
     wired, limit = wired_limit(), device_memory()
     if not wired:
         return limit
-    needed = _needed(weights, layout, rows)
-    reserve = _command_buffer_reserve(mx.config.get(ELEMENTS_LIMIT, UNSET), weights, layout, rows)
+    needed = plan.needed(MIN_CONTEXT)
+    reserve = _command_buffer_reserve(mx.config.get(ELEMENTS_LIMIT, UNSET), plan)
     if needed + reserve <= limit:
         return limit - reserve
     if needed <= limit:
@@ -194,15 +171,14 @@ def load_limit(weights: int, layout: CacheLayout, rows: int) -> int:
     return limit
 
 
-def room_for_caches(limit: int, weights: int, layout: CacheLayout, rows: int) -> int:
-    """What is left of `limit` for keys and values. Raises if not even a short conversation fits."""
-    needed = _needed(weights, layout, rows)
+def require_room(plan: MemoryPlan, limit: int) -> None:
+    """Raises if not even a short conversation fits."""
+    needed = plan.needed(min(MIN_CONTEXT, plan.layout.config.context_length))
     if needed > limit:
         raise CapacityError(
-            f"the model needs {format_bytes(needed)} ({format_bytes(weights)} of weights), "
+            f"the model needs {format_bytes(needed)} ({format_bytes(plan.weights)} of weights), "
             f"but the memory limit is {format_bytes(limit)}. {_remedy(needed)}."
         )
-    return limit - weights - working_bytes(layout.config, layout.itemsize, rows)
 
 
 def _remedy(needed: int) -> str:

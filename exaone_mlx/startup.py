@@ -2,16 +2,17 @@
 
 import logging
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from . import memory
 from .chat.tokenizer import Tokenizer
-from .checkpoint.files import Folder
+from .checkpoint.files import Files, Folder
 from .checkpoint.loader import (
     StoredWeights,
     build_model,
@@ -20,14 +21,18 @@ from .checkpoint.loader import (
     placeholder_layout,
     weight_bytes,
 )
+from .checks import check_number
 from .config import Config
-from .engine.engine import Engine, Limits
-from .engine.prefixes import InMemory, PrefixTree
+from .engine.caches import CacheManager
+from .engine.disk.tier import DiskTier
+from .engine.disk.tree import DiskTree
+from .engine.engine import Engine
 from .engine.ranks import Ranks
-from .engine.request import check_number
+from .engine.scheduler import Scheduler
 from .errors import ExaoneError, require
 from .kernels import language, selection
 from .kernels.verdicts import machine
+from .memory_plan import CONCURRENCY, PREFILL_ROWS, MemoryPlan, draft_head_bytes
 from .model.network import Model
 from .model.sharding import group_counts, sharded_model
 from .units import parse_bytes
@@ -41,8 +46,8 @@ class Settings:
 
     dtype: str | None = None
     kv_bits: int | None = None
-    prefill_step_size: int = 2048
-    decode_concurrency: int = 16
+    prefill_step_size: int = PREFILL_ROWS
+    decode_concurrency: int = CONCURRENCY
     prompt_cache_bytes: int | str = "16GB"
     prompt_cache_dir: str | Path | None = None
     prompt_cache_dir_bytes: int | str = "32GB"
@@ -67,60 +72,98 @@ class Settings:
 
 
 def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None) -> Engine:
+    # 1. Plan, from the headers alone.
     if not settings.memory_limit:  # wide command buffers would take memory beyond a given limit
         stored = sum(folder.sizes.values()) // (ranks.size if ranks else 1)
         memory.widen_command_buffers(folder.config, stored, settings.prefill_step_size)
-    config, headers = settings.configure(folder.config), placeholder_layout(folder)
+    if ranks:
+        _require_alike(ranks, folder, settings)
+    outline = outline_model(folder, settings, ranks)
+    limit = memory_limit(outline.plan, settings, ranks)
+    memory.require_room(outline.plan, limit)
+
+    # 2. Load.
+    memory.limit_freed_buffers(outline.plan.working_bytes)
+    model = _load_model(folder, outline)
+    if settings.kernels == "auto" and language.backend():
+        selection.apply(model, selection.judge(model), ranks.gather if ranks else None)
+    mx.clear_cache()
+
+    # 3. Give the rest of the memory to the caches.
+    plan = replace(outline.plan, layout=model.cache_layout(settings.kv_bits))  # it may have lost its MTP layer
+    disk = _open_disk(folder, settings, plan, outline.dtype)
+    caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
+    scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
+    engine = Engine(model, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
+    memory.wire_loaded_model()
+    return engine
+
+
+class Outline(NamedTuple):
+    """How a model will be built, and what it will need."""
+
+    config: Config
+    dtype: mx.Dtype
+    build: Callable[..., Model]
+    plan: MemoryPlan
+
+
+def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) -> Outline:
+    """A model of placeholders finds what is missing or too large before anything is read."""
+    config, headers = settings.configure(files.config), placeholder_layout(files)
     dtype = compute_dtype(headers, settings.dtype)
-    build: Any = Model
+    build: Callable[..., Model] = Model
+    model = build_model(config, StoredWeights(headers, dtype, lazy=True))
     if ranks:
-        require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
-        ranks.require_same(int(folder.fingerprint()[:15], 16), "checkpoints")
-        ranks.require_same(zlib.crc32(repr(replace(settings, read_ahead=True)).encode()), "settings")
-        # Ranks stay in step only while they round alike, and so sample the same tokens.
-        this = ", ".join(machine().values())
-        ranks.require_same(zlib.crc32(this.encode()), f"chips, systems or MLX versions (this is {this})")
+        build = partial(sharded_model, group=ranks.group, groups=group_counts(model))
+        model = build(config, StoredWeights(headers, dtype, lazy=True))
+    plan = MemoryPlan(
+        model.cache_layout(settings.kv_bits),
+        resident_bytes(model),
+        settings.prefill_step_size,
+        settings.decode_concurrency,
+        on_gpu=language.backend() is not None,
+        uses_disk=bool(settings.prompt_cache_dir),
+    )
+    return Outline(config, dtype, build, plan)
 
-    # A model of placeholders finds what is missing or too large before anything is read.
-    outline = build_model(config, StoredWeights(headers, dtype, lazy=True))
-    if ranks:
-        build = partial(sharded_model, group=ranks.group, groups=group_counts(outline))
-        outline = build(config, StoredWeights(headers, dtype, lazy=True))
-    draft_head = memory.draft_head_bytes(config, weight_bytes(outline.head)) if outline.mtp else 0
-    layout = outline.cache_layout(settings.kv_bits)
-    weights = weight_bytes(outline) + draft_head
-    if settings.memory_limit:
-        limit = parse_bytes(settings.memory_limit)
-    else:
-        limit = memory.load_limit(weights, layout, settings.prefill_step_size)
-    if ranks:
-        limit = min(ranks.gather(limit))
-    cache_bytes = memory.room_for_caches(limit, weights, layout, settings.prefill_step_size)
 
-    memory.limit_freed_buffers(memory.working_bytes(config, dtype.size, settings.prefill_step_size))
-    model = build_model(config, StoredWeights(folder_layout(folder), dtype), build)
+def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = None) -> int:
+    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else memory.load_limit(plan)
+    return min(ranks.gather(limit)) if ranks else limit
+
+
+def resident_bytes(model: Model) -> int:
+    draft_head = draft_head_bytes(model.config, weight_bytes(model.head)) if model.mtp else 0
+    return weight_bytes(model) + draft_head
+
+
+def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
+    require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
+    ranks.require_same(int(folder.fingerprint()[:15], 16), "checkpoints")
+    ranks.require_same(zlib.crc32(repr(replace(settings, read_ahead=True)).encode()), "settings")
+    # Ranks stay in step only while they round alike, and so sample the same tokens.
+    this = ", ".join(machine().values())
+    ranks.require_same(zlib.crc32(this.encode()), f"chips, systems or MLX versions (this is {this})")
+
+
+def _load_model(folder: Folder, outline: Outline) -> Model:
+    model = build_model(outline.config, StoredWeights(folder_layout(folder), outline.dtype), outline.build)
     mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed
     if model.mtp and not (mx.any(model.mtp.norm.weight) and mx.any(model.mtp.fc.rows(slice(None)))):
         log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)
         model.mtp = None
     elif not model.mtp:
         log.warning("%s has no MTP layer to draft with; `exaone-mlx convert --add-mtp` restores it.", folder.name)
-    if settings.kernels == "auto" and language.backend():
-        outcomes = selection.judge(model)
-        selection.apply(model, outcomes, ranks.gather if ranks else None)
-    mx.clear_cache()
+    return model
 
-    layout = model.cache_layout(settings.kv_bits)
-    prefixes = [PrefixTree(InMemory(), layout, parse_bytes(settings.prompt_cache_bytes))]
-    if settings.prompt_cache_dir:
-        from .engine.disk import DiskTree
 
-        directory, capacity = Path(settings.prompt_cache_dir).expanduser(), parse_bytes(settings.prompt_cache_dir_bytes)
-        try:
-            prefixes.append(DiskTree(directory, layout, capacity, f"{folder.version()}/{dtype}"))
-        except OSError as error:
-            raise ExaoneError(f"cannot use {directory} as a prompt cache: {error.strerror}") from None
-    limits = Limits(cache_bytes, settings.decode_concurrency, settings.prefill_step_size)
-    engine = Engine(model, layout, limits, prefixes, tokenizer.boundaries, lambda: tokenizer.grammar_vocabulary)
-    memory.wire_loaded_model()
-    return engine
+def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, dtype: mx.Dtype) -> DiskTier | None:
+    if not settings.prompt_cache_dir:
+        return None
+    directory = Path(settings.prompt_cache_dir).expanduser()
+    capacity = parse_bytes(settings.prompt_cache_dir_bytes)
+    try:
+        return DiskTier(DiskTree(directory, plan.layout, capacity, f"{folder.version()}/{dtype}"), plan)
+    except OSError as error:
+        raise ExaoneError(f"cannot use {directory} as a prompt cache: {error.strerror}") from None

@@ -2,22 +2,26 @@
 
 import itertools
 import logging
+import os
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
-from .engine.engine import MAX_BACKGROUND, Engine
+from .engine.engine import Engine
 from .engine.ranks import HEARTBEAT_SECONDS, Ranks, launched_rank
-from .engine.request import Request
+from .engine.request import Kind, Request
+from .engine.scheduler import MAX_READ_AHEAD
 from .engine.sequence import Listener
 from .errors import ExaoneError, require
+from .streams import Streams
 
 log = logging.getLogger(__name__)
 Command = tuple[str, int, Any]  # what to do, for which request, with what
@@ -27,8 +31,11 @@ class Worker:
     def __init__(self, start: Callable[[Ranks | None], Engine]) -> None:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[Any], None]] = {}
-        self._next_turns: deque[Callable[[], list[int]]] = deque(maxlen=MAX_BACKGROUND)
-        self._ids = itertools.count()
+        self._next_turns: deque[Callable[[], list[int]]] = deque(maxlen=MAX_READ_AHEAD)
+        self._ids = itertools.count(1)
+        self._client: int | None = None  # within `together`
+        self._process = os.getpid()
+        self._ended = threading.Event()
         self._closing = False
         self._lock = threading.RLock()
         self.ranks: Ranks | None = None
@@ -39,11 +46,21 @@ class Worker:
         started.result()
 
     def submit(self, request: Request, listener: Listener) -> int:
-        return self._send("submit", request, listener)
+        with self.together():
+            assert self._client
+            return self._send("submit", replace(request, client=self._client), listener)
 
-    def together(self) -> AbstractContextManager[Any]:
-        """Requests submitted within this reach the engine in one step."""
-        return self._lock
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Requests submitted within this reach the engine in one step, and share one client's turn."""
+        self._require_this_process()
+        with self._lock:
+            outer = self._client
+            self._client = outer or next(self._ids)
+            try:
+                yield
+            finally:
+                self._client = outer
 
     def cancel(self, id: int) -> None:
         self._commands.put(("cancel", id, None))
@@ -65,13 +82,30 @@ class Worker:
         idle.wait()
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._lock:
             self._closing = True
             self._commands.put(("close", -1, None))
-        if threading.current_thread() is not self.thread:
-            self.thread.join()
+        if threading.current_thread() is self.thread:
+            return
+        # Python must not exit while the thread is inside MLX, which would abort. So Ctrl-C waits for the pass to end.
+        interrupt = None
+        while not self._ended.is_set():
+            try:
+                self._ended.wait()
+            except KeyboardInterrupt as error:
+                interrupt = error
+        self.thread.join()
+        if interrupt:
+            raise interrupt
+
+    def _require_this_process(self) -> None:
+        message = "a model cannot be used in a forked process, which lacks its thread; load it there, and use 'spawn'"
+        require(os.getpid() == self._process, message, ExaoneError)
 
     def _send(self, verb: str, payload: Any, listener: Callable[[Any], None]) -> int:
+        self._require_this_process()
         with self._lock:
             require(not self._closing, "the model has been closed", ExaoneError)
             id = next(self._ids)
@@ -80,6 +114,8 @@ class Worker:
         return id
 
     def _run(self, start: Callable[[Ranks | None], Engine], started: Future[None]) -> None:
+        streams = Streams()
+        streams.take()
         try:
             if launched_rank() is not None and (ranks := Ranks()).size > 1:
                 self.ranks = ranks
@@ -88,17 +124,20 @@ class Worker:
                 self.ranks.gather(0)  # the slowest may load for minutes, which must not count as silence
                 self.ranks.watch()
         except BaseException as error:
-            mx.clear_streams()
+            streams.give_back()
             started.set_exception(error)
             return
         started.set_result(None)
-        self._serve()
-        if self.ranks:
-            self.ranks.close()
-        mx.synchronize()
-        del self.engine
-        mx.clear_streams()
-        mx.clear_cache()
+        try:
+            self._serve()
+            if self.ranks:
+                self.ranks.close()
+            mx.synchronize()
+            del self.engine
+            streams.give_back()
+            mx.clear_cache()
+        finally:
+            self._ended.set()
 
     def _serve(self) -> None:
         engine, closing = self.engine, False
@@ -121,7 +160,7 @@ class Worker:
                         idle_waiters.append(listener)
                     elif verb == "close":
                         closing = True
-                        engine.cancel_all()
+                        engine.close()
             if engine.busy and not closing:
                 with self._contained():
                     engine.step(now)
@@ -156,7 +195,8 @@ class Worker:
                     commands.append(self._commands.get())
             if not commands and not self.engine.busy and self._next_turns:
                 with suppress(ExaoneError):  # a conversation that cannot be rendered is simply not read ahead
-                    commands.append(("submit", next(self._ids), Request(self._next_turns.pop()(), max_tokens=0)))
+                    request = Request(self._next_turns.pop()(), max_tokens=0, kind=Kind.READ_AHEAD)
+                    commands.append(("submit", next(self._ids), request))
         if not self.ranks:
             return commands, time.perf_counter()
         plain = [(verb, id, data.to_json() if verb == "submit" else data) for verb, id, data in commands]

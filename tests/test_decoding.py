@@ -195,7 +195,7 @@ def test_cancelling(tiny):
 
     dropped = tiny.stream(PROMPTS[0], max_tokens=4000, ignore_eos=True)
     next(dropped)
-    (sequence,) = tiny.worker.engine.running.values()
+    (sequence,) = tiny.worker.engine.running
     del dropped
     tiny.wait_until_idle()
     assert sequence.generated < 2000

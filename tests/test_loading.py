@@ -93,7 +93,7 @@ def test_a_useless_drafter_is_given_up_with_one_notice(tiny_folder, tmp_path, ca
     with load(checkpoints.write(tmp_path, tensors=tensors)) as llm:
         llm.generate(PROMPT, max_tokens=1100, seed=1, temperature=0.7, ignore_eos=True)
         assert llm.generate(PROMPT, max_tokens=100, seed=2, ignore_eos=True).stats.drafted < 15
-    assert ["never guessed right" in record.message for record in caplog.records] == [True]
+    assert ["in a row" in record.message for record in caplog.records] == [True]
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_p": 0.95}, {"top_p": 0.3}, {"top_p": 1}])

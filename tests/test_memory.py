@@ -7,6 +7,7 @@ import pytest
 
 from exaone_mlx import CapacityError, load, memory
 from exaone_mlx.config import Config
+from exaone_mlx.memory_plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.units import GIB
@@ -20,14 +21,18 @@ ELEMENTS_LIMIT = "MLX_MAX_MB_PER_BUFFER"
 
 
 def room(weights):
-    return memory.room_for_caches(memory.load_limit(weights, LAYOUT, ROWS), weights, LAYOUT, ROWS)
+    """The context that `load` would give."""
+    plan = MemoryPlan(LAYOUT, weights)
+    limit = memory.load_limit(plan)
+    memory.require_room(plan, limit)
+    return plan.context(limit)
 
 
 def test_a_loaded_model_stays_under_95_percent_and_wires_only_itself(tiny_folder, monkeypatch):
     mac = pretend_mac(monkeypatch, 128)
     gc.collect()  # or earlier tests' arrays may be freed between the two measurements
     with load(tiny_folder) as llm:
-        assert 0.949 * 96 * GIB < llm.worker.engine.limits.cache_bytes < 0.95 * 96 * GIB
+        assert 0.949 * 96 * GIB < llm.worker.engine.caches.budget < 0.95 * 96 * GIB
         assert mac.wired == [pytest.approx(mx.get_active_memory() + memory.WIRING_SLACK, abs=2**19)]
 
 
@@ -46,7 +51,7 @@ def test_the_sysctl_is_offered_where_it_would_help(monkeypatch):
         room(190 * GIB)
     pretend_mac(monkeypatch, 192, wired_gb=180)
     assert memory.command_to_raise_limit() is None
-    assert DEFAULT_SIZE + memory.working_bytes(REAL, 2) + room(DEFAULT_SIZE) == pytest.approx(0.95 * 180 * GIB)
+    assert memory.load_limit(MemoryPlan(LAYOUT, DEFAULT_SIZE)) == pytest.approx(0.95 * 180 * GIB)
 
 
 def test_a_conversion_planned_up_to_the_wired_limit_still_opens(monkeypatch, caplog):
@@ -55,7 +60,7 @@ def test_a_conversion_planned_up_to_the_wired_limit_still_opens(monkeypatch, cap
     with pytest.raises(CapacityError, match="iogpu.wired_limit_mb=122880"):
         room(weights)
     pretend_mac(monkeypatch, 128, wired_gb=120)
-    assert LAYOUT.tokens_in(room(weights)) >= 32768
+    assert room(weights) >= 32768
     assert "slower above 95%" in caplog.text and "--fit 128GB" in caplog.text
 
 
@@ -84,7 +89,7 @@ def test_wide_command_buffers_never_cost_context(monkeypatch, installed, widened
     mac = pretend_mac(monkeypatch, installed, wired_gb=max(180, installed * 3 / 4))
     memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
     assert bool(mac.config) == widened
-    assert LAYOUT.tokens_in(room(DEFAULT_SIZE)) == REAL.context_length
+    assert room(DEFAULT_SIZE) == REAL.context_length
 
 
 def test_the_reserve_follows_the_limit_in_force(monkeypatch, caplog):
@@ -93,7 +98,7 @@ def test_the_reserve_follows_the_limit_in_force(monkeypatch, caplog):
         mac.config[ELEMENTS_LIMIT] = value
         memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
         assert mac.config == {ELEMENTS_LIMIT: value}
-        reserves[value] = memory.device_memory() - memory.load_limit(DEFAULT_SIZE, LAYOUT, ROWS)
+        reserves[value] = memory.device_memory() - memory.load_limit(MemoryPlan(LAYOUT, DEFAULT_SIZE))
     assert 0 == reserves[50] < reserves[400] < 2 * GIB and reserves[16384] == 3 * GIB
 
     pretend_mac(monkeypatch, 192, wired_gb=167).config[ELEMENTS_LIMIT] = 16384

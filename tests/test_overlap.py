@@ -42,7 +42,7 @@ def test_a_token_is_delivered_while_the_next_pass_is_unfinished(tiny, ballast_se
     remaining = []
 
     def listener(update):  # on the engine's thread
-        for sequence in tiny.worker.engine.running.values():
+        for sequence in tiny.worker.engine.running:
             if update.tokens and sequence.pending is not None:
                 remaining.append(seconds_to_evaluate(sequence.pending))
 

@@ -1,16 +1,22 @@
 """What a conversion of the real model would be, for each Mac."""
 
 import json
+import re
 
+import mlx.core as mx
 import pytest
 
-from exaone_mlx import CapacityError, InputError, convert
-from exaone_mlx.checkpoint.files import Folder
+from exaone_mlx import CapacityError, InputError, convert, memory
+from exaone_mlx.checkpoint.files import TYPE_NAMES, Entry, Files, Folder
+from exaone_mlx.kernels import language
+from exaone_mlx.model.linear import Linear
+from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
-from exaone_mlx.quantize.recipe import advise
+from exaone_mlx.quantize.recipe import Options, Recipe, advise
+from exaone_mlx.startup import Settings, memory_limit, outline_model
 from exaone_mlx.units import GIB
 from tests.mac import pretend_mac
-from tests.processes import run
+from tests.processes import ROOT, run
 
 
 @pytest.fixture
@@ -23,8 +29,8 @@ def test_plans_for_each_mac(real_config):
     plans = {gb: convert(real_config, dry_run=True, fit=f"{gb}GB").summary for gb in (96, 128, 256, 512)}
     wired_gb = {96: 88, 128: 120, 256: 240, 512: 384}
     for gb, plan in plans.items():
-        assert plan.memory <= 0.95 * wired_gb[gb] * GIB and plan.longest_context >= 32768
-    assert 2.5 < plans[96].bits_per_weight < plans[128].bits_per_weight < 4.5 < 8 < plans[256].bits_per_weight
+        assert plan.memory <= 0.95 * wired_gb[gb] * GIB and plan.longest_context >= 65536
+    assert 2.5 < plans[96].bits_per_weight < plans[128].bits_per_weight < 4.5 < 7.9 < plans[256].bits_per_weight
     assert "iogpu.wired_limit_mb=122880" in plans[128].wired_limit and plans[512].wired_limit is None
     assert convert(real_config, dry_run=True).summary.bits_per_weight == pytest.approx(5.55, abs=0.05)
     two = convert(real_config, dry_run=True, fit="128GB", macs=2).summary
@@ -44,7 +50,7 @@ def test_the_sysctl_is_asked_for_from_95_percent_of_the_default_limit(real_confi
 @pytest.mark.parametrize("calibration", [True, False])
 @pytest.mark.parametrize(
     "installed, choice",
-    [(64, "No smaller size fits"), (96, "--fit 96GB (78.1 GiB, 2.8 bits per weight). Reasoning is at"), (192, None)],
+    [(64, "No smaller size fits"), (96, "--fit 96GB (76.3 GiB, 2.8 bits per weight). Reasoning is at"), (192, None)],
 )
 def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installed, choice, calibration):
     pretend_mac(monkeypatch, installed)
@@ -98,3 +104,59 @@ def test_advice_for_each_mac(real_config):
         192: (True, None, "sudo sysctl iogpu.wired_limit_mb=184320"),
         256: (True, None, None),
     }
+
+
+class PlannedCheckpoint(Files):
+    """The headers that a plan would write, and no weights."""
+
+    def __init__(self, folder, recipe):
+        self.name, self.raw_config, self.entries = "planned", Folder(folder).raw_config, {}
+        forecast = recipe.plan.forecast()
+        self._formats = {path: forecast[unit.name] for unit in recipe.units for path in unit.paths}
+        Model(recipe.config, self)
+
+    def __contains__(self, name):
+        return True
+
+    def array(self, name, *shape, dtype=mx.bfloat16):
+        self.entries[name] = Entry("", TYPE_NAMES[str(dtype)], shape, 0)
+        return mx.zeros(shape, dtype)
+
+    def linear(self, path, *shape):
+        format, (*leading, columns) = self._formats[path], shape
+        weight = self.array(f"{path}.weight", *leading, columns * format.bits // 32, dtype=mx.uint32)
+        grids = [self.array(f"{path}.{part}", *leading, columns // format.group_size) for part in ("scales", "biases")]
+        return Linear([weight, *grids], format)
+
+    def settle(self, module):
+        pass
+
+    def read_range(self, file, offset, size):
+        raise AssertionError("planning reads no weights")
+
+    version = read_range
+
+
+def readme_rows():
+    rows = re.findall(r"^\| (\d+) GB \| (.+?) \|.*\| (\d+)K \| (.+?) \|$", (ROOT / "README.md").read_text(), re.M)
+    assert len(rows) > 5
+    return rows
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8])
+@pytest.mark.parametrize(("installed", "flag", "context", "wired_mb"), readme_rows())
+def test_the_context_that_a_plan_promises_is_what_load_gives(
+    real_config, monkeypatch, installed, flag, context, wired_mb, kv_bits
+):
+    options = {"fit": flag.strip("`").split()[1] if "--fit" in flag else None, "kv_bits": kv_bits}
+    summary = convert(real_config, dry_run=True, **options).summary
+    assert summary.longest_context >= int(context) * 1024
+
+    pretend_mac(monkeypatch, int(installed), wired_gb=int(wired_mb) / 1024 if wired_mb.isdigit() else None)
+    monkeypatch.setattr(language, "backend", lambda: "metal")
+    files = PlannedCheckpoint(real_config, Recipe(Folder(real_config).config, True, 2, Options(**options)))
+    settings = Settings(kv_bits=kv_bits)
+    memory.widen_command_buffers(files.config, summary.size, settings.prefill_step_size)
+    plan = outline_model(files, settings).plan
+    assert plan.needed(summary.context) == summary.memory
+    assert plan.context(memory_limit(plan, settings)) == summary.longest_context

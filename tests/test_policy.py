@@ -1,7 +1,6 @@
 """The draft policy, against a simulated machine and drafter."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +16,9 @@ def seconds(shape, row_cost):
 
 
 def started(prompt):
-    return Sequence(Request(prompt, 10**9), print, SimpleNamespace(length=0), 10)
+    sequence = Sequence(0, Request(prompt, 10**9), print)
+    sequence.prepare(10, None)
+    return sequence
 
 
 class Simulation:

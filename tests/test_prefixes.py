@@ -5,14 +5,16 @@ import os
 import random
 import shutil
 import stat
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from exaone_mlx import ContextError, Progress, load
-from exaone_mlx.engine.scheduler import ATTENTION_BUDGET, Scheduler
+from exaone_mlx import Progress, load
+from exaone_mlx.engine.disk.files import OnDisk
+from exaone_mlx.memory_plan import ATTENTION_BUDGET
 from tests import checkpoints
 from tests.checkpoints import tokens
 from tests.test_chat import QUESTION, ROLL, roll_dice
@@ -57,7 +59,8 @@ def test_warm_replies_equal_cold_ones_over_random_conversation_trees(request, tm
             conversations += [[*messages, result.message] for messages, result in zip(batch, results)]
             reused += results[0].stats.cached_tokens > 0
         warm.wait_until_idle()
-        assert all(tree.size <= tree.capacity for tree in warm.worker.engine.prefixes)
+        caches = warm.worker.engine.caches
+        assert caches.tree.size <= caches.prefix_capacity and caches.reserved == 0
     assert reused > 15
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 2 * 2**20
 
@@ -118,7 +121,7 @@ def test_a_cancelled_prefill_keeps_its_progress(tiny_folder):
 def test_a_long_prefill_does_not_stall_a_stream(tiny):
     streaming = tiny.stream([200], max_tokens=4000, ignore_eos=True, num_draft_tokens=0)
     next(event for event in streaming if event.type == "text")
-    (sequence,) = tiny.worker.engine.running.values()
+    (sequence,) = tiny.worker.engine.running
     seen = [sequence.generated for event in tiny.stream(tokens(3500), max_tokens=1) if isinstance(event, Progress)]
     streaming.close()
     assert len(seen) >= 7 and seen[-1] - seen[0] >= 30
@@ -217,7 +220,7 @@ def test_a_whole_file_under_the_wrong_name_is_skipped(tiny_folder, tmp_path, cap
 
 
 def test_a_folder_that_is_locked_or_gone_does_not_stop_replies(tiny_folder, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("exaone_mlx.engine.disk.LOCK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("exaone_mlx.engine.disk.files.LOCK_WAIT_SECONDS", 0.05)
     suspended_writer = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(suspended_writer, fcntl.LOCK_EX)
     with on_disk_only(tiny_folder, tmp_path) as llm:
@@ -269,34 +272,72 @@ def test_a_long_prompt_takes_the_memory_of_the_formula(kv_bits):
     with load(kv_bits=kv_bits, prompt_cache_bytes=0, prefill_step_size=512) as llm:
         stream = llm.stream(tokens(5200), max_tokens=10000, ignore_eos=True, num_draft_tokens=0)
         next(stream)
-        (sequence,) = llm.worker.engine.running.values()
+        (sequence,) = llm.worker.engine.running
         while sequence.generated < 3:
             next(stream)
+        layers, layout = sequence.cache.layers, llm.worker.engine.caches.layout
+        held = [array for layer in layers for array in layer.arrays]
         stream.close()
+        assert sum(array.nbytes for array in held) == pytest.approx(layout.bytes_for(5200 * 17 // 16), rel=0.02)
+        assert [(array.shape[2], array.dtype) for array in held[:2]] == [(128, mx.float32)] * 2
+
+
+def test_chunks_shrink_as_the_context_grows(demo):
+    scheduler = demo.worker.engine.scheduler
+    chunks = {position: scheduler.chunk_at(position, ATTENTION_BUDGET) for position in range(0, 262144, 1000)}
+    assert chunks[0] == 2048
+    assert all(chunk * (position + chunk) <= ATTENTION_BUDGET for position, chunk in chunks.items())
+
+
+def test_questions_on_one_document_resume_where_they_diverge():
+    document = words(500, 6)
+    with load() as llm:
+        results = [llm.chat([user(f"{document} {words(8, seed)}?")], max_tokens=1) for seed in range(3)]
+    assert 500 < results[2].stats.prompt_tokens < 768  # short of the first regular snapshot
+    assert read_again(results[2]) < 25
+
+
+def snapshots(llm):
+    nodes = [llm.worker.engine.caches.tree.root]
+    for node in nodes:
+        nodes += node.children.values()
+    return sum(node.windows is not None for node in nodes)
+
+
+@pytest.mark.parametrize("turn_by_turn", [False, True])
+def test_short_messages_get_few_snapshots(turn_by_turn):
+    with load(read_ahead=False) as llm:
+        prompt = []
+        for turn in range(101):
+            prompt += [51, *tokens(9, turn)]
+            if turn_by_turn or turn == 100:
+                result = llm.generate(prompt, max_tokens=1)
+                prompt += result.tokens
         llm.wait_until_idle()
-        layers, layout = sequence.cache.layers, llm.worker.engine.layout
-        assert sum(array.nbytes for layer in layers for array in layer.arrays) == pytest.approx(
-            layout.bytes_for(5200), rel=0.02
-        )
-        assert [(array.shape[2], array.dtype) for array in layers[0].arrays] == [(128, mx.float32)] * 2
+        assert snapshots(llm) <= 5
+    assert not turn_by_turn or read_again(result) == 11
 
 
-def test_chunks_shrink_as_the_context_grows():
-    chunks = {position: Scheduler(2048).chunk_at(position) for position in range(0, 262144, 1000)}
-    assert chunks[0] == 2048 and all(
-        chunk * (position + chunk) <= ATTENTION_BUDGET for position, chunk in chunks.items()
-    )
+def test_a_stuck_disk_does_not_hold_up_a_reply(tiny_folder, tmp_path, monkeypatch):
+    unstuck, put = threading.Event(), OnDisk.put
+    monkeypatch.setattr(OnDisk, "put", lambda *arguments: unstuck.wait() and put(*arguments))
+    with on_disk_only(tiny_folder, tmp_path) as llm, ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(llm.generate, tokens(60), max_tokens=300, ignore_eos=True).result(timeout=120)
+            assert not list(tmp_path.iterdir())
+        finally:
+            unstuck.set()
+        assert llm.generate(tokens(60), max_tokens=1).stats.cached_tokens == 59
 
 
-def test_requests_wait_for_memory_and_prefixes_give_way(tiny_folder, tiny):
-    with load(tiny_folder, memory_limit="6MB", prefill_step_size=64) as llm:
-        engine = llm.worker.engine
-        fits = engine.layout.tokens_in(engine.limits.cache_bytes)
-        with pytest.raises(ContextError, match=f"holds {fits}"):
-            llm.generate(tokens(fits), max_tokens=5)
-        prompts = [tokens(fits * 2 // 3, seed) for seed in range(3)]
-        results = llm.generate_batch(prompts, max_tokens=3, seed=1)
-        assert [r.tokens for r in results] == [r.tokens for r in tiny.generate_batch(prompts, max_tokens=3, seed=1)]
-        assert results[1].stats.time_to_first_token > results[0].stats.total_time
+def test_the_disk_catches_up_with_a_long_prefix_that_only_memory_had(tiny_folder, tiny, tmp_path):
+    options = {"max_tokens": 4, "seed": 1}
+    with load(tiny_folder, prompt_cache_dir=tmp_path) as llm:
+        llm.generate(tokens(1500), **options)
         llm.wait_until_idle()
-        assert engine.prefixes[0].size <= engine.limits.cache_bytes
+        for file in tmp_path.iterdir():
+            file.unlink()
+        llm.generate(tokens(1510), **options)
+    with on_disk_only(tiny_folder, tmp_path) as llm:
+        result = llm.generate(tokens(1510), **options)
+    assert (result.stats.cached_tokens, result.tokens) == (1509, tiny.generate(tokens(1510), **options).tokens)

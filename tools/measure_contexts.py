@@ -1,4 +1,4 @@
-"""The figures of docs/contexts.md: python -m tools.measure_contexts {reuse,long,reply,kv} [model for kv]"""
+"""The figures of docs/contexts.md: python -m tools.measure_contexts {reuse,full,long,reply,kv} [model for kv]"""
 
 import json
 import random
@@ -14,11 +14,12 @@ import mlx.core as mx
 from exaone_mlx import LLM, load
 from exaone_mlx.bench import scale
 from exaone_mlx.bench.timing import open_url, server
-from exaone_mlx.checkpoint.files import DEMO
+from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.engine.scheduler import Scheduler
 from exaone_mlx.model.attention import causal_attention
 from exaone_mlx.model.synthetic import REAL_WIDTH
 from exaone_mlx.quantize import corpus
+from exaone_mlx.startup import Settings, outline_model
 from tools.demo_conversations import COMMON_WORDS, user
 
 NARROW = dict(zip(REAL_WIDTH, (32, 1, 1, 32, 32, 64, 2048), strict=True))
@@ -71,6 +72,32 @@ def reuse() -> None:
             tokens_read_again(url)
 
 
+def full() -> None:
+    """An agent's 30 turns, with default options and room for 32K tokens. Every tenth turn is the user's."""
+    rng = random.Random(0)
+
+    def words(count: int) -> str:
+        return " ".join(rng.choices(COMMON_WORDS, k=count))
+
+    limit = outline_model(Folder(DEMO), Settings()).plan.needed(32768)
+    with load(memory_limit=limit) as llm:
+        mx.reset_peak_memory()
+        messages, earlier = [{"role": "system", "content": words(4000)}, user(words(50))], 0
+        for turn in range(1, 31):
+            result = llm.chat(messages, tools=TOOLS, tool_choice="required" if turn % 10 else "none")
+            total, cached = result.stats.prompt_tokens, result.stats.cached_tokens
+            print(f"turn {turn}: {total} tokens, {total - earlier} more than before, {total - cached} read", flush=True)
+            earlier = total
+            if turn % 10:
+                messages += [result.message, {"role": "tool", "content": words(640)}]
+            else:
+                messages += [result.message, user(words(50))]
+                llm.wait_until_idle()
+        stats = [result.stats for result in llm.generate_batch([[QUESTION]] * 8)]
+        at_once = max(each.time_to_first_token for each in stats) < min(each.total_time for each in stats)
+        print(f"eight at once: {at_once}; peak {mx.get_peak_memory() / 2**20:.0f} of {limit / 2**20:.0f} MiB")
+
+
 @contextmanager
 def narrow_model() -> Iterator[LLM]:
     with tempfile.TemporaryDirectory() as root:
@@ -80,11 +107,11 @@ def narrow_model() -> Iterator[LLM]:
             yield llm
 
 
-def bare_attention_seconds(length: int) -> float:
+def bare_attention_seconds(length: int, scheduler: Scheduler) -> float:
     """The one global layer's attention for a prompt of this length, from a sample of the same chunks."""
     chunks, position = [], 0
     while position < length:
-        chunks.append((position, min(length - position, Scheduler(2048).chunk_at(position))))
+        chunks.append((position, min(length - position, scheduler.chunk_at(position, scheduler.attention_budget))))
         position += chunks[-1][1]
     sample, started = chunks[:: max(1, len(chunks) // 24)], time.perf_counter()
     for position, rows in sample:
@@ -100,7 +127,7 @@ def long() -> None:
             prompt = random.Random(0).choices(range(200, 2000), k=length - 32)
             held = windows = 0
             for event in llm.stream(prompt, max_tokens=32, ignore_eos=True, num_draft_tokens=0):
-                for sequence in list(engine.running.values()):
+                for sequence in list(engine.running):
                     if sequence.generated > 2:
                         held = min(held or 2**62, mx.get_active_memory() - weights)
                         windows = sum(array.nbytes for layer in sequence.cache.layers[:3] for array in layer.arrays)
@@ -109,8 +136,9 @@ def long() -> None:
             sequence = None
             print(
                 f"{stats.prompt_tokens + stats.generated_tokens} tokens: read in {stats.time_to_first_token:.1f} s, "
-                f"attention alone {bare_attention_seconds(length):.1f} s; held {held / 2**20:.1f} MiB, "
-                f"formula {engine.layout.bytes_for(length) / 2**20:.1f} MiB, windows {windows} bytes, "
+                f"attention alone {bare_attention_seconds(length, engine.scheduler):.1f} s; "
+                f"held {held / 2**20:.1f} MiB, "
+                f"formula {engine.caches.layout.bytes_for(length) / 2**20:.1f} MiB, windows {windows} bytes, "
                 f"peak {(stats.peak_memory - weights) / 2**20:.0f} MiB",
                 flush=True,
             )
@@ -119,7 +147,11 @@ def long() -> None:
 def reply() -> None:
     with narrow_model() as llm:
         stream = llm.stream([200], max_tokens=30000, ignore_eos=True, seed=1)
-        stats, layout, weights = stream.jobs[0].reply.result.stats, llm.worker.engine.layout, mx.get_active_memory()
+        stats, layout, weights = (
+            stream.jobs[0].reply.result.stats,
+            llm.worker.engine.caches.layout,
+            mx.get_active_memory(),
+        )
         count, started = 0, time.perf_counter()
         for _ in stream:
             if stats.generated_tokens >= count + 4990:
@@ -144,4 +176,4 @@ def kv(model: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    {"reuse": reuse, "long": long, "reply": reply, "kv": kv}[sys.argv[1]](*sys.argv[2:])
+    {"reuse": reuse, "full": full, "long": long, "reply": reply, "kv": kv}[sys.argv[1]](*sys.argv[2:])

@@ -18,7 +18,7 @@ from exaone_mlx.chat.tokenizer import Tokenizer
 from exaone_mlx.checkpoint.hub import download
 from exaone_mlx.checkpoint.loader import StoredWeights, build_model, folder_layout
 from exaone_mlx.engine.draft_head import DraftHead
-from exaone_mlx.memory import DRAFT_VOCABULARY
+from exaone_mlx.memory_plan import DRAFT_VOCABULARY
 from exaone_mlx.model.cache import Cache
 from exaone_mlx.model.runner import Runner
 from exaone_mlx.model.spans import Span
@@ -51,7 +51,8 @@ def main(name: str) -> None:
     size = int(SHARE * folder.config.vocab_size)
     for kind, text in texts().items():
         tokens = tokenizer.encode(text)[:MAX_TOKENS]
-        states = Runner(model).trunk(mx.array(tokens), [Span(Cache(model.cache_layout()).layers, 0, len(tokens))])
+        cache = Cache(model.cache_layout(), len(tokens))
+        states = Runner(model).trunk(mx.array(tokens), [Span(cache.layers, 0, len(tokens))])
         likeliest = model.head(states).argmax(axis=-1).tolist()
         head, reply = DraftHead(model.head, size), Reply([])
         missed = 0

@@ -111,7 +111,8 @@ def _our_step(config: Config, depth: int, fused: bool) -> Step:
     for kind in selection.KINDS if fused else ():
         selection.install(model, kind)
     request = Request([1] * CONTEXT, 1000, Sampling(top_p=0.95), depth=depth)
-    sequence = Sequence(request, print, Cache(model.cache_layout(), CONTEXT), config.vocab_size)
+    sequence = Sequence(0, request, print)
+    sequence.cache = Cache(model.cache_layout(), sequence.max_length)
     stepper = Stepper(model)
     stepper.launch([Work(sequence, CONTEXT)], guess=False)
     history: list[mx.array] = []
@@ -122,7 +123,7 @@ def _our_step(config: Config, depth: int, fused: bool) -> Step:
             sequence.pending = None
             sequence.guess = Guess(1, 1, _hollow(mx.zeros((1, config.hidden_size), mx.bfloat16)))
             draft = Draft([1], chained=depth - 1)
-        sequence.tokens += [1] * (1 - sequence.unread)
+        sequence.tokens += [1] * (1 - sequence.uncomputed)
         launched = stepper.launch([Work(sequence, 1, draft)], guess=depth > 0)
         history.extend([*launched.results, *sequence.cache.layers[-1].arrays])
         return history

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..config import Json
-from ..memory import DRAFT_VOCABULARY
+from ..memory_plan import DRAFT_VOCABULARY
 
 MLX_LM_6_BIT_TOKENS_PER_SECOND = 28.2  # published, in mlx-lm's pull request 719
 ACCEPTANCES = (0.6, 0.8, 0.9)

@@ -17,6 +17,9 @@ def markdown(report: Json) -> str:
             f"(median of {report['repeats']}, ± half the range); {machine}.",
             table(header, [_measured_row(result) for result in report["measured"]]),
         ]
+    for result in report["measured"]:
+        if "longest_gap" in result:
+            sections.append(f"{result['name']}: the longest gap in a stream was {1e3 * result['longest_gap']:.0f} ms.")
     if report["counted"]:
         rows = [
             [name, step["operations"], step["kernels"], f"{step['python_ms']:.2f}"]

@@ -66,10 +66,13 @@ def _result(workload: Workload, ours: list[Json], baseline: list[Json]) -> Json:
     result["acceptance_by_position"] = [
         a / d for a, d in zip(summed("accepted_by_position"), summed("drafted_by_position"), strict=True)
     ]
+    if workload.run.streams:
+        result["longest_gap"] = max(sample["longest_gap"] for sample in ours)
     if workload.baseline:
-        result["baseline"] = summary(baseline) | {
-            "engine": "ours, plain" if workload.baseline.engine == OURS else "mlx-lm"
-        }
+        engine = workload.baseline.engine
+        if engine == OURS:
+            engine = "ours, alone" if workload.run.streams else "ours, plain"
+        result["baseline"] = summary(baseline) | {"engine": engine}
         ratio = result["ours"]["median"] / max(1e-9, result["baseline"]["median"])
         result["speedup"] = 1 / ratio if workload.metric == "first_token" else ratio
     return result

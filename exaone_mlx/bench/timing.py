@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -18,8 +19,9 @@ import mlx.core as mx
 from ..chat.prompter import is_conversation
 from ..cli.main import plain_errors
 from ..config import Json
+from ..engine.request import Update
 from ..errors import ExaoneError, require
-from ..llm import load
+from ..llm import LLM, load
 from .workloads import OURS, Run
 
 SAMPLING = {"temperature": 1.0, "top_p": 0.95}
@@ -36,17 +38,50 @@ def rates(prompt: int, replies: list[int], first_token: float, total: float) -> 
 
 
 @contextmanager
+def streaming(llm: LLM, count: int) -> Iterator[list[float]]:
+    """Keeps `count` replies going, and gives the seconds between one token and the next in each."""
+    gaps: list[float] = []
+
+    def start(index: int) -> int:
+        begun, last = threading.Event(), 0.0
+
+        def listener(update: Update | Exception) -> None:
+            nonlocal last
+            now = time.perf_counter()
+            if begun.is_set():
+                gaps.append(now - last)
+            last = now
+            if isinstance(update, Exception) or update.tokens:
+                begun.set()
+
+        request = llm.prepare([200 + index], ignore_eos=True, seed=index, **SAMPLING).request
+        id = llm.worker.submit(request, listener)
+        begun.wait()
+        return id
+
+    ids = [start(index) for index in range(count)]
+    gaps.clear()
+    yield gaps
+    for id in ids:
+        llm.worker.cancel(id)
+
+
+@contextmanager
 def ours(first: Run) -> Iterator[Timer]:
     def timer(run: Run, seed: int) -> Json:
-        started = time.perf_counter()
-        results = llm.generate_batch(
-            run.prompts, max_tokens=run.max_tokens, num_draft_tokens=run.depth, seed=seed, **SAMPLING
-        )
-        total, stats = time.perf_counter() - started, [result.stats for result in results]
+        with streaming(llm, run.streams) as gaps:
+            started = time.perf_counter()
+            results = llm.generate_batch(
+                run.prompts, max_tokens=run.max_tokens, num_draft_tokens=run.depth, seed=seed, **SAMPLING
+            )
+            total = time.perf_counter() - started
+        stats = [result.stats for result in results]
         first_token = total - max(s.total_time for s in stats) + max(s.time_to_first_token for s in stats)
         figures = rates(sum(s.prompt_tokens for s in stats), [s.generated_tokens for s in stats], first_token, total)
         for name in ("drafted_by_position", "accepted_by_position"):
             figures[name] = [sum(column) for column in zip_longest(*(getattr(s, name) for s in stats), fillvalue=0)]
+        if gaps:
+            figures["longest_gap"] = max(gaps)
         return figures
 
     # Runs share prompts, and must each read theirs.

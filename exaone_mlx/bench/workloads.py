@@ -9,6 +9,8 @@ from typing import Any
 from ..config import Json
 from .scale import QUANTIZED
 
+LONG_PROMPT = 20_000
+DEMO_VARIANT = "demo"
 OURS, THEIRS = "exaone-mlx", "mlx-lm"
 WORDS = ["river", "stone", "morning", "keeps", "the", "silver", "window", "and", "follows", "garden"]
 
@@ -24,6 +26,7 @@ class Run:
     depth: int | str = 0
     interface: str = "Python"  # or "HTTP", or "command"
     settings: Json = field(default_factory=dict)
+    streams: int = 0  # other replies that are being generated meanwhile
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,12 @@ def _commands(run: Run) -> list[Workload]:
         _against_mlx_lm("command, start to first token", replace(command, max_tokens=1), "first_token", 1.0),
         _against_mlx_lm("command, start to end", command, "throughput", 1.0),
     ]
+
+
+def _long_prompt(model: str) -> Workload:
+    rng = random.Random(0)
+    alone = Run(OURS, model, [[rng.randrange(200, 2000) for _ in range(LONG_PROMPT)]], 1, "auto")
+    return Workload("20K prompt beside 4 streams", replace(alone, streams=4), alone, "first_token", target=1 / 3)
 
 
 def _text(words: int, rng: random.Random) -> str:
@@ -121,10 +130,11 @@ def synthetic(tokens: int, seed: int) -> list[Workload]:
         _against_mlx_lm(
             "HTTP, 8 clients", Run(OURS, "0.6", ragged, tokens // 3, "auto", interface="HTTP"), "throughput", 1.1
         ),
+        _long_prompt(DEMO_VARIANT),  # a CPU would take many minutes on the scale model
     ]
 
 
-def real(model: str, tokens: int, mtp_variants: bool) -> list[Workload]:
+def real(model: str, tokens: int, mtp_variants: bool, context_length: int) -> list[Workload]:
     code = inspect.getsource(textwrap.dedent) + inspect.getsource(textwrap.indent)
     questions = {
         "chat": "What should I know before I adopt a cat? Give practical advice.",
@@ -147,6 +157,8 @@ def real(model: str, tokens: int, mtp_variants: bool) -> list[Workload]:
         _against_mlx_lm("prefill", Run(OURS, model, [document], 1, "auto"), "prefill"),
         _against_mlx_lm("batch of 8", Run(OURS, model, batch, tokens // 3, "auto"), "throughput"),
     ]
+    if context_length > LONG_PROMPT:
+        workloads.append(_long_prompt(model))
     variants: dict[str, Json] = {
         "full, RoPE": {"mtp_window": 0},
         "window 128, RoPE": {"mtp_window": 128},

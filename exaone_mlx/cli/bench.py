@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 
 from ..bench import counts, projection, report, scale, suite, workloads
+from ..checkpoint.files import DEMO
 from ..checkpoint.hub import download
-from ..engine.request import check_number
+from ..checks import check_number
 from ..errors import require
 from ..model.synthetic import REAL_WIDTH
 from .display import note
@@ -53,9 +54,13 @@ def run(args: argparse.Namespace) -> None:
         folder = download(args.model).path if args.model else None
         if chosen and not folder:
             note("Building the scale model")
-            variants = {run.model for w in chosen for run in (w.run, w.baseline) if run}
+            variants = {run.model for w in chosen for run in (w.run, w.baseline) if run} - {workloads.DEMO_VARIANT}
             scale.build(root, args.layers, variants, REAL_WIDTH if args.real_width else scale.SCALE_WIDTH)
-        measured = suite.measure(chosen, lambda variant: str(folder or root / variant), args.repeats, note)
+
+        def locate(variant: str) -> str:
+            return str(folder or (DEMO if variant == workloads.DEMO_VARIANT else root / variant))
+
+        measured = suite.measure(chosen, locate, args.repeats, note)
     counted, projected = {}, []
     if wanted("counts"):
         counted = counts.count()
@@ -74,7 +79,8 @@ def run(args: argparse.Namespace) -> None:
 def _workloads(args: argparse.Namespace) -> tuple[str, list[workloads.Workload]]:
     """What is measured, in words, and every workload for it."""
     if args.model:
-        return Path(args.model).name, workloads.real(args.model, args.max_tokens, args.mtp_variants)
+        context_length = download(args.model).config.context_length
+        return Path(args.model).name, workloads.real(args.model, args.max_tokens, args.mtp_variants, context_length)
     quantized = workloads.quantized(args.max_tokens, args.seed, targets=args.real_width)
     if args.real_width:
         return f"{args.layers} layers at the real width, in 5- and 6-bit bfloat16", quantized

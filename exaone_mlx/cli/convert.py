@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--fit", metavar="SIZE", help="the best model that runs on a Mac with this much memory, as in 128GB")
     add("--macs", type=int, help="plan for this many Macs working as one")
-    add("--context", type=int, metavar="TOKENS", help="the context to leave room for (default: 32768)")
+    add("--context", type=int, metavar="TOKENS", help="the context to leave room for (default: 65536)")
+    add("--kv-bits", type=int, choices=[4, 8], help="plan for running with this flag, whose cache is smaller")
     add("--bpw", type=float, help="average bits per weight, scales included")
     add("--q-bits", type=int, help="the same bits everywhere")
     add("--q-group-size", type=int, help="the same group size everywhere")

@@ -68,7 +68,7 @@ def _logits(dtype: mx.Dtype, kv_bits: int | None) -> list[np.ndarray]:
     model.update(tree_map(lambda a: a.astype(dtype) if a.dtype == mx.bfloat16 else a, model.parameters()))
     weights.settle(model)
 
-    runner, cache = Runner(model), Cache(model.cache_layout(kv_bits))
+    runner, cache = Runner(model), Cache(model.cache_layout(kv_bits), sum(PASSES))
     rng = np.random.default_rng(0)
     logits = []
     for rows in PASSES:

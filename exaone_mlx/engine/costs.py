@@ -7,10 +7,18 @@ import numpy as np
 
 from ..model.runner import MAX_COMPILED_ROWS
 
+
+class Experiment(NamedTuple):
+    depth: int
+    guess: bool
+
+
 # Always making the best choice might never tell a row's cost from the drafter's. So once in each
-# period, after a short reply would have ended, these (depth, guess) are run.
+# period, after a short reply would have ended, these steps are run.
 EXPERIMENT_PERIOD = 1500
-EXPERIMENTS = dict(enumerate([(0, True)] * 2 + [(1, True)] * 2 + [(0, False)] * 3, 24))
+FIRST_EXPERIMENT = 24
+ONLY_GUESS, ONE_DRAFT, PLAIN = Experiment(0, True), Experiment(1, True), Experiment(0, False)
+EXPERIMENTS = dict(enumerate([ONLY_GUESS] * 2 + [ONE_DRAFT] * 2 + [PLAIN] * 3, FIRST_EXPERIMENT))
 CHANGES_KEPT = 256
 NOISE = 0.07  # the standard deviation of the ratio of two steps' times
 
@@ -56,9 +64,10 @@ class CostModel:
         self._last: tuple[Shape, float] | None = None
         self._traced: set[tuple[float, bool]] = set()
         self._steps = self._changes = 0
+        self._timing: tuple[Shape, float] | None = None
 
     @property
-    def experiment(self) -> tuple[int, bool] | None:
+    def experiment(self) -> Experiment | None:
         return EXPERIMENTS.get(self._steps % EXPERIMENT_PERIOD)
 
     def prices(self, batch: int) -> Prices:
@@ -66,6 +75,15 @@ class CostModel:
         plain = 1 + (batch - 1) * (cost.sequences + cost.rows)
         # Rounded, so that ranks on different processors reach the same decisions.
         return Prices(round(batch * cost.rows / plain, 4), round((cost.mtp_passes + batch * cost.mtp_rows) / plain, 4))
+
+    def start_clock(self, shape: Shape, now: float) -> None:
+        self._timing = (shape, now)
+
+    def stop_clock(self, now: float) -> None:
+        if self._timing:
+            shape, started = self._timing
+            self._timing = None
+            self.observe(shape, now - started)
 
     def observe(self, shape: Shape, seconds: float) -> None:
         self._steps += 1

@@ -1,118 +1,120 @@
-"""The one loop. A step admits requests, plans a pass, launches it, and settles what was sampled."""
+"""The one loop. A step schedules a pass, launches it, and settles what was sampled."""
 
 import math
-from collections import deque
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
 from ..errors import ExaoneError
-from ..model.cache import Cache, CacheLayout
+from ..model.cache import Cache
 from ..model.network import Model
 from ..model.spans import Span
-from .constraint import Constraint
 from .costs import Shape
-from .prefixes import PrefixTree, snapshot_points
-from .request import Logprob, Request, Update
+from .drafter import guess_at
+from .request import Kind, Logprob, Request
 from .scheduler import Scheduler
-from .sequence import Guess, Listener, Sequence
+from .sequence import Listener, Phase, Sequence
 from .step import Stepper
-from .work import Guesses, Pass, Work
+from .work import Pass, Work
 
-MAX_BACKGROUND = 16
-
-
-@dataclass(frozen=True)
-class Limits:
-    cache_bytes: int  # for the keys and values of running sequences and of prefixes together
-    concurrency: int
-    prefill_step_size: int
+DISK_POLL_SECONDS = 0.002
 
 
 class Engine:
     def __init__(
-        self,
-        model: Model,
-        layout: CacheLayout,
-        limits: Limits,
-        prefixes: list[PrefixTree],  # the one in memory first
-        boundaries: frozenset[int],
-        vocabulary: Callable[[], Any],
+        self, model: Model, scheduler: Scheduler, context_length: int, grammar_vocabulary: Callable[[], Any]
     ) -> None:
-        self.model, self.layout, self.limits = model, layout, limits
-        self.prefixes, self.boundaries, self.vocabulary = prefixes, boundaries, vocabulary
-        self.stepper, self.scheduler = Stepper(model), Scheduler(limits.prefill_step_size)
-        self.waiting: dict[int, tuple[Request, Listener]] = {}
-        self.running: dict[int, Sequence] = {}
-        self.background: deque[tuple[int, Request]] = deque(maxlen=MAX_BACKGROUND)
-        self._prefix_capacity = prefixes[0].capacity
+        self.model, self.stepper = model, Stepper(model)
+        self.scheduler, self.caches = scheduler, scheduler.caches
+        self.context_length, self._grammar_vocabulary = context_length, grammar_vocabulary
+        self._sequences: dict[int, Sequence] = {}  # those that a caller waits for, by id
         self._in_flight: Pass | None = None
-        self._timed: tuple[Shape, float] | None = None
+
+    @property
+    def running(self) -> list[Sequence]:
+        return self.scheduler.running
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running or self.background or self._in_flight)
+        scheduler, disk = self.scheduler, self.caches.disk
+        has_sequences = scheduler.waiting or scheduler.running or scheduler.read_ahead
+        return bool(has_sequences or self._in_flight or (disk and disk.busy))
 
     def submit(self, id: int, request: Request, listener: Listener) -> None:
-        if request.max_tokens:
-            self.waiting[id] = (request, listener)
-        elif len(request.prompt) <= self.layout.tokens_in(min(self._prefix_capacity, self.limits.cache_bytes // 2)):
-            self.background.append((id, request))
+        sequence = Sequence(id, request, listener)
+        if request.kind is Kind.REPLY:
+            assert sequence.max_length <= self.context_length, "a sequence alone always has room"
+            self._sequences[id] = sequence
+            self.scheduler.add(sequence)
+        elif len(request.prompt) < self.context_length and self.caches.would_keep(len(request.prompt)):
+            self.scheduler.add(sequence)
 
     def cancel(self, id: int) -> None:
-        if id in self.waiting:
-            self.waiting.pop(id)[1](Update(0, 0, finish_reason="cancelled"))
-        elif sequence := self.running.get(id):
+        if sequence := self._sequences.get(id):
             sequence.report(finish_reason="cancelled")
-            self._retire(sequence)
+            self._finish(sequence)
 
-    def cancel_all(self) -> None:
-        for id in [*self.waiting, *self.running]:
+    def close(self) -> None:
+        for id in list(self._sequences):
             self.cancel(id)
+        if self.caches.disk:
+            self.caches.disk.close()
+        self.caches.tree.clear()
 
     def step(self, now: float) -> None:
         """`now` is the only clock that the engine sees, so ranks that share it decide alike."""
         policy = self.scheduler.policy
-        if self._timed:
-            shape, started = self._timed
-            policy.costs.observe(shape, now - started)
-        earlier, self._in_flight, self._timed = self._in_flight, None, None
-        self._admit()
-        works = self.scheduler.plan(list(self.running.values()))
-        reading = [work for work in works if not work.sequence.generated and work.sequence.pending is None]
-        guess = bool(self.model.mtp) and not reading and any(policy.wants_guess(w.sequence, w.draft) for w in works)
-        current = self.stepper.launch(works, guess) if works else None
-        for work in reading:
-            for end in snapshot_points(work.sequence.request.prompt, work.span.position, work.end, self.boundaries):
-                self._save_prefix(work.sequence, end)
+        policy.costs.stop_clock(now)
+
+        # 1. Schedule.
+        rearranged = self._rearrange()
+        works = self.scheduler.plan()
+        earlier, self._in_flight = self._in_flight, None
+        if not works:
+            if earlier:
+                self._settle(earlier)
+            else:
+                time.sleep(DISK_POLL_SECONDS)  # all that is left to do is the disk's
+            return
+
+        # 2. Launch.
+        only_decodes = not any(work.is_prefill for work in works)
+        guess = only_decodes and bool(self.stepper.drafter)
+        guess = guess and any(policy.wants_guess(work.sequence, work.draft) for work in works)
+        current = self.stepper.launch(works, guess)
+
+        # 3. Settle. With nothing to verify, the next pass is built while the device is still sampling its token.
         if earlier:
             self._settle(earlier)
-        if not current:
-            return
-        drafted = [work.draft.length for work in works]
-        sequences = [work.sequence for work in works]
-        if guess or reading or any(drafted) or any(not s.can_run_ahead or policy.would_copy(s) for s in sequences):
-            self._settle(current)
-        else:
-            # With nothing to verify, the next pass is built from the token while the device is still sampling it.
+        for work in works:
+            if work.is_prefill:
+                self.caches.after_prefill(work.sequence)
+        if only_decodes and not guess and all(map(self._can_run_ahead, works)):
             self._in_flight = current
-        if not reading and bool(earlier) == bool(self._in_flight) and not any(s.finished for s in sequences):
-            self._timed = (Shape.of(drafted, [work.draft.chained for work in works], guess), now)
+        else:
+            self._settle(current)
+
+        waited_for_one_pass = bool(earlier) == bool(self._in_flight)
+        all_go_on = all(work.sequence.phase is Phase.DECODE for work in works)
+        if only_decodes and waited_for_one_pass and all_go_on and not rearranged:
+            drafts = [work.draft for work in works]
+            policy.costs.start_clock(Shape.of([d.length for d in drafts], [d.chained for d in drafts], guess), now)
 
     def fail_running(self, error: Exception) -> None:
         """After an error inside a pass, no cache that it touched can be trusted."""
-        for sequence in self.running.values():
-            sequence.finished = True
-            sequence.listener(error)
-        self.running.clear()
-        self._in_flight = self._timed = None
+        self._in_flight = None
+        self.caches.tree.clear()
+        for sequence in list(self.running):
+            self._fail(sequence, error)
 
     def logits(self, tokens: list[int]) -> mx.array:
-        cache, pieces = Cache(self.layout, len(tokens)), []
+        layout, scheduler = self.caches.layout, self.scheduler
+        self.caches.evict(extra=layout.bytes_for(len(tokens)))
+        cache, pieces = Cache(layout, len(tokens)), []
         while (start := cache.length) < len(tokens):
-            chunk = tokens[start : start + self.scheduler.chunk_at(start)]
+            chunk = tokens[start : start + scheduler.chunk_at(start, scheduler.attention_budget)]
             hidden = self.stepper.runner.trunk(mx.array(chunk, mx.uint32), [Span(cache.layers, start, len(chunk))])
             pieces.append(self.model.head(hidden).astype(mx.float32))
             mx.eval(pieces[-1])
@@ -121,65 +123,48 @@ class Engine:
         mx.eval(logits)
         return logits
 
-    def _admit(self) -> None:
-        for id, sequence in list(self.running.items()) if self.waiting else ():
-            if not sequence.request.max_tokens:
-                self._retire(sequence)
-                self.background.append((id, sequence.request))
-        for id, (request, listener) in list(self.waiting.items()):
-            if len(self.running) >= self.limits.concurrency or (self.running and self._room(request) < 0):
-                break
-            del self.waiting[id]
-            self._start(id, request, listener)
-        if self.background and not self.running:
-            self._start(*self.background.pop(), lambda update: None)
+    def _rearrange(self) -> bool:
+        """Grow, pause and admit. Returns whether there was any of that to do."""
+        scheduler = self.scheduler
+        for sequence in list(self.running):
+            if sequence.loading and sequence.loading.done():
+                self.caches.begin_prefill(sequence)
+                self._begin(sequence)
+        if not scheduler.must_rearrange():
+            return False
+        if earlier := self._in_flight:
+            self._in_flight = None
+            self._settle(earlier)
+        scheduler.make_room_to_grow()
+        while admitted := scheduler.next_to_admit():
+            self._admit(admitted)
+        return True
 
-    def _room(self, *others: Request) -> int:
-        """Each request reserves its longest reply, so one that has started can always finish."""
-        requests = [*others, *(sequence.request for sequence in self.running.values())]
-        return self.limits.cache_bytes - sum(self.layout.bytes_for(len(r.prompt) + r.max_tokens) for r in requests)
+    def _admit(self, sequence: Sequence) -> None:
+        if not sequence.is_prepared:
+            try:
+                sequence.prepare(self.model.config.vocab_size, self._grammar_vocabulary)
+            except Exception as error:  # it fails alone
+                self._fail(sequence, error)
+                return
+        self.scheduler.admit(sequence)
+        if sequence.phase is Phase.PREFILL:
+            self._begin(sequence)
 
-    def _start(self, id: int, request: Request, listener: Listener) -> None:
-        try:
-            sequence = Sequence(request, listener, self._resume(request), self.model.config.vocab_size)
-            if request.grammar:
-                sequence.constraint = Constraint(self.vocabulary(), request.grammar)
-        except Exception as error:
-            listener(error)
-            return
-        if sequence.unread:
-            self.running[id] = sequence
+    def _begin(self, sequence: Sequence) -> None:
+        if sequence.cached is None:
+            sequence.cached = sequence.cache.length
+        self._after_chunk(sequence)
+
+    def _after_chunk(self, sequence: Sequence) -> None:
+        if not sequence.generated:  # after a pause, the caller sees nothing but a gap
             sequence.report()
-        self._fit_prefixes()
+        if not sequence.uncomputed:  # only reading ahead ends without a sample
+            self._finish(sequence)
 
-    def _resume(self, request: Request) -> Cache:
-        tree = self.prefixes[0]
-        if (wanted := tree.longest(request.prompt)).end:
-            tree.touch(wanted)
-        self._fit_prefixes(request)
-        while True:
-            cache = Cache(self.layout, len(request.prompt))
-            tree, node = max(
-                ((tree, tree.longest(request.prompt)) for tree in self.prefixes), key=lambda hit: hit[1].end
-            )
-            if not node.end or tree.restore(node, cache):
-                return cache
-
-    def _fit_prefixes(self, *others: Request) -> None:
-        tree = self.prefixes[0]
-        tree.capacity = min(self._prefix_capacity, self._room(*others))
-        tree.shrink(tree.capacity)
-
-    def _save_prefix(self, sequence: Sequence, end: int) -> None:
-        for tree in self.prefixes:
-            tree.save(sequence.tokens, sequence.cache, end)
-
-    def _retire(self, sequence: Sequence, save: bool = True) -> None:
-        sequence.finished = True
-        self.running = {id: other for id, other in self.running.items() if other is not sequence}
-        if save:
-            self._save_prefix(sequence, min(sequence.cache.length, len(sequence.tokens) - 1))
-        self._fit_prefixes()
+    def _can_run_ahead(self, work: Work) -> bool:
+        sequence = work.sequence
+        return not work.draft.length and sequence.can_run_ahead and not self.scheduler.policy.would_copy(sequence)
 
     def _settle(self, done: Pass) -> None:
         """The step's one read-back."""
@@ -190,35 +175,40 @@ class Engine:
         for work in done.works:
             sequence, rows = work.sequence, slice(first, first + work.sampled)
             first += work.sampled
-            if sequence.finished:
+            if sequence.phase is Phase.FINISHED:
                 continue
             if not work.sampled:
-                sequence.report()
-                if not sequence.unread:
-                    self._retire(sequence)
+                self._after_chunk(sequence)
                 continue
             try:
                 accepted = self._accept(work, sampled[rows], confidence[rows])
             except ExaoneError as error:
-                sequence.listener(error)
-                self._retire(sequence, save=False)
+                self._fail(sequence, error)
                 continue
             sequence.guess = None
-            if done.guesses and sequence.unread == 1:  # not if more tokens were written for the model
-                sequence.guess = _guess_at(done.guesses, rows.start + accepted)
+            if sequence.phase is Phase.DECODE:
+                self.caches.after_decode(sequence)
+                if done.guesses and sequence.uncomputed == 1:  # not if more tokens were written for the model
+                    sequence.guess = guess_at(done.guesses, rows.start + accepted)
 
     def _accept(self, work: Work, sampled: list[int], confidence: list[float]) -> int:
         """Drafts stand while they equal the samples; the first sample that differs replaces its draft."""
         sequence = work.sequence
-        drafts = work.drafts.tolist() if work.drafts is not None else []
+        drafts = work.drafts.tolist() if work.draft.chained else work.draft.known
         accepted = next((i for i, draft in enumerate(drafts) if draft != sampled[i]), len(drafts))
         sampled = sampled[: accepted + 1]
         if any(map(math.isnan, confidence[: accepted + 1])):
             raise ExaoneError("the model produced NaN: its weights are damaged, or too large for float16")
+
         self.scheduler.policy.score(sequence, work.draft, sampled)
+        if sequence.guess and self.stepper.drafter:
+            self.stepper.drafter.score(sequence.guess, sampled[0])
         if sequence.cache.length == work.end:  # otherwise the next pass is already in flight
             sequence.cache.length, sequence.pending = work.end + accepted, None
+        assert work.end == len(sequence.tokens), "a sample follows every token so far, and no other"
+
         added, reason = sequence.extend(sampled)
+        sequence.phase = Phase.DECODE
         sequence.report(
             tokens=added,
             logprobs=_logprobs(work, added, len(sampled)),
@@ -227,24 +217,27 @@ class Engine:
             finish_reason=reason,
         )
         if reason:
-            self._retire(sequence)
+            self._finish(sequence)
         return accepted
 
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        sequence.listener(error)
+        self._finish(sequence, keep=False)
 
-def _guess_at(guesses: Guesses, row: int) -> Guess | None:
-    confidence = guesses.confidence.tolist()[row]
-    if math.isnan(confidence):
-        return None
-    return Guess(guesses.tokens.tolist()[row], confidence, guesses.hidden[row : row + 1])
+    def _finish(self, sequence: Sequence, keep: bool = True) -> None:
+        self._sequences.pop(sequence.id, None)
+        self.scheduler.finish(sequence, keep)
 
 
 def _logprobs(work: Work, added: list[int], sampled: int) -> list[Logprob]:
     if not work.logprobs:
         return []
-    rows = zip(*(array.tolist()[:sampled] for array in work.logprobs), strict=True)
-    found = [
-        Logprob(ids[0], values[0], sorted(zip(ids[1:], values[1:], strict=True), key=lambda p: -p[1]))
-        for ids, values in rows
-    ]
-    # Tokens written for the model were certain.
-    return found[: len(added)] + [Logprob(token, 0.0, []) for token in added[sampled:]]
+    ids, values = (array.tolist() for array in work.logprobs)
+    found = []
+    for row, token in enumerate(added):
+        if row < sampled:
+            top = sorted(zip(ids[row][1:], values[row][1:], strict=True), key=lambda pair: -pair[1])
+            found.append(Logprob(token, values[row][0], top))
+        else:  # it was written for the model, and so was certain
+            found.append(Logprob(token, 0.0, []))
+    return found

@@ -3,7 +3,6 @@
 Nothing here can change a reply, only how fast it comes.
 """
 
-import logging
 from collections import defaultdict
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,14 +12,14 @@ from .lookup import CopyOdds
 from .request import MAX_DRAFTS
 from .sequence import Sequence
 
-log = logging.getLogger(__name__)
 MAX_AUTO_DEPTH = 6
 CONFIDENT_COPY = 3  # after a copy this long the next draft is most likely a copy too, and needs no guess
 PROBE_STEPS = 16
 CONFIDENCE_BINS = 8
-HOPELESS_GUESSES = 64
-LUCK_MEMORY = 0.95
-LUCK_NOISE = 0.1  # a reply that falls this far short of its expected hits may do so by chance
+DEPTH_FADE = 0.998  # at each guess, so that a depth that was given up gets tried again
+PROBE_FADE = 0.9  # a probe stands for all the steps since the last one
+HIT_RATIO_MEMORY = 0.95
+HIT_RATIO_NOISE = 0.1  # a reply that falls this far short of its expected hits may do so by chance
 
 
 class Draft(NamedTuple):
@@ -33,6 +32,10 @@ class Draft(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.known) + self.chained
+
+    def at_most(self, length: int) -> "Draft":
+        known = self.known[:length]
+        return Draft(known, min(self.chained, length - len(known)), self.copied)
 
 
 NO_DRAFT = Draft([])
@@ -64,10 +67,10 @@ class DraftPolicy:
         self._by_confidence: dict[int, Rate] = defaultdict(Rate)
         self._by_depth: dict[int, Rate] = defaultdict(Rate)
         # Replies differ in how predictable they are. This is each one's hits for every hit that was expected.
-        self._luck: WeakKeyDictionary[Sequence, Rate] = WeakKeyDictionary()
+        self._hit_ratios: WeakKeyDictionary[Sequence, Rate] = WeakKeyDictionary()
         self._copies = CopyOdds()
         self._tokens, self._cost = 1.3, 1.0  # what recent guesses were expected to yield and to cost
-        self._steps = self._misses = 0
+        self._steps = 0
 
     def begin_step(self, decoding: list[Sequence]) -> None:
         self.costs = self._costs_by_context[(sum(len(sequence.tokens) for sequence in decoding) // 16384).bit_length()]
@@ -81,7 +84,7 @@ class DraftPolicy:
         if draft.copied and draft.length >= CONFIDENT_COPY:
             return False
         if experiment := self.costs.experiment:
-            return experiment[1]
+            return experiment.guess
         return self._drafting_pays or self._steps % PROBE_STEPS == 0
 
     @property
@@ -101,15 +104,17 @@ class DraftPolicy:
         copy, copy_speed = self._copy(sequence, limit)
         if not guess:
             return copy
-        luck = min(1.0, self._luck_of(sequence).estimate(1) + LUCK_NOISE)
-        depth, speed = self._depth(guess.confidence, luck)
+        hit_ratio = min(1.0, self._hit_ratio_of(sequence).estimate(1) + HIT_RATIO_NOISE)
+        depth, speed = self._depth(guess.confidence, hit_ratio)
         if copy.length and copy_speed > speed:
             return copy
-        depth = min(self.costs.experiment[0] if self.costs.experiment else depth, limit)
+        if experiment := self.costs.experiment:
+            depth = experiment.depth
+        depth = min(depth, limit)
         return Draft([guess.token], depth - 1) if depth else NO_DRAFT
 
-    def _luck_of(self, sequence: Sequence) -> Rate:
-        return self._luck.setdefault(sequence, Rate(LUCK_MEMORY))
+    def _hit_ratio_of(self, sequence: Sequence) -> Rate:
+        return self._hit_ratios.setdefault(sequence, Rate(HIT_RATIO_MEMORY))
 
     def _chance(self, confidence: float, depth: int) -> float:
         """That a draft is right, if the `depth` drafts before it were."""
@@ -118,14 +123,14 @@ class DraftPolicy:
         prior = min(1.0, confidence * self._calibration.estimate(0.9))
         return self._by_confidence[int(confidence * CONFIDENCE_BINS)].estimate(prior)
 
-    def _depth(self, confidence: float, luck: float) -> tuple[int, float]:
+    def _depth(self, confidence: float, hit_ratio: float) -> tuple[int, float]:
         row, drafter = self._prices
         speed = max(1.0, self._tokens / self._cost)
-        chance = luck * self._chance(confidence, 0)
+        chance = hit_ratio * self._chance(confidence, 0)
         depth, tokens, cost, price = 0, 1.0, 1 + drafter, row
         while depth < MAX_AUTO_DEPTH and chance > speed * price:
             depth, tokens, cost = depth + 1, tokens + chance, cost + price
-            chance *= luck * self._chance(confidence, depth)
+            chance *= hit_ratio * self._chance(confidence, depth)
             price = row + drafter
         weight = 0.05 if self._drafting_pays else 0.15
         self._tokens += weight * (tokens - self._tokens)
@@ -150,28 +155,21 @@ class DraftPolicy:
     def score(self, sequence: Sequence, draft: Draft, sampled: list[int]) -> None:
         """Learn from a step's tokens, before the sequence takes them."""
         if guess := sequence.guess:
-            hit, luck = guess.token == sampled[0], self._luck_of(sequence)
-            luck.add(hit, self._chance(guess.confidence, 0))
+            hit, hit_ratio = guess.token == sampled[0], self._hit_ratio_of(sequence)
+            hit_ratio.add(hit, self._chance(guess.confidence, 0))
             for depth in () if draft.copied else range(1, min(draft.length, len(sampled))):
-                luck.add(depth + 1 < len(sampled), self._chance(guess.confidence, depth))
+                hit_ratio.add(depth + 1 < len(sampled), self._chance(guess.confidence, depth))
                 self._by_depth[depth].add(depth + 1 < len(sampled))
             self._guesses.add(hit)
             self._calibration.add(hit, guess.confidence)
             self._by_confidence[int(guess.confidence * CONFIDENCE_BINS)].add(hit)
             for rate in self._by_depth.values():
-                rate.fade(0.998)  # so that a depth that was given up gets tried again
-            if not self._drafting_pays:  # a probe stands for all the steps since the last one
-                for rate in (luck, self._guesses, self._calibration, *self._by_confidence.values()):
-                    rate.fade(0.9)
-            self._note_hopeless_drafter(hit)
+                rate.fade(DEPTH_FADE)
+            if not self._drafting_pays:
+                for rate in (hit_ratio, self._guesses, self._calibration, *self._by_confidence.values()):
+                    rate.fade(PROBE_FADE)
         if (lookup := sequence.lookup) and lookup.match:
             for i, (proposed, token) in enumerate(zip(lookup.proposal, sampled, strict=False)):
                 self._copies.add(lookup.match.evidence + i, proposed == token)
                 if proposed != token:
                     break
-
-    def _note_hopeless_drafter(self, hit: bool) -> None:
-        if self._misses >= 0:  # -1 for good, once the drafter has been right
-            self._misses = -1 if hit else self._misses + 1
-        if self._misses == HOPELESS_GUESSES:
-            log.warning("The MTP layer has never guessed right, so it brings no speed-up; its weights may be damaged.")

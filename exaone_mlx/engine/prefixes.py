@@ -1,188 +1,266 @@
-"""Prefixes that have been read, as a tree.
+"""Prefixes that have been computed, as a radix tree in memory.
 
-A node holds the global layers' entries since its parent, and the windows as they stood at its end.
-Windows cannot be rewound, so a prompt resumes only at a node, and nodes are placed where prompts
-tend to diverge. A node that ends at n stands for n + 1 tokens: the MTP layer's last entry saw token n.
+A node covers the global layers' entries since its parent, and may have a snapshot of the windows at its end.
+Windows cannot be rewound, so a prompt resumes only at a snapshot. A node that ends at n stands for n + 1
+tokens: the MTP layer's last entry saw token n.
+
+Entries are never held twice. While a running sequence has them in its buffers, the node has none of its own and
+only names that cache as a holder. It takes them back when its last holder ends.
 """
 
-import hashlib
-from array import array
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from ..model.cache import Arrays, Cache, CacheLayout, GlobalCache, WindowCache
+from ..model.cache import Arrays, Cache, CacheLayout, buffer_of
 
-SNAPSHOT_INTERVAL = 1024
-
-
-def node_key(parent_key: str, tokens: list[int]) -> str:
-    return hashlib.sha256(parent_key.encode() + array("I", tokens).tobytes()).hexdigest()[:32]
+RECENT_SNAPSHOTS = 4  # on a path, these are kept however close together they are
 
 
 @dataclass(eq=False)
 class Node:
-    key: str
-    parent: "Node | None"
-    tokens: list[int]  # from the parent's end to this node's, both included
-    end: int = 0
-    children: list["Node"] = field(default_factory=list)
-    sizes: dict[str, int] = field(default_factory=dict)  # the parts it has: "global", and perhaps "window"
+    tokens: np.ndarray  # from the parent's end to this node's, both included
+    end: int
+    parent: "Node | None" = None
+    children: dict[bytes, "Node"] = field(default_factory=dict)
+    entries: list[Arrays] = field(default_factory=list)  # by global layer; none while it has holders
+    holders: list[Cache] = field(default_factory=list)
+    windows: list[Arrays] | None = None
+    nbytes: int = 0  # as last counted
 
-    def child(self, tokens: list[int]) -> "Node":
-        return Node(node_key(self.key, tokens), self, tokens, self.end + len(tokens) - 1)
+    @property
+    def start(self) -> int:
+        return self.end + 1 - len(self.tokens)
+
+    def adopt(self, child: "Node") -> None:
+        child.parent = self
+        self.children[_branch(child.tokens)] = child
+
+    def path(self) -> list["Node"]:
+        """From the root's child to this node."""
+        path, node = [], self
+        while node.parent:
+            path.append(node)
+            node = node.parent
+        return path[::-1]
 
 
-class Storage(Protocol):
-    def put(self, node: Node, part: str, arrays: Arrays) -> int | None:
-        """The bytes used, or None if it could not be stored."""
-
-    def get(self, node: Node, part: str) -> Arrays | None:
-        """None if it has been lost or damaged."""
-
-    def delete(self, node: Node, part: str) -> None: ...
+def _branch(tokens: np.ndarray) -> bytes:
+    """The two tokens that a node's first entry depends on, which tell it from its siblings."""
+    return tokens[:2].tobytes()
 
 
-class InMemory:
-    def __init__(self) -> None:
-        self._parts: dict[tuple[str, str], Arrays] = {}
-
-    def put(self, node: Node, part: str, arrays: Arrays) -> int:
-        # A slice would keep the whole of its parent alive.
-        kept = self._parts[node.key, part] = [mx.contiguous(array) for array in arrays]
-        mx.async_eval(kept)
-        return sum(array.nbytes for array in kept) + 40 * len(node.tokens)
-
-    def get(self, node: Node, part: str) -> Arrays:
-        return self._parts[node.key, part]
-
-    def delete(self, node: Node, part: str) -> None:
-        del self._parts[node.key, part]
+class Match(NamedTuple):
+    node: Node  # the last snapshot on the way; the root if there is none
+    diverges_at: int  # the last position that the prompt has in common with any path
 
 
 class PrefixTree:
-    def __init__(self, storage: Storage, layout: CacheLayout, capacity: int, identity: str = "") -> None:
-        self.storage, self.layout, self.capacity = storage, layout, capacity
-        self.root = Node(identity, None, [])
-        self.size = 0
-        self._resumable: dict[Node, None] = {}  # the nodes that have windows, least recently used first
+    def __init__(self, layout: CacheLayout, spacing: int) -> None:
+        self.layout, self.spacing = layout, spacing
+        self.root = Node(np.zeros(1, np.uint32), 0)
+        self.size = 0  # bytes that the tree alone keeps in memory
+        self._by_use: dict[Node, None] = {}  # least recently used first, and always a child before its parent
+        self._tips: dict[Cache, Node] = {}  # the last node that each running cache holds
 
-    def longest(self, tokens: list[int]) -> Node:
-        """The last node from which `tokens` can resume; the root if there is none."""
-        return self._deepest(tokens, resumable=True)
+    def match(self, tokens: list[int]) -> Match:
+        match = Match(self.root, 0)
+        for node, common_end in self._follow(np.array(tokens, np.uint32)):
+            is_resumable = common_end == node.end and node.windows is not None
+            match = Match(node if is_resumable else match.node, common_end)
+        return match
 
-    def _deepest(self, tokens: list[int], resumable: bool) -> Node:
-        best, stack = self.root, [self.root]
-        while stack:
-            node = stack.pop()
-            if node.end > best.end and (not resumable or node in self._resumable):
-                best = node
-            stack += [child for child in node.children if tokens[node.end : child.end + 1] == child.tokens]
-        return best
-
-    def restore(self, node: Node, cache: Cache) -> bool:
-        """Fill an empty cache up to `node`. If a part cannot be read, it is dropped and this returns False."""
-        path = [node]
-        while (parent := path[-1].parent) and parent is not self.root:
-            path.append(parent)
-        windows, globals_ = _by_kind(cache)
-        for step, part in [*((step, "global") for step in reversed(path)), (node, "window")]:
-            arrays = self.storage.get(step, part)
-            if arrays is None:
-                self._remove(step)
-                return False
-            if part == "window":
-                for window, own in zip(windows, _deal(arrays, len(windows)), strict=True):
-                    window.hold(own, node.end)
-            else:
-                for layer, own in zip(globals_, _deal(arrays, len(globals_)), strict=True):
-                    layer.write(own, step.end + 1 - len(step.tokens))
-                mx.eval([layer.arrays for layer in globals_])
+    def claim(self, node: Node, cache: Cache) -> None:
+        """Start an empty cache at a snapshot. Its path is then safe from eviction, and `move_entries` must follow."""
+        assert node.windows is not None
+        cache.hold_windows(node.windows, node.end)
         cache.length = node.end
-        self.touch(node)
+        self._hold(node, cache)
+
+    def move_entries(self, cache: Cache) -> None:
+        """One array at a time, from the nodes or from their earlier holders, so that only one is held twice."""
+        path = self._tips[cache].path()
+        for index, layer in enumerate(cache.global_layers):
+            for part in range(self.layout.arrays_per_layer):
+                layer.arrays.append(buffer_of([_take(node, index, part) for node in path], cache.capacity))
+        for node in path:
+            node.entries = []
+
+    def snapshot(self, tokens: list[int], cache: Cache, windows: list[Arrays]) -> None:
+        """Let prompts resume at the last of `tokens`, whose entries `cache` has."""
+        node = self._node_for(np.array(tokens, np.uint32))
+        node.windows = windows
+        self._hold(node, cache)
+        path = node.path()
+        for each in path:
+            each.entries = []
+        self._thin(path)
+
+    def release(self, cache: Cache) -> None:
+        """Take back what only this cache holds, and free its buffers."""
+        path = self._tips.pop(cache, self.root).path()
+        for node in path:
+            node.holders.remove(cache)
+        orphans = [node for node in path if not node.holders]
+        if orphans:
+            self._touch(path)
+            self._take_back(self._merged(orphans), cache)
+            self._prune(path[-1])
+        cache.free()
+
+    def clear(self) -> None:
+        self._tips.clear()
+        for node in list(self.root.children.values()):
+            self._remove(node)
+
+    def evict(self) -> bool:
+        """Free a little: the end of the oldest branch, or else the snapshot that a running sequence needs least."""
+        if leaf := next((node for node in self._by_use if not node.holders), None):
+            self._remove(leaf)
+            return True
+        worths = [pair for tip in self._tips.values() for pair in _snapshot_worths(tip)]
+        if not worths:
+            return False
+        node, _ = min(worths, key=lambda pair: pair[1])
+        node.windows = None
+        self._count(node)
         return True
 
-    def save(self, tokens: list[int], cache: Cache, end: int) -> None:
-        """Keep the state at `end`, which must lie within the cache's last pass."""
-        if end <= 0 or self.layout.window_bytes + end * self.layout.bytes_per_token > self.capacity:
-            return
-        windows, globals_ = _by_kind(cache)
-        node = self._deepest(tokens[: end + 1], resumable=False)
-        if node.end < end:
-            start, node = node.end, node.child(tokens[node.end : end + 1])
-            if not self._put(node, "global", [array for layer in globals_ for array in layer.between(start, end)]):
+    def _follow(self, tokens: np.ndarray) -> Iterator[tuple[Node, int]]:
+        """The nodes that `tokens` enters, each with the last position that they have in common."""
+        node = self.root
+        while child := node.children.get(_branch(tokens[node.end :])):
+            own = tokens[node.end : child.end + 1]
+            differing = np.flatnonzero(own != child.tokens[: len(own)])
+            common_end = node.end + int(differing[0] if differing.size else len(own)) - 1
+            yield child, common_end
+            if common_end < child.end:
                 return
-        if "window" in node.sizes or self._put(node, "window", [a for layer in windows for a in layer.before(end)]):
-            self.touch(node)
-        else:
-            self.prune(node)
-        self.shrink(self.capacity)
+            node = child
 
-    def forget(self) -> None:
-        """Empty the tree, and leave the storage as it is."""
-        self.root.children.clear()
-        self._resumable.clear()
-        self.size = 0
+    def _node_for(self, tokens: np.ndarray) -> Node:
+        """The node that ends at the last of `tokens`. It is made if need be, and then has no entries."""
+        node, common_end = self.root, 0
+        for entered in self._follow(tokens):
+            node, common_end = entered
+        if common_end < node.end:
+            node = self._split(node, common_end)
+        if node.end == len(tokens) - 1:
+            return node
+        child = Node(tokens[node.end :].copy(), len(tokens) - 1)
+        node.adopt(child)
+        return child
 
-    def adopt(self, node: Node, part: str, size: int) -> None:
-        """Record a part that the storage holds."""
-        if node.parent and not node.sizes:
-            node.parent.children.append(node)
-        node.sizes[part] = size
-        self.size += size
+    def _split(self, node: Node, position: int) -> Node:
+        """Returns a new parent that ends at `position`. Its entries are dropped: the caller's cache has them."""
+        assert node.parent
+        length = position - node.start
+        upper = Node(node.tokens[: length + 1].copy(), position, holders=list(node.holders))
+        node.parent.adopt(upper)
+        node.tokens = node.tokens[length:].copy()
+        upper.adopt(node)
+        for arrays in node.entries:
+            for part in range(len(arrays)):
+                arrays[part] = mx.contiguous(arrays[part][:, :, length:])
+                mx.eval(arrays[part])
+        self._count(node)
+        return upper
 
-    def touch(self, node: Node) -> None:
-        self._resumable.pop(node, None)
-        self._resumable[node] = None
+    def _hold(self, tip: Node, cache: Cache) -> None:
+        self._tips[cache] = tip
+        path = tip.path()
+        for node in path:
+            if cache not in node.holders:
+                node.holders.append(cache)
+            self._count(node)
+        self._touch(path)
 
-    def shrink(self, size: int) -> None:
-        """Oldest first. A node inside a chain gives up only its windows, so the chain's end stays usable."""
-        while self.size > size and self._resumable:
-            node = next(iter(self._resumable))
-            self._drop(node, "window")
-            self.prune(node)
+    def _touch(self, path: list[Node]) -> None:
+        for node in reversed(path):
+            self._by_use.pop(node, None)
+            self._by_use[node] = None
 
-    def _put(self, node: Node, part: str, arrays: Arrays) -> bool:
-        size = self.storage.put(node, part, arrays)
-        if size is not None:
-            self.adopt(node, part, size)
-        return size is not None
+    def _thin(self, path: list[Node]) -> None:
+        """An older snapshot stays only at a fork, or where it saves enough tokens to be worth its memory."""
+        snapshots = [node for node in path if node.windows is not None]
+        last_kept = 0
+        for node in snapshots[:-RECENT_SNAPSHOTS]:
+            is_fork = len(node.children) > 1
+            if is_fork or node.end // self.spacing > last_kept // self.spacing:
+                last_kept = node.end
+            else:
+                node.windows = None
+                self._count(node)
 
-    def _drop(self, node: Node, part: str) -> None:
-        self._resumable.pop(node, None)
-        self.size -= node.sizes.pop(part)
-        self.storage.delete(node, part)
+    def _merged(self, path: list[Node]) -> list[Node]:
+        """Join each node that has lost its snapshot to its only child, so that there are fewer pieces to copy."""
+        kept = []
+        for node, child in zip(path, path[1:], strict=False):
+            if node.windows is not None or len(node.children) > 1:
+                kept.append(node)
+                continue
+            assert node.parent
+            child.tokens = np.concatenate([node.tokens[:-1], child.tokens])
+            node.parent.adopt(child)
+            del self._by_use[node]
+        return [*kept, path[-1]]
 
-    def prune(self, node: Node) -> None:
-        while node.parent and not node.children and "window" not in node.sizes:
-            self._drop(node, "global")
-            node.parent.children.remove(node)
-            node = node.parent
+    def _take_back(self, nodes: list[Node], cache: Cache) -> None:
+        for node in nodes:
+            node.entries = [[] for _ in cache.global_layers]
+        for index, layer in enumerate(cache.global_layers):
+            while layer.arrays:
+                buffer = layer.arrays.pop(0)
+                pieces = [mx.contiguous(buffer[:, :, node.start : node.end]) for node in nodes]
+                mx.eval(pieces)
+                for node, piece in zip(nodes, pieces, strict=True):
+                    node.entries[index].append(piece)
+                del buffer
+        for node in nodes:
+            self._count(node)
 
     def _remove(self, node: Node) -> None:
+        """A node, with all that follow it, and the ancestors that then lead nowhere."""
+        assert node.parent
         family = [node]
         for member in family:
-            family += member.children
-        for member in family:
-            if "window" in member.sizes:
-                self._drop(member, "window")
-                self.prune(member)
+            family += member.children.values()
+            self.size -= member.nbytes
+            del self._by_use[member]
+            # Nodes refer to each other, so their arrays would otherwise last until a garbage collection.
+            member.entries, member.windows = [], None
+        del node.parent.children[_branch(node.tokens)]
+        self._prune(node.parent)
+
+    def _prune(self, node: Node) -> None:
+        if node.parent and not node.children and not node.holders and node.windows is None:
+            self._remove(node)
+
+    def _count(self, node: Node) -> None:
+        nbytes = 0 if node.windows is None else self.layout.window_bytes
+        if not node.holders:
+            nbytes += (node.end - node.start) * self.layout.bytes_per_token
+        self.size += nbytes - node.nbytes
+        node.nbytes = nbytes
 
 
-def _by_kind(cache: Cache) -> tuple[list[WindowCache], list[GlobalCache]]:
-    windows = [layer for layer in cache.layers if isinstance(layer, WindowCache)]
-    return windows, [layer for layer in cache.layers if isinstance(layer, GlobalCache)]
+def _snapshot_worths(tip: Node) -> Iterator[tuple[Node, float]]:
+    """The gap that each would leave, over its distance from the end.
+
+    So those that stay lie ever further apart going back, and losing the end costs about as much as was lost.
+    """
+    snapshots = [node for node in tip.path() if node.windows]
+    ends = [0, *(node.end for node in snapshots), math.inf]
+    for node, before, after in zip(snapshots, ends, ends[2:], strict=False):
+        yield node, (after - before) / (tip.end - before)
 
 
-def _deal(arrays: Arrays, layers: int) -> list[Arrays]:
-    each = len(arrays) // max(1, layers)
-    return [arrays[i * each : (i + 1) * each] for i in range(layers)]
-
-
-def snapshot_points(prompt: list[int], start: int, end: int, boundaries: frozenset[int]) -> list[int]:
-    """The positions in (start, end] at which later prompts are likely to resume."""
-    last = len(prompt) - 1
-    points = [p for p in range(start + 1, min(end, last) + 1) if prompt[p] in boundaries or p % SNAPSHOT_INTERVAL == 0]
-    # For the same prompt again, unless a boundary is about as good.
-    return [*points, last] if start < last <= end and boundaries.isdisjoint(prompt[-8:]) else points
+def _take(node: Node, layer: int, part: int) -> mx.array:
+    """The next array of a node's own, which it gives up; or else a view of its first holder's."""
+    if node.entries:
+        return node.entries[layer].pop(0)
+    return node.holders[0].global_layers[layer].arrays[part][:, :, node.start : node.end]

@@ -1,20 +1,13 @@
 """What the engine is asked, and what it answers. Requests are plain data, so that ranks can share them."""
 
-import math
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple
 
-from ..errors import require
+from ..checks import check_number
 
 MAX_DRAFTS = 31
 MAX_TOP_LOGPROBS = 20
-
-
-def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
-    kind, types = ("an integer", (int,)) if whole else ("a number", (int, float))
-    bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-    valid = isinstance(value, types) and not isinstance(value, bool) and low <= value <= high
-    require(valid, f"{name} must be {kind} {bounds}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -47,10 +40,15 @@ class ThinkingBudget(NamedTuple):
     closing: list[int]  # what is written for the model once the budget is spent
 
 
+class Kind(StrEnum):
+    REPLY = "reply"
+    READ_AHEAD = "read ahead"  # only puts its prompt in the prefix cache, when nothing else is running
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    max_tokens: int  # 0 only reads the prompt into the prefix cache, when nothing else is running
+    max_tokens: int
     sampling: Sampling = Sampling()
     seed: int = 0
     depth: int | None = None  # None chooses at each step
@@ -59,6 +57,8 @@ class Request:
     top_logprobs: int | None = None
     budget: ThinkingBudget | None = None
     grammar: str | None = None
+    kind: Kind = Kind.REPLY
+    client: int = 0  # requests that were submitted together have one, and share its turn
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"sampling": asdict(self.sampling), "stop_tokens": sorted(self.stop_tokens)}
@@ -67,6 +67,7 @@ class Request:
     def from_json(cls, data: dict[str, Any]) -> "Request":
         typed: dict[str, Any] = {
             "sampling": Sampling(**data["sampling"]),
+            "kind": Kind(data["kind"]),
             "stop_tokens": frozenset(data["stop_tokens"]),
             "logit_bias": {int(token): bias for token, bias in data["logit_bias"].items()},
             "budget": data["budget"] and ThinkingBudget(*data["budget"]),

@@ -1,10 +1,9 @@
-"""One request while it runs.
-
-Between steps the cache holds every token but the last, and the MTP layer's entries are level with it.
-"""
+"""One request, from its arrival to its end."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from concurrent.futures import Future
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -12,10 +11,18 @@ import numpy as np
 from ..model.cache import Cache
 from .constraint import Constraint
 from .lookup import Lookup
-from .request import Request, Update
+from .request import MAX_DRAFTS, Kind, Request, Update
 from .sampling import noise_origin, penalize
 
 Listener = Callable[[Update | Exception], None]
+
+
+class Phase(Enum):
+    WAITING = auto()  # for a slot and memory, at first or after a pause. It has no cache.
+    LOADING = auto()  # the disk's thread is filling its cache
+    PREFILL = auto()
+    DECODE = auto()  # its cache holds every token but the last, in the trunk and the MTP layer alike
+    FINISHED = auto()
 
 
 class Guess(NamedTuple):
@@ -27,18 +34,38 @@ class Guess(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, request: Request, listener: Listener, cache: Cache, vocab_size: int) -> None:
-        self.request, self.listener, self.cache = request, listener, cache
+    cache: Cache  # from its admission on
+
+    def __init__(self, id: int, request: Request, listener: Listener) -> None:
+        self.id = id  # they rise in the order of arrival
+        self.request, self.listener = request, listener
+        self.phase = Phase.WAITING
         self.tokens = list(request.prompt)
-        self.cached = cache.length
+        self.pending: mx.array | None = None  # a sampled token that has not been read back yet
+        self.guess: Guess | None = None
         self.noise = noise_origin(request.seed)
         self.budget = request.budget  # None once reasoning has ended
-        self.lookup = Lookup(self.tokens) if request.depth is None and request.max_tokens else None
+
+        # Made by `prepare`, so that a long queue costs little. They outlast a pause.
+        self.is_prepared = False
+        self.lookup: Lookup | None = None
         self.constraint: Constraint | None = None
-        self.guess: Guess | None = None
-        self.pending: mx.array | None = None  # a sampled token that has not been read back yet
-        self.finished = False
-        self._counts = self._bias = None
+        self._counts: np.ndarray | None = None
+        self._bias: mx.array | None = None
+
+        # The cache manager's notes.
+        self.cached: int | None = None  # prompt tokens that it did not have to compute
+        self.snapshot_points: list[int] = []
+        self.last_snapshot = self.diverges_at = self.on_disk = 0
+        self.disk_lookup: Future[int] | None = None
+        self.loading: Future[None] | None = None
+
+    def prepare(self, vocab_size: int, grammar_vocabulary: Callable[[], Any]) -> None:
+        request = self.request
+        if request.depth is None and request.kind is Kind.REPLY:
+            self.lookup = Lookup(self.tokens)
+        if request.grammar:
+            self.constraint = Constraint(grammar_vocabulary(), request.grammar)
         if request.sampling.penalizes:
             self._counts = np.zeros(vocab_size, np.float32)
             self._in_prompt = mx.array(np.bincount(request.prompt, minlength=vocab_size) > 0)
@@ -46,20 +73,42 @@ class Sequence:
             bias = np.zeros(vocab_size, np.float32)
             bias[list(request.logit_bias)] = list(request.logit_bias.values())
             self._bias = mx.array(bias)
+        self.is_prepared = True
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def unread(self) -> int:
-        """Tokens that the model has yet to read. One that only fills the cache leaves out its last."""
-        return len(self.tokens) + (self.pending is not None) - self.cache.length - (not self.request.max_tokens)
+    def uncomputed(self) -> int:
+        """Tokens that the model has yet to run on."""
+        known = len(self.tokens)
+        if self.pending is not None:
+            known += 1
+        if self.request.kind is Kind.READ_AHEAD:
+            known -= 1  # its last token is left for the request that continues it
+        return known - self.cache.length
+
+    @property
+    def computed(self) -> int:
+        """The last position at which its state can be kept: the host must know the token there."""
+        return min(self.cache.length, len(self.tokens) - 1)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens
+
+    @property
+    def next_length(self) -> int:
+        """The most that its cache may hold after the next pass: its tokens, one in flight, and any drafts."""
+        return min(len(self.tokens) + 1 + MAX_DRAFTS, self.max_length)
 
     @property
     def room(self) -> int:
         """How many more tokens can be sampled before the host must step in."""
-        limit = min(self.request.max_tokens, self.budget.tokens) if self.budget else self.request.max_tokens
+        limit = self.request.max_tokens
+        if self.budget:
+            limit = min(limit, self.budget.tokens)
         return limit - self.generated
 
     @property
@@ -79,27 +128,29 @@ class Sequence:
         if self._counts is not None:
             counts = mx.array(self._counts)[None]
             if drafts is not None:
-                drafted = mx.cumsum((drafts[:, None] == mx.arange(counts.size)).astype(mx.float32), axis=0)
-                counts = mx.concatenate([counts, counts + drafted])
+                one_hot = (drafts[:, None] == mx.arange(counts.size)).astype(mx.float32)
+                counts = mx.concatenate([counts, counts + mx.cumsum(one_hot, axis=0)])
             logits = penalize(logits, counts, self._in_prompt, self.request.sampling)
         if self.constraint and not drafting:
-            logits = mx.where(
-                self.constraint.masks([] if drafts is None else np.array(drafts).tolist()), logits, -mx.inf
-            )
+            allowed = self.constraint.masks([] if drafts is None else np.array(drafts).tolist())
+            logits = mx.where(allowed, logits, -mx.inf)
         return logits
 
     def extend(self, sampled: list[int]) -> tuple[list[int], str | None]:
         """Take sampled tokens up to the first that ends the reply. Returns those added, and why it ended."""
         request = self.request
-        end = next((i + 1 for i, token in enumerate(sampled) if token in request.stop_tokens), None)
-        added, closing = sampled[:end], []
+        stop = next((i for i, token in enumerate(sampled) if token in request.stop_tokens), None)
+        added = sampled if stop is None else sampled[: stop + 1]
+
+        closing: list[int] = []
         if self.budget and self.budget.end in added:
             self.budget = None
-        if self.budget and not end and self.generated + len(added) >= self.budget.tokens:
+        if self.budget and stop is None and self.generated + len(added) >= self.budget.tokens:
             closing, self.budget = self.budget.closing, None
         added = (added + closing)[: request.max_tokens - self.generated]
         self.tokens += added
-        if end:
+
+        if stop is not None:
             return added, "stop"
         if self.constraint:
             # The budget may cut a character in two, which no grammar accepts; but reasoning is free, so start again.
@@ -112,6 +163,6 @@ class Sequence:
             self.lookup.extend(added)
         return added, None
 
-    def report(self, **changes: object) -> None:
-        read = min(self.cache.length, len(self.request.prompt))
-        self.listener(Update(read, self.cached, **changes))  # type: ignore[arg-type]
+    def report(self, **changes: Any) -> None:
+        prefilled = 0 if self.phase in (Phase.WAITING, Phase.LOADING) else self.cache.length
+        self.listener(Update(min(prefilled, len(self.request.prompt)), self.cached or 0, **changes))

@@ -13,7 +13,6 @@ from ..config import Config, LayerSpec
 from .linear import Format
 
 Arrays = list[mx.array]  # [keys, values], each [1, heads, time, width]; three arrays apiece if quantized
-MIN_GROWTH = 256
 
 
 class WindowCache:
@@ -47,28 +46,35 @@ class WindowCache:
 
 def extend_full_windows(caches: Sequence[WindowCache], new: Arrays, positions: Sequence[int]) -> Arrays:
     """`extend` each cache, where row i of `new` is cache i's. Returns the windows as rows of one array."""
-    stack, members = caches[0].stack, list(enumerate(zip(caches, positions, strict=True)))
-    kept = positions[0] - caches[0].start
-    in_step = (c.stack is stack and c.row == row and at - c.start == kept for row, (c, at) in members)
-    if stack and len(stack[0]) == len(caches) and all(in_step):  # the same batch, and all have moved on alike
-        past = [array[:, :, kept - caches[0].window + 1 : kept] for array in stack]
-    else:
-        own = (cache.before(position) for _, (cache, position) in members)
-        past = [mx.concatenate(list(arrays)) for arrays in zip(*own, strict=True)]
+    past = _stacked_windows(caches, positions)
     stack = [mx.concatenate(list(pair), axis=2) for pair in zip(past, new, strict=True)]
     keys, values = (mx.split(array, len(caches)) for array in stack)
-    for row, (cache, position) in members:
+    for row, (cache, position) in enumerate(zip(caches, positions, strict=True)):
         cache.hold([keys[row], values[row]], position + new[0].shape[2])
         cache.stack, cache.row = stack, row
     return stack
 
 
-class GlobalCache:
-    """Buffers that are written in place, and grow geometrically so that copying stays linear."""
+def _stacked_windows(caches: Sequence[WindowCache], positions: Sequence[int]) -> Arrays:
+    """The last pass's stack serves again if the batch is the same, and all of it has moved on alike."""
+    first = caches[0]
+    kept = positions[0] - first.start
+    same_batch = bool(first.stack) and len(first.stack[0]) == len(caches)
+    if same_batch and all(
+        cache.stack is first.stack and cache.row == row and position - cache.start == kept
+        for row, (cache, position) in enumerate(zip(caches, positions, strict=True))
+    ):
+        return [array[:, :, kept - first.window + 1 : kept] for array in first.stack]
+    windows = [cache.before(position) for cache, position in zip(caches, positions, strict=True)]
+    return [mx.concatenate(list(arrays)) for arrays in zip(*windows, strict=True)]
 
-    def __init__(self, format: Format | None, expected: int) -> None:
+
+class GlobalCache:
+    """Buffers for `capacity` tokens, which are made at the first write and written in place."""
+
+    def __init__(self, format: Format | None, capacity: int) -> None:
         self.format = format
-        self.expected = expected
+        self.capacity = capacity
         self.arrays: Arrays = []
 
     def between(self, start: int, end: int) -> Arrays:
@@ -76,15 +82,9 @@ class GlobalCache:
 
     def write(self, new: Arrays, position: int) -> None:
         end = position + new[0].shape[2]
-        if not self.arrays or end > self.arrays[0].shape[2]:
-            size = max(end, self.expected)
-            size += max(MIN_GROWTH, size // 16)
-            blank = [mx.zeros((*array.shape[:2], size - position, array.shape[3]), array.dtype) for array in new]
-            if position:
-                blank = [
-                    mx.concatenate(list(pair), axis=2) for pair in zip(self.between(0, position), blank, strict=True)
-                ]
-            self.arrays = blank
+        assert end <= self.capacity, "the cache manager reserves room before a pass"
+        if not self.arrays:
+            self.arrays = [_blank(array, self.capacity) for array in new]
         for array, added in zip(self.arrays, new, strict=True):
             array[:, :, position:end] = added
 
@@ -93,6 +93,19 @@ class GlobalCache:
             new = [part for array in new for part in mx.quantize(array, self.format.group_size, self.format.bits)]
         self.write(new, position)
         return self.between(0, position + new[0].shape[2])
+
+
+def buffer_of(pieces: Arrays, capacity: int) -> mx.array:
+    """The pieces end to end, and then room. It is made at once, so that they can be freed before the next."""
+    room = capacity - sum(piece.shape[2] for piece in pieces)
+    buffer = mx.concatenate([*pieces, _blank(pieces[0], room)], axis=2)
+    mx.eval(buffer)
+    return buffer
+
+
+def _blank(like: mx.array, tokens: int) -> mx.array:
+    batch, heads, _, width = like.shape
+    return mx.broadcast_to(mx.array(0, like.dtype), (batch, heads, tokens, width))
 
 
 LayerCache = WindowCache | GlobalCache
@@ -123,23 +136,48 @@ class CacheLayout:
         return int(self.windows.count(None) * 2 * self.config.kv_heads * self.config.head_dim * width)
 
     @property
+    def arrays_per_layer(self) -> int:
+        """Of a global layer. Quantized keys and values have scales and biases."""
+        return 6 if self.format else 2
+
+    @property
     def window_bytes(self) -> int:
         return sum(filter(None, self.windows)) * 2 * self.config.kv_heads * self.config.head_dim * self.itemsize
 
-    def bytes_for(self, tokens: int) -> int:
-        return self.window_bytes + (tokens + max(MIN_GROWTH, tokens // 16)) * self.bytes_per_token
-
-    def tokens_in(self, size: int) -> int:
-        """The longest sequence whose caches fit in `size` bytes."""
-        slots = (size - self.window_bytes) // max(1, self.bytes_per_token)
-        return max(0, min(self.config.context_length, slots - MIN_GROWTH, slots * 16 // 17))
+    def bytes_for(self, capacity: int) -> int:
+        return self.window_bytes + capacity * self.bytes_per_token
 
 
 class Cache:
     """All layers of one sequence; the MTP layer's comes last. Entries below `length` are final."""
 
-    def __init__(self, layout: CacheLayout, expected: int = 0) -> None:
+    def __init__(self, layout: CacheLayout, capacity: int) -> None:
         self.length = 0
-        self.layers: list[LayerCache] = [
-            WindowCache(window) if window else GlobalCache(layout.format, expected) for window in layout.windows
-        ]
+        self.capacity = capacity
+        self.layers: list[LayerCache] = []
+        for window in layout.windows:
+            self.layers.append(WindowCache(window) if window else GlobalCache(layout.format, capacity))
+        self.window_layers = [layer for layer in self.layers if isinstance(layer, WindowCache)]
+        self.global_layers = [layer for layer in self.layers if isinstance(layer, GlobalCache)]
+
+    def grow(self, capacity: int) -> None:
+        """One array at a time, so that only one is ever held twice."""
+        self.capacity = capacity
+        for layer in self.global_layers:
+            layer.capacity = capacity
+            for i in range(len(layer.arrays)):
+                layer.arrays[i] = buffer_of([layer.arrays[i]], capacity)
+
+    def free(self) -> None:
+        for window in self.window_layers:
+            window.arrays, window.stack = [], []
+        for layer in self.global_layers:
+            layer.arrays = []
+
+    def windows_at(self, position: int) -> list[Arrays]:
+        """Copies, since a slice would keep its whole pass alive. `position` must lie within the last pass."""
+        return [[mx.contiguous(array) for array in layer.before(position)] for layer in self.window_layers]
+
+    def hold_windows(self, windows: list[Arrays], position: int) -> None:
+        for layer, arrays in zip(self.window_layers, windows, strict=True):
+            layer.hold(arrays, position)

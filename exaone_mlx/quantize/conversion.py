@@ -142,6 +142,8 @@ def _find_unfinished(files: Files, settings: Options, output: Path | None) -> Un
 def _recorded_options(settings: Options) -> Json:
     """The calibration text counts by its content, wherever the file is."""
     options = asdict(settings)
+    if settings.context is None:  # the default may have changed since, and the size that it led to is recorded
+        del options["context"]
     if settings.calibration_data:
         options["calibration_data"] = hashlib.sha256(read_text(settings.calibration_data).encode()).hexdigest()
     return options

@@ -120,6 +120,16 @@ def unquantized_bytes(config: Config, itemsize: int) -> int:
     return routers + (len(config.layers) + 3) * 2 * (config.hidden_size + config.head_dim) * itemsize
 
 
+def resident_unquantized_bytes(config: Config, mtp: bool, itemsize: int) -> int:
+    """The same once loaded, when each query and key head has its own copy of its norm's weights."""
+    routers = sum(spec.sparse for spec in config.layers) * config.experts * (config.hidden_size + 1) * 4
+    block_norms = 2 * config.hidden_size + (config.heads + config.kv_heads) * config.head_dim
+    norms = len(config.layers) * block_norms + config.hidden_size
+    if mtp:
+        norms += block_norms + 3 * config.hidden_size
+    return routers + norms * itemsize
+
+
 class Plan:
     """Each unit has a list of formats to choose from, and together they must fit in `budget` bytes."""
 

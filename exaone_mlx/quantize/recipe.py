@@ -5,14 +5,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import memory
+from ..checks import check_number
 from ..config import Config
-from ..engine.request import check_number
 from ..errors import CapacityError, require
+from ..memory_plan import MemoryPlan, draft_head_bytes
 from ..model.cache import CacheLayout
 from ..model.linear import Format
 from ..model.sharding import narrowed
 from ..units import GIB, format_bytes, parse_bytes
-from .plan import BITS, Formats, Plan, Unit, all_units, fitted, ladder, table_units, unquantized_bytes
+from .plan import (
+    BITS,
+    Formats,
+    Plan,
+    Unit,
+    all_units,
+    fitted,
+    ladder,
+    resident_unquantized_bytes,
+    table_units,
+    unquantized_bytes,
+)
 
 DEFAULT_EXPERT_BITS, DEFAULT_OTHER_BITS = 5, 6  # plain 4-bit breaks this model's reasoning
 RISK = (
@@ -21,6 +33,7 @@ RISK = (
 )
 CHECK_THE_REPORT = "Calibration should help: compare P(</think>) with the original's in the quality report."
 NO_REPORT = "Without calibration nothing lessens that, and no report measures it."
+DEFAULT_CONTEXT = 65536  # a coding agent's first prompt alone is about 20K tokens
 MAC_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
 
 
@@ -34,7 +47,8 @@ class Options:
     bpw: float | None = None
     fit: str | int | None = None
     macs: int = 1
-    context: int = 32768
+    context: int | None = None
+    kv_bits: int | None = None
     dtype: str | None = None
     calibration: bool = True
     calibration_data: str | Path | None = None
@@ -56,7 +70,9 @@ class Options:
         if self.fit is not None:
             require(parse_bytes(self.fit) >= 2**20, f"--fit {self.fit} needs a unit, as in 128GB")
         check_number("--macs", self.macs, 1, whole=True)
-        check_number("--context", self.context, 1, whole=True)
+        if self.context is not None:
+            check_number("--context", self.context, 1, whole=True)
+        require(self.kv_bits in (None, 4, 8), "--kv-bits must be 4 or 8")
 
     @property
     def calibrated(self) -> bool:
@@ -72,13 +88,13 @@ class Recipe:
 
     def __init__(self, config: Config, mtp: bool, itemsize: int, options: Options, budget: int | None = None) -> None:
         """`budget` is the size that an unfinished conversion began with. It holds even if we would now plan another."""
-        self.config, self.itemsize, self.options = config, itemsize, options
+        self.config, self.mtp, self.itemsize, self.options = config, mtp, itemsize, options
         self.units = all_units(config, mtp)
         self.fixed_bytes = unquantized_bytes(config, itemsize)
         self.weights = sum(unit.weights for unit in self.units)
         per_mac = narrowed(config, options.macs)
-        self.caches = CacheLayout(per_mac, config.layers + (config.mtp,) * mtp, itemsize)
-        self.context = min(options.context, config.context_length)
+        self.caches = CacheLayout(per_mac, config.layers + (config.mtp,) * mtp, itemsize, options.kv_bits)
+        self.context = min(options.context or DEFAULT_CONTEXT, config.context_length)
         self.mac = parse_bytes(options.fit) if options.fit else None
         self.plan = self._plan(budget)
 
@@ -130,20 +146,20 @@ class Recipe:
         base = smallest if self.options.macs > 1 else cautious
         return Plan(choices, self.itemsize, Plan(choices, self.itemsize).nbytes(base) + spare * self.options.macs)
 
-    def _memory(self, formats: Formats, context: int | None = None) -> int:
-        """What each Mac needs while it runs the model."""
-        tables = table_units(self.config)
-        shared = {unit.name for unit in tables} | {"mtp.fc"}
-        weights = sum(
-            u.nbytes(formats[u.name], self.itemsize) // (1 if u.name in shared else self.options.macs)
-            for u in self.units
-        )
-        _, head = tables
-        draft_head = memory.draft_head_bytes(self.config, head.nbytes(formats[head.name], self.itemsize))
-        caches = self.caches.bytes_for(self.context if context is None else context)
-        return (
-            weights + self.fixed_bytes + draft_head + caches + memory.working_bytes(self.caches.config, self.itemsize)
-        )
+    def _memory_plan(self, formats: Formats) -> MemoryPlan:
+        """Of each Mac, with `load`'s default settings."""
+        embedding, head = table_units(self.config)
+        whole = {embedding.name, head.name, "mtp.fc"}  # the rest is split between the Macs
+        weights = resident_unquantized_bytes(self.caches.config, self.mtp, self.itemsize)
+        for unit in self.units:
+            nbytes = unit.nbytes(formats[unit.name], self.itemsize)
+            weights += nbytes if unit.name in whole else nbytes // self.options.macs
+        if self.mtp:
+            weights += draft_head_bytes(self.config, head.nbytes(formats[head.name], self.itemsize))
+        return MemoryPlan(self.caches, weights)
+
+    def _memory(self, formats: Formats) -> int:
+        return self._memory_plan(formats).needed(self.context)
 
     def bits_per_weight(self, nbytes: int) -> float:
         return 8 * (nbytes + self.fixed_bytes) / self.weights
@@ -160,8 +176,7 @@ class Recipe:
         if mac:
             sysctl = _sysctl(needed, mac)
             wired = memory.most_wired_on_mac(mac) if sysctl else memory.default_wired_on_mac(mac)
-            limit = memory.usable(wired)
-            longest_context = self.caches.tokens_in(limit - needed + self.caches.bytes_for(self.context))
+            longest_context = self._memory_plan(formats).context(memory.usable(wired))
         return Summary(
             formats=self._count_formats(formats),
             size=size + self.fixed_bytes,
@@ -169,6 +184,7 @@ class Recipe:
             read_per_token=self.plan.nbytes(formats, read=True) + self.fixed_bytes,
             memory=needed,
             context=self.context,
+            kv_bits=self.options.kv_bits,
             macs=self.options.macs,
             mac=mac,
             longest_context=longest_context,
@@ -202,6 +218,7 @@ class Summary:
     read_per_token: int
     memory: int
     context: int
+    kv_bits: int | None  # what `load` must be given, for that context to fit
     macs: int
     mac: int | None
     longest_context: int
@@ -222,6 +239,8 @@ class Summary:
         rows["size"] = f"{format_bytes(self.size)}, {self.bits_per_weight:.2f} bits per weight"
         rows["read per token"] = format_bytes(self.read_per_token)
         rows["memory"] = f"{format_bytes(self.memory)}{each} with a {self.context}-token context"
+        if self.kv_bits:
+            rows["run with"] = f"--kv-bits {self.kv_bits}, or less context will fit"
         if self.mac:
             rows["longest context"] = f"{self.longest_context} tokens with {self.mac / GIB:g} GB{each}"
             if self.wired_limit:

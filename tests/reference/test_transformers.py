@@ -58,7 +58,7 @@ def test_mtp_logits():
     with torch.no_grad():
         theirs = reference.trunk.lm_head(reference(torch.tensor([TOKENS]), torch.arange(len(TOKENS))[None])[1])[0, :-1]
     model = build_model(folder.config, StoredWeights(folder_layout(folder), mx.float32))
-    runner, spans = Runner(model), [Span(Cache(model.cache_layout()).layers, 0, len(TOKENS) - 1)]
+    runner, spans = Runner(model), [Span(Cache(model.cache_layout(), len(TOKENS)).layers, 0, len(TOKENS) - 1)]
     hidden = runner.trunk(mx.array(TOKENS[:-1]), spans)
     assert_close(model.head(runner.mtp(mx.array(TOKENS[1:]), hidden, spans)), theirs.numpy())
 

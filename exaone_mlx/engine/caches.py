@@ -1,0 +1,155 @@
+"""Owns the memory for keys and values: the running sequences' caches, and the prefixes that are kept."""
+
+from concurrent.futures import Future, wait
+
+import mlx.core as mx
+
+from ..memory_plan import MemoryPlan
+from ..model.cache import Cache
+from .disk.tier import DiskTier
+from .prefixes import PrefixTree
+from .sequence import Phase, Sequence
+
+MIN_GROWTH = 256  # tokens. A cache grows by this or a sixteenth, so that copying it stays linear.
+MIN_DIVERGENCE = 32  # a snapshot where prompts diverge must save this many tokens
+LAST_BOUNDARIES = 2  # the last message and the reply: where an edit or the next turn diverges
+BOUNDARY_IS_NEAR = 8  # tokens from a prompt's end
+
+
+class CacheManager:
+    def __init__(
+        self,
+        plan: MemoryPlan,
+        limit: int,
+        prefix_capacity: int,
+        boundaries: frozenset[int],  # the tokens that begin a message or its reasoning
+        disk: DiskTier | None = None,
+    ) -> None:
+        self.layout, self.budget = plan.layout, plan.cache_bytes(limit)
+        self.tree = PrefixTree(plan.layout, plan.snapshot_spacing)
+        self.prefix_capacity, self.boundaries, self.disk = prefix_capacity, boundaries, disk
+        self.reserved = 0  # bytes, by running sequences
+
+    def look_up(self, sequence: Sequence) -> None:
+        """Ask the disk what it has for a sequence that has begun to wait."""
+        if self.disk:
+            sequence.disk_lookup = self.disk.find(list(sequence.tokens))
+
+    def would_keep(self, tokens: int) -> bool:
+        return self.layout.bytes_for(tokens) <= self.prefix_capacity
+
+    def can_admit(self, sequence: Sequence) -> bool:
+        return self.reserved + self.layout.bytes_for(_roomy(sequence)) <= self.budget
+
+    def admit(self, sequence: Sequence) -> None:
+        """Give a sequence its cache, filled as far as any tier can. From the disk that takes a while."""
+        cache = sequence.cache = Cache(self.layout, _roomy(sequence))
+        self.reserved += self.layout.bytes_for(cache.capacity)
+        match = self.tree.match(sequence.tokens)
+        sequence.diverges_at = match.diverges_at
+        sequence.on_disk = _result(sequence.disk_lookup)
+        if self.disk and sequence.on_disk > match.node.end:
+            self.evict()
+            sequence.loading = self.disk.restore(list(sequence.tokens), cache)
+            sequence.phase = Phase.LOADING
+            return
+        if match.node.end:
+            self.tree.claim(match.node, cache)
+        self.evict()
+        if match.node.end:
+            self.tree.move_entries(cache)
+        self.begin_prefill(sequence)
+
+    def begin_prefill(self, sequence: Sequence) -> None:
+        if sequence.loading:
+            sequence.loading.result()
+            sequence.loading, sequence.on_disk = None, sequence.cache.length
+        sequence.last_snapshot = sequence.cache.length
+        sequence.snapshot_points = self._snapshot_points(sequence)
+        sequence.phase = Phase.PREFILL
+
+    def needs_to_grow(self, sequence: Sequence) -> bool:
+        return sequence.cache.capacity < sequence.next_length
+
+    def grow(self, sequence: Sequence) -> bool:
+        """False if the other running sequences leave no room. No pass may be in flight."""
+        cache = sequence.cache
+        added = (_roomy(sequence) - cache.capacity) * self.layout.bytes_per_token
+        if self.reserved + added > self.budget:
+            return False
+        self.reserved += added
+        self.evict()
+        cache.grow(_roomy(sequence))
+        return True
+
+    def after_prefill(self, sequence: Sequence) -> None:
+        """Take the snapshots that lie in the chunk just launched, and then keep only its last window."""
+        cache, points = sequence.cache, sequence.snapshot_points
+        while points and points[0] <= cache.length:
+            self._snapshot(sequence, points.pop(0))
+        if sequence.pending is None:  # it may wait many passes for its next chunk
+            windows = cache.windows_at(cache.length)
+            cache.hold_windows(windows, cache.length)
+            mx.async_eval(windows)
+
+    def after_decode(self, sequence: Sequence) -> None:
+        """A long reply gets snapshots too, so that it can be evicted, and written to disk, a piece at a time."""
+        if sequence.computed // self.tree.spacing > sequence.last_snapshot // self.tree.spacing:
+            self._snapshot(sequence, sequence.computed)
+
+    def release(self, sequence: Sequence, keep: bool = True) -> None:
+        """The sequence's cache becomes a prefix: without `keep`, only as far as its last snapshot."""
+        cache = sequence.cache
+        if sequence.loading:
+            wait([sequence.loading])
+            sequence.loading = None
+        elif keep and sequence.computed > sequence.last_snapshot:
+            self._snapshot(sequence, sequence.computed, evict=False)
+        self.tree.release(cache)
+        self.reserved -= self.layout.bytes_for(cache.capacity)
+        self.evict()
+
+    def evict(self, extra: int = 0) -> None:
+        """Drop prefixes until they fit beside the running sequences, and `extra` bytes."""
+        room = min(self.prefix_capacity, self.budget - self.reserved - extra)
+        while self.tree.size > room and self.tree.evict():
+            pass
+
+    def _snapshot(self, sequence: Sequence, position: int, evict: bool = True) -> None:
+        cache, tokens = sequence.cache, sequence.tokens[: position + 1]
+        sequence.last_snapshot = position
+        in_memory = self.would_keep(position)
+        if not in_memory and not self.disk:
+            return
+        windows = cache.windows_at(position)
+        if in_memory:
+            self.tree.snapshot(tokens, cache, windows)
+        if evict:
+            self.evict()
+        mx.async_eval(windows)
+        if self.disk:
+            self.disk.save(tokens, cache, min(sequence.on_disk, position), windows)
+            sequence.on_disk = position
+
+    def _snapshot_points(self, sequence: Sequence) -> list[int]:
+        """The positions, still to be computed, at which later prompts are likely to resume."""
+        prompt, start = sequence.request.prompt, sequence.cache.length
+        last = len(prompt) - 1
+        points = list(range(0, len(sequence.tokens), self.tree.spacing))
+        boundaries = [position for position in range(start, last + 1) if prompt[position] in self.boundaries]
+        points += boundaries[-LAST_BOUNDARIES:]
+        if not boundaries or boundaries[-1] <= last - BOUNDARY_IS_NEAR:
+            points.append(last)  # for the same prompt again
+        if sequence.diverges_at >= start + MIN_DIVERGENCE:
+            points.append(sequence.diverges_at)
+        return sorted({point for point in points if point > start})
+
+
+def _roomy(sequence: Sequence) -> int:
+    """A capacity that will last for a while, and is no more than the sequence can ever use."""
+    needed = sequence.next_length
+    return min(needed + max(MIN_GROWTH, needed // 16), sequence.max_length)
+
+
+def _result(lookup: Future[int] | None) -> int:
+    return lookup.result() if lookup else 0
