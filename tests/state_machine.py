@@ -87,12 +87,13 @@ def main(folder, seed, actions):
 
         for index in range(actions):
             action = rng.random()
-            if index == actions // 2:  # these start together, and cannot all reach their ends
+            if index == actions // 2:  # these start together, and cannot all reach their ends; the last is cancelled
                 llm.wait_until_idle()
-                for word in COMMON_WORDS[:3]:
+                for word in COMMON_WORDS[:4]:
                     messages = [user(word)]
                     options = {"seed": seed, "max_tokens": 400, "ignore_eos": True}
                     open_streams.append((messages, options, llm.stream(messages, **options)))
+                open_streams[-1][2].cancel()
                 llm.wait_until_idle()
             elif action < 0.4 or not open_streams:
                 with llm.worker.together():
