@@ -73,7 +73,7 @@ def reuse() -> None:
 
 
 def full() -> None:
-    """An agent's 30 turns, with default options and room for 32K tokens. Every tenth turn is the user's."""
+    """An agent's 30 turns, with default settings and room for 32K tokens. Every tenth turn is the user's."""
     rng = random.Random(0)
 
     def words(count: int) -> str:
@@ -84,12 +84,14 @@ def full() -> None:
         mx.reset_peak_memory()
         messages, earlier = [{"role": "system", "content": words(4000)}, user(words(50))], 0
         for turn in range(1, 31):
-            result = llm.chat(messages, tools=TOOLS, tool_choice="required" if turn % 10 else "none")
+            # The toy must be made to call a tool, and would then reason for ever.
+            choice = "required" if turn % 10 else "none"
+            result = llm.chat(messages, tools=TOOLS, tool_choice=choice, thinking_budget=30, parallel_tool_calls=False)
             total, cached = result.stats.prompt_tokens, result.stats.cached_tokens
             print(f"turn {turn}: {total} tokens, {total - earlier} more than before, {total - cached} read", flush=True)
             earlier = total
             if turn % 10:
-                messages += [result.message, {"role": "tool", "content": words(640)}]
+                messages += [result.message, {"role": "tool", "content": words(620)}]
             else:
                 messages += [result.message, user(words(50))]
                 llm.wait_until_idle()
