@@ -10,7 +10,15 @@ class InputError(ExaoneError, ValueError):
 
 
 class ContextError(InputError):
-    """A prompt does not fit in the model's context."""
+    """A prompt does not fit in the context.
+
+    `prompt_tokens` is only a lower bound for a prompt so long that it was not read to its end.
+    """
+
+    def __init__(self, message: str, prompt_tokens: int = 0, context_length: int = 0) -> None:
+        super().__init__(message)
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length
 
 
 class CheckpointError(ExaoneError):

@@ -203,7 +203,7 @@ def test_tool_choice(demo):
     [
         ("hello", {}, "list of messages"),
         ([{"role": "robot", "content": "a"}], {}, "robot"),
-        ([user([{"type": "image_url", "image_url": {"url": "x"}}])], {}, "image_url"),
+        ([user([{"text": "a"}])], {}, "without a type"),
         ([user("a")], {"tools": [{"description": "b"}]}, "name"),
         ([user("a")], {"tools": [roll_dice], "tool_choice": "flip"}, "flip"),
         ([user("a")], {"json_schema": {"type": "banana"}}, "schema"),

@@ -75,6 +75,7 @@ class Result:
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str = ""  # "stop", "length", "tool_calls" or "cancelled"
     stop_string: str | None = None
+    context_full: bool = False  # with "length": it was the context that cut the reply, not max_tokens
 
     @property
     def message(self) -> dict[str, Any]:

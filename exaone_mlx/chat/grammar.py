@@ -5,24 +5,43 @@ import json
 from ..config import Json
 from ..errors import require
 from .calls import properties, schema_types
-from .tokenizer import CALL, END_CALL, END_THINK, Tokenizer
+from .options import RequestOptions
+from .template import Template
+from .tokenizer import CALL, END_CALL, END_THINK
 
 # Bounded, so that a reply cannot fill its length with blanks.
 JSON_STYLE = {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": True}
 CALL_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
-def reply_grammar(tokenizer: Tokenizer, thinking: bool, schema: Json | None, tools: list[Json], xml: bool) -> str:
-    """The answer is JSON that follows `schema`, or calls to `tools`."""
-    from llguidance import LLMatcher
+def reply_grammar(template: Template, options: RequestOptions, tools: list[Json], thinking: bool) -> str | None:
+    """None if the reply is free."""
+    from llguidance import LLMatcher, regex_to_lark
+
+    tokenizer, xml = template.tokenizer, template.xml_calls
+    choice = options.get("tool_choice", "auto")
+    answers = []
+    if choice not in ("auto", "none"):
+        if choice != "required":
+            function = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
+            name = function.get("name") if isinstance(function, dict) else None
+            tools = [tool for tool in tools if tool["function"]["name"] == name]
+        require(tools, f"tool_choice is {choice!r}, but no such tool was given")
+    elif (schema := options.get("json_schema")) is not None:
+        answers.append(_json(schema, JSON_STYLE))
+    elif (regex := options.get("regex")) is not None:
+        answers.append(f"/{regex_to_lark(regex)}/")
+    elif strings := options.get("choice"):
+        answers += map(_literal, strings)
+    else:
+        return None
+    tools = [] if choice == "none" else tools
 
     def token(tag: str) -> str:
         require(tag in tokenizer.control, f"this checkpoint has no {tag} token, so tool calls cannot be enforced")
         return f"<[{tokenizer.control[tag]}]>"
 
-    answers, rules = [], [r"ANYTHING: /(.|\n)*/"]
-    if schema is not None:
-        answers.append(_json(schema, JSON_STYLE))
+    rules = [r"ANYTHING: /(.|\n)*/"]
     if tools:
         answers.append(r'call ("\n" call)*')
         bodies = [(_xml_call if xml else _json_call)(tool["function"]) for tool in tools]

@@ -14,26 +14,55 @@ from .events import ToolCall
 from .tokenizer import END_THINK, THINK
 
 Tool = Json | Callable[..., Any]
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+# Those of OpenAI, Anthropic and MCP.
+OTHER_PARTS = (
+    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url"),
+    *("document", "input_file", "resource", "resource_link", "search_result", "tool_reference", "refusal"),
+)
+MAX_KIND_LENGTH = 200
+MAX_MESSAGES = 50_000
 # Claude Code opens its system prompt with a line that differs in each request, which would defeat prefix reuse.
 # Its "name=value;" pairs are matched first, since a proxy may join the prompt on without a line break.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\s]*;?)+ *|.*)\r?\n?", re.MULTILINE)
 
 
+def left_out(kind: str) -> str:
+    """The line that stands in for a part of a message that the model cannot read."""
+    return f"[{kind[:MAX_KIND_LENGTH]} left out: this model reads only text]"
+
+
 def flatten(content: Any, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    require(isinstance(content, list), f"{where} must be a string or a list of text parts")
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        require(kind in TEXT_PARTS, f"{where} has a part of type {kind!r}; this model reads only text")
+    require(isinstance(content, list), f"{where} must be a string or a list of parts")
+    return "\n".join(_part_text(part, where) for part in content)
+
+
+def _part_text(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    require(isinstance(part, dict) and isinstance(part.get("type"), str), f"{where} has a part without a type")
+    kind = part["type"]
+    if kind in TEXT_PARTS:
         require(isinstance(part.get("text"), str), f"{where} has a text part without text")
-    return "\n".join(part["text"] for part in content)
+        return part["text"]
+    if kind == "refusal" and isinstance(part.get("refusal"), str):
+        return part["refusal"]
+    return left_out(kind)
 
 
 def normalize_messages(messages: Any) -> list[Json]:
     require(isinstance(messages, list | tuple) and messages, "messages must be a list with at least one message")
+    require(len(messages) <= MAX_MESSAGES, f"a conversation can have at most {MAX_MESSAGES} messages")
     normalized = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
     normalized = list(_without_billing_lines(normalized))
     require(normalized, "messages has no content")
@@ -58,10 +87,11 @@ def _message(given: Any, where: str) -> Json:
     require(isinstance(given, dict), f"{where} must be an object with a role and content")
     role, content = given.get("role"), given.get("content")
     require(isinstance(role, str) and role in ROLES, f"{where} has role {role!r}, not one of {', '.join(ROLES)}")
-    parts = isinstance(content, list) and content and all(isinstance(p, dict) and "type" in p for p in content)
+    parts = isinstance(content, list) and content and any(map(_is_part, content))
+    role = ROLES[role]
     if role == "tool" and not parts and not isinstance(content, str | None):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message: Json = {"role": ROLES[role], "content": flatten(content, f"{where}.content")}
+    message: Json = {"role": role, "content": flatten(content, f"{where}.content")}
     if role != "assistant":
         return message | ({"tool_call_id": str(given.get("tool_call_id") or "")} if role == "tool" else {})
     reasoning = flatten(given.get("reasoning_content") or given.get("reasoning"), f"{where}.reasoning_content")
@@ -72,21 +102,39 @@ def _message(given: Any, where: str) -> Json:
     return message | {"reasoning_content": reasoning, "tool_calls": [_call(call, where) for call in calls]}
 
 
+def _is_part(item: Any) -> bool:
+    """A tool's result may be data that has a `type` of its own, such as a folder's listing."""
+    kind = item.get("type") if isinstance(item, dict) else None
+    if not isinstance(kind, str):
+        return False
+    if kind == "file":
+        return isinstance(item.get("file"), dict)
+    return kind in OTHER_PARTS or (kind in TEXT_PARTS and "text" in item)
+
+
 def _call(given: Any, where: str) -> Json:
     given = asdict(given) if isinstance(given, ToolCall) else given
+    if isinstance(given, dict) and isinstance(custom := given.get("custom"), dict):
+        given = given | {"function": {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}}
     function = _function(given, f"a tool call in {where}")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"the arguments of a tool call in {where} are not JSON: {error}") from None
-    require(isinstance(arguments, dict), f"the arguments of a tool call in {where} must be an object")
     return {
         "id": str(given.get("id") or ""),
         "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
+        "function": {"name": function["name"], "arguments": _arguments(function.get("arguments") or {})},
     }
+
+
+def _arguments(given: Any) -> Json | str:
+    """An object, or else the text as it was: a client keeps a broken call in its history, and sends it every turn."""
+    if isinstance(given, dict):
+        return given
+    if not isinstance(given, str):
+        return json.dumps(given, ensure_ascii=False, default=str)
+    try:
+        parsed = json.loads(given)
+    except (ValueError, RecursionError):
+        return given
+    return parsed if isinstance(parsed, dict) else given
 
 
 def _function(given: Any, what: str) -> Json:
@@ -101,10 +149,11 @@ def normalize_tools(tools: Sequence[Tool] | None) -> list[Json]:
     schemas = []
     for i, tool in enumerate(tools or []):
         function = _describe(tool) if callable(tool) else _function(tool, f"tools[{i}]")
-        require(isinstance(function.get("parameters") or {}, dict), f"tools[{i}].parameters must be a JSON schema")
-        schemas.append(
-            {"type": "function", "function": {k: v for k, v in function.items() if k != "type" and v is not None}}
-        )
+        require(isinstance(function.get("parameters"), dict | None), f"tools[{i}].parameters must be a JSON schema")
+        function = {key: value for key, value in function.items() if key != "type" and value is not None}
+        if isinstance(tool, dict) and tool.get("strict"):  # written beside the function, not inside it
+            function["strict"] = True
+        schemas.append({"type": "function", "function": function})
     return schemas
 
 

@@ -21,7 +21,10 @@ class Parser:
         tools: list[Json],
         stop: list[str],
         one_call: bool = False,
+        continuing: bool = False,
+        limited_by_context: bool = False,
     ) -> None:
+        self.limited_by_context = limited_by_context  # the context leaves less room than max_tokens
         self.tokenizer, self.tools, self.stop = tokenizer, tools, stop
         self.thinking, self.one_call = thinking, one_call
         self.ended = False  # by a stop string, or by the only call allowed
@@ -31,8 +34,8 @@ class Parser:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._call: list[str] | None = None
         self._held = ""  # may yet turn out to be a stop string, or padding before a tag
-        self._after_tag = thinking
-        self._first = True
+        self._after_tag = thinking and not continuing
+        self._first = not continuing
 
     def feed(self, token: int) -> list[Piece]:
         first, self._first = self._first, False

@@ -51,6 +51,7 @@ class Reply:
         result.tool_calls = [piece for piece in self._pieces if isinstance(piece, ToolCall)]
         result.finish_reason = "tool_calls" if reason == "stop" and result.tool_calls else reason
         result.stop_string = self.parser.stopped_by
+        result.context_full = reason == "length" and self.parser.limited_by_context
         stats.peak_memory = mx.get_peak_memory()
         stats.total_time = time.perf_counter() - self._started
         stats.prompt_tokens_per_second = (stats.prompt_tokens - stats.cached_tokens) / stats.time_to_first_token

@@ -24,6 +24,19 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _with_named_arguments(message: Json) -> Json:
+    """K-EXAONE 2.0's template can show only named arguments, so text that is not JSON becomes the value of one."""
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        function = call["function"]
+        if isinstance(function["arguments"], str):
+            function = function | {"arguments": {"arguments": function["arguments"]}}
+        calls.append(call | {"function": function})
+    return message | {"tool_calls": calls}
+
+
 class Template:
     def __init__(self, files: Files, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -53,6 +66,8 @@ class Template:
         """Markup for `Tokenizer.encode`, in which all that the caller supplied is shielded."""
         require(RESERVED.isdisjoint(arguments), f"template arguments cannot set {', '.join(sorted(RESERVED))}")
         template = self._compiled
+        if self.xml_calls:
+            messages = [_with_named_arguments(message) for message in messages]
         try:
             given = self.tokenizer.shield({**arguments, "messages": messages, "tools": tools or None})
             return template.render(self._named_tokens | given | {"add_generation_prompt": reply})

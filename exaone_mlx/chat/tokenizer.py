@@ -2,13 +2,14 @@
 
 import re
 import secrets
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from ..checkpoint.files import Files
-from ..errors import CheckpointError, ContextError, InputError, require
+from ..errors import CheckpointError, InputError, require
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -22,6 +23,13 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {
     chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the prompt is not valid Unicode: {error.reason} at character {error.start}") from None
 
 
 class Tokenizer:
@@ -54,8 +62,13 @@ class Tokenizer:
         self.boundaries = frozenset(self.control[mark] for mark in TURN_MARKS if mark in self.control)
 
     def shield(self, value: Any) -> Any:
-        """Mark every string in `value` so that `encode` finds no control token in it, whatever surrounds it."""
+        """Mark every string in `value` so that `encode` finds no control token in it, whatever surrounds it.
+
+        Half of a surrogate pair, which JavaScript leaves where it cuts an emoji in two, becomes U+FFFD.
+        """
         if isinstance(value, str):
+            if not value.isascii():
+                value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             for opener in self._openers:
                 value = value.replace(opener, opener + self._shield)
         elif isinstance(value, dict):
@@ -64,27 +77,37 @@ class Tokenizer:
             return [self.shield(item) for item in value]
         return value
 
-    def encode(self, markup: str, limit: int | None = None) -> list[int]:
-        """Text far beyond `limit` tokens is refused without reading all of it."""
-        try:
-            markup.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode: {error.reason} at character {error.start}") from None
-        if limit and len(markup) > max(8 * limit, 4 * COUNTING_CHARACTERS):
-            count = 0
-            for start in range(0, len(markup), COUNTING_CHARACTERS):
-                count += len(self.encode(markup[start : start + COUNTING_CHARACTERS]))
-                require(
-                    count < 1.1 * limit + 64,
-                    f"the prompt has over {count} tokens, but the context holds {limit}",
-                    ContextError,
-                )
-        tokens: list[int] = []
-        for i, piece in enumerate(self._markup.split(markup)):
-            if i % 2:
-                tokens.append(self.control[piece])
-            elif piece:
-                tokens += self._bpe.encode(piece.replace(self._shield, ""), add_special_tokens=False).ids
+    def encode(self, markup: str) -> list[int]:
+        _require_unicode(markup)
+        return self._encode(markup)
+
+    def running_counts(self, markup: str) -> Iterator[int]:
+        """Roughly how many tokens a long text has so far, part by part. A short text gives nothing.
+
+        Tokenizing takes some hundred bytes a character, so a caller can refuse a huge text without paying that.
+        """
+        if len(markup) <= 4 * COUNTING_CHARACTERS:
+            return
+        _require_unicode(markup)
+        count = start = 0
+        while start < len(markup):
+            end = start + COUNTING_CHARACTERS
+            # Never cut at a shield: its characters would be counted.
+            shield = markup.find(self._shield, end - len(self._shield), end + len(self._shield))
+            if shield >= 0:
+                end = shield + len(self._shield)
+            count += len(self._encode(markup[start:end]))
+            start = end
+            yield count
+
+    def _encode(self, markup: str) -> list[int]:
+        pieces = self._markup.split(markup)  # text, then a control token and text in turn
+        texts = [text.replace(self._shield, "") for text in pieces[::2]]
+        # Unlike `encode`, the batch form lets other threads run.
+        first, *others = self._bpe.encode_batch_fast(texts, add_special_tokens=False)
+        tokens: list[int] = first.ids
+        for mark, encoded in zip(pieces[1::2], others, strict=True):
+            tokens += [self.control[mark], *encoded.ids]
         return tokens
 
     def bytes_of(self, token: int) -> bytes:

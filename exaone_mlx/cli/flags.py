@@ -3,9 +3,9 @@
 import argparse
 import json
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_args
 
-from ..chat.prompter import SAMPLING_OPTIONS
+from ..chat.options import OPTIONS, Option
 from ..config import Json
 from ..errors import InputError
 from ..llm import LLM, load
@@ -58,24 +58,60 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-mtp-rope", dest="mtp_rope", action="store_false", help="run the MTP layer without RoPE")
 
 
+# How a flag's text is read, where the option's type does not say.
+SPELLINGS: dict[str, Json] = {
+    "num_draft_tokens": {"type": draft_depth},
+    "thinking": {"action": "store_false", "default": None},
+    "template_args": {"type": json_object, "metavar": "JSON"},
+    "stop": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
+    "choice": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
+    "json_schema": {"metavar": "JSON"},
+    "tools": {"metavar": "JSON"},
+}
+
+
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group(
-        "sampling", "Defaults come from the checkpoint's generation_config.json."
-    ).add_argument
-    add("--max-tokens", "-m", type=int, help="reasoning and answer together (default: 32768)")
-    add("--temp", "--temperature", dest="temperature", type=float)
-    add("--top-k", type=int)
-    for name in ("top-p", "min-p", "repetition-penalty", "presence-penalty", "frequency-penalty"):
-        add(f"--{name}", type=float)
-    add("--num-draft-tokens", type=draft_depth, help='"auto" (the default), 0 for plain decoding, or an MTP depth')
-    add("--no-think", dest="thinking", action="store_false", default=None, help="answer without reasoning first")
-    add("--thinking-budget", type=int, metavar="TOKENS", help="end the reasoning after this many tokens")
-    add("--chat-template-config", "--chat-template-args", dest="template_args", type=json_object, metavar="JSON")
+    """The options that can also be a server's defaults."""
+    group = parser.add_argument_group("sampling", "Defaults come from the checkpoint's generation_config.json.")
+    _add_option_flags(group, per_request=False)
+
+
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    """The options that belong to one request."""
+    _add_option_flags(parser.add_argument_group("the reply"), per_request=True)
+
+
+def _add_option_flags(group: argparse._ArgumentGroup, per_request: bool) -> None:
+    for name, option in _flagged_options(per_request).items():
+        names = option.flags or [f"--{name.replace('_', '-')}"]
+        spelling = SPELLINGS.get(name) or {"type": get_args(option.annotation)[0]}
+        group.add_argument(*names, dest=name, help=option.help, **spelling)
+
+
+def _flagged_options(per_request: bool) -> dict[str, Option]:
+    return {
+        name: option for name, option in OPTIONS.items() if option.flags != () and option.per_request == per_request
+    }
+
+
+def _given_options(args: argparse.Namespace, per_request: bool) -> Json:
+    values = {name: getattr(args, name) for name in _flagged_options(per_request)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def sampling_options(args: argparse.Namespace) -> Json:
-    names = [*SAMPLING_OPTIONS, "max_tokens", "num_draft_tokens", "thinking", "thinking_budget", "template_args"]
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return _given_options(args, per_request=False)
+
+
+def request_options(args: argparse.Namespace) -> Json:
+    """From the flags of `add_request_flags`, with the files that they name read."""
+    options = _given_options(args, per_request=True)
+    if "tools" in options:
+        tools = json_or_file(options["tools"])
+        options["tools"] = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+    if "json_schema" in options:
+        options["json_schema"] = json_or_file(options["json_schema"])
+    return options
 
 
 def load_model(args: argparse.Namespace, **settings: Any) -> LLM:

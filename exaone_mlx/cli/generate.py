@@ -27,12 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-file", metavar="FILE", help="a UTF-8 text file; - waits for standard input, however long it takes")
     add("--system-prompt")
     add("--ignore-chat-template", action="store_true", help="continue the prompt as plain text")
-    add("--tools", metavar="JSON", help="a list of tool schemas, or a file with one; calls are printed as JSON lines")
-    add("--tool-choice", help='"auto", "none", "required", or the name of a tool')
-    add("--json-schema", metavar="JSON", help="a schema that the answer must follow, or a file with one")
-    add("--stop", action="extend", nargs="+", default=[], help="end the answer before this text")
-    add("--seed", type=int)
+    add(
+        "--continue-final-message",
+        "--prefill-response",
+        metavar="TEXT",
+        help="the start of the answer, for the model to carry on from",
+    )
     add("--json", action="store_true", help="print the whole result as one JSON object")
+    flags.add_request_flags(parser)
     flags.add_sampling_flags(parser)
     flags.add_model_flags(parser)
 
@@ -46,12 +48,12 @@ def run(args: argparse.Namespace) -> None:
         not (args.ignore_chat_template and (interactive or args.system_prompt)),
         "--ignore-chat-template takes a prompt and no system prompt",
     )
-    options = flags.sampling_options(args) | {"stop": args.stop, "seed": args.seed, "tool_choice": args.tool_choice}
-    if args.tools:
-        tools = flags.json_or_file(args.tools)
-        options["tools"] = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
-    if args.json_schema:
-        options["json_schema"] = flags.json_or_file(args.json_schema)
+    begun = args.continue_final_message
+    require(
+        begun is None or not (interactive or args.ignore_chat_template),
+        "--continue-final-message takes a prompt and the chat template",
+    )
+    options = flags.sampling_options(args) | flags.request_options(args)
     messages: list[Json] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     piped = "" if interactive else _read_standard_input(args)
     text = "" if interactive else _prompt(args, piped or "")
@@ -62,7 +64,11 @@ def run(args: argparse.Namespace) -> None:
         if interactive:
             chat(llm, messages, options)
             return
-        prompt = text if args.ignore_chat_template else [*messages, {"role": "user", "content": text}]
+        messages.append({"role": "user", "content": text})
+        if begun is not None:
+            messages.append({"role": "assistant", "content": begun})
+            options["continue_final_message"] = True
+        prompt = text if args.ignore_chat_template else messages
         result = show(llm.stream(prompt, **options), quiet=args.json)
         if args.json:
             print(json.dumps(result.as_dict(), ensure_ascii=False))

@@ -1,0 +1,168 @@
+"""The options of a request, declared once. Checks, flags and the server's fields follow from this."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
+
+from ..config import Json
+from ..engine.request import MAX_DRAFTS, MAX_TOP_LOGPROBS, Sampling, check_number
+from ..errors import InputError, require
+from .messages import Tool
+
+DEFAULT_MAX_TOKENS = 32768  # room to reason for 16K tokens, and then to answer
+MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
+SAMPLING_OPTIONS = [field.name for field in fields(Sampling)]
+ANSWER_FORMATS = ("json_schema", "regex", "choice")
+
+Check = Callable[[str, Any], None]
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    check: Check | None = None  # None where the value is checked by the code that reads it
+    flags: tuple[str, ...] | None = None  # None is the option's own name; () is no flag
+    per_request: bool = False  # makes no sense as a server's default
+    annotation: Any = None  # the value's type, filled in from the declaration
+
+
+def _integer(low: int) -> Check:
+    return lambda name, value: check_number(name, value, low, whole=True)
+
+
+def _instance(kind: type, described: str) -> Check:
+    return lambda name, value: require(isinstance(value, kind), f"{name} must be {described}")
+
+
+def _switch(name: str, value: Any) -> None:
+    require(value in (True, False), f"{name} must be True or False")
+
+
+def _draft_depth(name: str, value: Any) -> None:
+    if value != "auto":
+        check_number(f'{name}, unless "auto",', value, 0, MAX_DRAFTS, whole=True)
+
+
+def _logprobs(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        check_number(name, value, 0, MAX_TOP_LOGPROBS, whole=True)
+
+
+def _is_list_of_strings(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+def _stop(name: str, value: Any) -> None:
+    strings = [value] if isinstance(value, str) else value
+    message = f"{name} must be at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
+    require(_is_list_of_strings(strings) and len(strings) <= MAX_STOP_STRINGS, message)
+    require(all(len(string) <= MAX_STOP_LENGTH for string in strings), message)
+
+
+def _choice(name: str, value: Any) -> None:
+    require(_is_list_of_strings(value) and value, f"{name} must be a list with at least one string")
+
+
+_object = _instance(dict, "a JSON object")
+
+
+class ChatOptions(TypedDict, total=False):
+    """Every option but `tools`, which `LLM.chat` also takes by position. None is the same as leaving one out."""
+
+    max_tokens: Annotated[
+        int | None,
+        Option(f"reasoning and answer together (default: {DEFAULT_MAX_TOKENS})", _integer(1), ("--max-tokens", "-m")),
+    ]
+    temperature: Annotated[float | None, Option("0 takes the likeliest token", flags=("--temp", "--temperature"))]
+    top_k: Annotated[int | None, Option("sample from this many of the likeliest tokens")]
+    top_p: Annotated[float | None, Option("sample from the likeliest tokens that sum to this probability")]
+    min_p: Annotated[float | None, Option("drop tokens under this share of the top probability")]
+    repetition_penalty: Annotated[float | None, Option("over the prompt and the reply")]
+    presence_penalty: Annotated[float | None, Option("over the reply")]
+    frequency_penalty: Annotated[float | None, Option("over the reply")]
+    seed: Annotated[int | None, Option("(default: random)", _integer(-(2**63)), per_request=True)]
+    stop: Annotated[str | Sequence[str] | None, Option("end the answer before this text", _stop, per_request=True)]
+    num_draft_tokens: Annotated[
+        int | Literal["auto"] | None,
+        Option('"auto" (the default), 0 for plain decoding, or an MTP depth', _draft_depth),
+    ]
+    thinking: Annotated[
+        bool | None, Option("answer without reasoning first", _instance(bool, "True or False"), ("--no-think",))
+    ]
+    thinking_budget: Annotated[int | None, Option("end the reasoning after this many tokens", _integer(0))]
+    template_args: Annotated[
+        Json | None,
+        Option("variables for the chat template", _object, ("--chat-template-config", "--chat-template-args")),
+    ]
+    tool_choice: Annotated[
+        str | Json | None, Option('"auto", "none", "required", or the name of a tool', per_request=True)
+    ]
+    parallel_tool_calls: Annotated[bool | None, Option("if false, the reply ends at its first call", _switch, ())]
+    json_schema: Annotated[
+        Json | None, Option("a schema that the answer must follow, or a file with one", _object, per_request=True)
+    ]
+    regex: Annotated[
+        str | None,
+        Option("a regular expression that the whole answer must match", _instance(str, "a string"), per_request=True),
+    ]
+    choice: Annotated[Sequence[str] | None, Option("the answer must be one of these", _choice, per_request=True)]
+    continue_final_message: Annotated[
+        bool | None,
+        Option("carry on from the last message, which is the assistant's", _switch, (), per_request=True),
+    ]
+    logprobs: Annotated[int | bool | None, Option("True, or a number of alternatives", _logprobs, ())]
+    logit_bias: Annotated[dict[int, float] | None, Option("token id to a bias from -100 to 100", flags=())]
+    ignore_eos: Annotated[bool | None, Option("carry on past the end of the turn", _switch, ())]
+
+
+class RequestOptions(ChatOptions, total=False):
+    """Every option of a request. docs/python.md describes them."""
+
+    tools: Annotated[
+        Sequence[Tool] | None,
+        Option("a list of tool schemas, or a file with one; calls are printed as JSON lines", per_request=True),
+    ]
+
+
+def _declared() -> dict[str, Option]:
+    options = {}
+    for name, hint in get_type_hints(RequestOptions, include_extras=True).items():
+        annotation, option = get_args(hint)
+        options[name] = replace(option, annotation=annotation)
+    return options
+
+
+OPTIONS = _declared()
+
+
+def checked(given: Mapping[str, Any]) -> RequestOptions:
+    """The options that are not None, once each has passed its check."""
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        if name not in OPTIONS:
+            similar = difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0.5)
+            hint = f"; did you mean {similar[0]}?" if similar else ""
+            raise InputError(f"unknown option: {name}{hint}")
+        if check := OPTIONS[name].check:
+            check(name, value)
+    formats = [name for name in ANSWER_FORMATS if name in options]
+    require(len(formats) <= 1, f"{' and '.join(formats)} cannot be used together")
+    return cast(RequestOptions, options)
+
+
+def stop_strings(options: RequestOptions) -> list[str]:
+    stop = options.get("stop") or []
+    strings = [stop] if isinstance(stop, str) else stop
+    return [string for string in strings if string]
+
+
+def with_defaults(options: Json, defaults: Json) -> Json:
+    """A request's options over a server's. Template arguments are merged one by one."""
+    given = {name: value for name, value in options.items() if value is not None}
+    merged = defaults | given
+    if isinstance(arguments := given.get("template_args"), dict):
+        merged["template_args"] = defaults.get("template_args", {}) | arguments
+        if "enable_thinking" in arguments:
+            merged["thinking"] = given.get("thinking")
+    return merged
