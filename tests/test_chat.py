@@ -168,23 +168,15 @@ def test_a_schema_is_enforced_after_the_reasoning_with_drafts_on(demo, thinking)
     assert drafted.reasoning.startswith("The whole") == thinking.get("thinking", True)
 
 
-TOO_COMPLEX = {"type": "string", "pattern": r"^(\S+\s*){10,100}$", "minLength": 50, "maxLength": 500}
-
-
 @pytest.mark.parametrize("depth", [0, 3])
-@pytest.mark.parametrize(
-    ("schema", "reason"),
-    [
-        ({"type": "object", "properties": {"v": TOO_COMPLEX}, "required": ["v"]}, "too many expressions constructed"),
-        ({"$ref": "#"}, "no value can satisfy it"),
-    ],
-)
-def test_a_schema_that_fails_midway_is_an_error_for_that_request_alone(demo, schema, reason, depth):
+def test_a_schema_that_fails_midway_is_an_error_for_that_request_alone(demo, depth):
+    endless = {"$ref": "#/$defs/endless"}
+    schema = {"type": "object", "properties": {"v": endless}, "required": ["v"], "$defs": {"endless": endless}}
     options = {"temperature": 0, "num_draft_tokens": depth, "max_tokens": 100}
     with demo.worker.together():
         failing = demo.stream([user(QUESTION)], json_schema=schema, thinking=False, **options)
         neighbour = demo.stream([user(QUESTION)], **options)
-    with pytest.raises(InputError, match=f"cannot follow the schema: .*{reason}$"):
+    with pytest.raises(InputError, match="cannot follow the schema: no value can satisfy it$"):
         failing.results()
     assert neighbour.results()[0].text == ANSWER
 

@@ -119,7 +119,8 @@ def xml_call(parameters):
         xml_call("<parameter=s>\na.txt\n</param>\n<parameter=undeclared>\nhello\n</parameter>"),
         xml_call("<parameter=s>\na.txt\n</parameter>\nhello\n</parameter>"),
         xml_call("<parameter=s>\na.txt\n</parameter>\n<parameter=s>\nhello\n</parameter>"),
-        xml_call("<parameter=s>\na.txt") + xml_call("<parameter=s>\nhello\n</parameter>"),
+        xml_call("<parameter=s>\na.txt\n</parameter>\n<parameter=either\nhello\n</parameter>"),
+        xml_call("<parameter=s>a.txt</parameter>hello</parameter>"),
     ],
 )
 def test_an_xml_call_that_has_lost_a_tag_is_text(parse, reply):

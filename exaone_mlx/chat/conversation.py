@@ -8,7 +8,7 @@ from .events import Result
 from .messages import normalize_messages, normalize_tools
 from .options import RequestOptions
 from .template import Template
-from .tokenizer import END_THINK, THINK
+from .tokenizer import AFTER_REASONING, END_THINK, THINK
 
 
 class Conversation:
@@ -43,7 +43,7 @@ class Conversation:
         markup = self.template.render(self.messages, self.tools, arguments)
         thinking = markup.rstrip().endswith(THINK) and END_THINK in tokenizer.control
         if thinking and self.begun_answer:
-            markup += f"{tokenizer.shield(self.begun_reasoning.rstrip())}\n{END_THINK}\n\n"
+            markup += f"{tokenizer.shield(self.begun_reasoning.rstrip())}\n{END_THINK}{AFTER_REASONING}"
             thinking = False
         return markup + tokenizer.shield(self.begun_reasoning if thinking else self.begun_answer), thinking
 

@@ -3,9 +3,9 @@
 import codecs
 
 from ..config import Json
-from .calls import inside_value, parse_call
+from .calls import ends_call, parse_call
 from .events import Reasoning, Text, ToolCall
-from .tokenizer import CALL, END_CALL, END_THINK, THINK, Tokenizer
+from .tokenizer import AFTER_REASONING, CALL, END_CALL, END_THINK, THINK, Tokenizer
 
 Piece = Reasoning | Text | ToolCall
 
@@ -21,20 +21,26 @@ class Parser:
         tools: list[Json],
         stop: list[str],
         one_call: bool = False,
-        continuing: bool = False,
-        limited_by_context: bool = False,
+        continuing: bool = False,  # the reply carries on from the caller's text
+        exact_answer: bool = False,  # the answer is held to a format, so its spaces count
+        calls_only: bool = False,  # a call is forced
+        limited_by_context: bool = False,  # the context leaves less room than max_tokens
     ) -> None:
-        self.limited_by_context = limited_by_context  # the context leaves less room than max_tokens
         self.tokenizer, self.tools, self.stop = tokenizer, tools, stop
         self.thinking, self.one_call = thinking, one_call
+        self.exact_answer, self.calls_only, self.limited_by_context = exact_answer, calls_only, limited_by_context
         self.ended = False  # by a stop string, or by the only call allowed
         self.stopped_by: str | None = None
-        tags = [THINK, END_THINK] * chat + [CALL, END_CALL] * bool(tools)
+        self.lost_a_call = False  # one did not parse, and became text
+        tags = [THINK, END_THINK] if chat else []
+        if tools:
+            tags += [CALL, END_CALL]
         self._tags = {tokenizer.control[tag]: tag for tag in tags if tag in tokenizer.control}
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._call: list[str] | None = None
         self._held = ""  # may yet turn out to be a stop string, or padding before a tag
-        self._after_tag = thinking and not continuing
+        self._after_tag = thinking and not continuing  # the padding after a tag is dropped
+        self._to_skip = 0  # characters of padding before an exact answer
         self._first = not continuing
 
     def feed(self, token: int) -> list[Piece]:
@@ -44,25 +50,41 @@ class Parser:
         tag = self._tags.get(token)
         if tag is None:
             return self.text(self._utf8.decode(self.tokenizer.bytes_of(token)))
+        self._utf8.reset()
         if self._call is not None:
-            if tag in (THINK, CALL) or inside_value("".join(self._call)):
-                return self.text(tag)
-            return self._end_call() + (self.feed(token) if tag == END_THINK else [])
-        if tag == CALL or (tag == END_THINK and self.thinking) or (tag == THINK and first):
-            self._utf8.reset()
-            pieces = self._wrap(self._held.rstrip())
-            self._held, self._after_tag = "", True
-            if tag == CALL:
-                self._call = []
-            else:
-                self.thinking = tag == THINK
-            return pieces
+            return self._tag_in_call(tag, "".join(self._call))
+        if tag != THINK or first:
+            return self._open_section(tag)
         return self.text(tag)
+
+    def _tag_in_call(self, tag: str, body: str) -> list[Piece]:
+        if tag == THINK or not ends_call(body, tag):
+            return self.text(tag)
+        pieces = self._end_call(parse_call(body, self.tools, closed=tag == END_CALL))
+        if tag == END_CALL or self.ended:
+            return pieces
+        return pieces + self._open_section(tag)
+
+    def _open_section(self, tag: str) -> list[Piece]:
+        """Begin the reasoning, the answer or a call. A tag that closes nothing is text."""
+        if tag == END_CALL or (tag == END_THINK and not self.thinking):
+            return self.text(tag)
+        pieces = self._wrap(self._held.rstrip())
+        self._held, self._after_tag = "", True
+        if tag == CALL:
+            self._call = []
+        else:
+            self.thinking = tag == THINK
+        if tag == END_THINK and self.exact_answer:
+            self._after_tag, self._to_skip = False, len(AFTER_REASONING)
+        return pieces
 
     def text(self, text: str) -> list[Piece]:
         if self._call is not None:
             self._call.append(text)
             return []
+        if self._to_skip:
+            text, self._to_skip = text[self._to_skip :], max(0, self._to_skip - len(text))
         if self._after_tag:
             text = text.lstrip()
             self._after_tag = not text
@@ -79,16 +101,20 @@ class Parser:
         self._held = text[safe:]
         return self._wrap(text[:safe])
 
-    def finish(self) -> list[Piece]:
-        """The bytes of an unfinished character are dropped."""
-        pieces = self._end_call() if self._call is not None else []
+    def finish(self, cut: bool = False) -> list[Piece]:
+        """`cut` says that the model had not ended its turn. The bytes of an unfinished character are dropped."""
+        pieces: list[Piece] = []
+        if self._call is not None:
+            body = "".join(self._call)
+            pieces = self._end_call(None if cut else parse_call(body, self.tools, closed=False))
         return pieces + self._wrap(self._held.rstrip() if self.thinking else self._held)
 
-    def _end_call(self) -> list[Piece]:
+    def _end_call(self, call: ToolCall | None) -> list[Piece]:
         body, self._call = "".join(self._call or []), None
-        if call := parse_call(body, self.tools):
+        if call:
             self.ended = self.one_call
             return [call]
+        self.lost_a_call = True
         return self.text(body.replace(END_CALL, ""))
 
     def _wrap(self, text: str) -> list[Piece]:

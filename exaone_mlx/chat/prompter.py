@@ -13,16 +13,17 @@ from ..engine.request import Request, Sampling, ThinkingBudget, check_number
 from ..errors import CheckpointError, ContextError, InputError, require
 from .conversation import Conversation
 from .events import Result
-from .grammar import reply_grammar
+from .grammar import forces_call, has_answer_format, reply_grammar
 from .options import ANSWER_FORMATS, DEFAULT_MAX_TOKENS, SAMPLING_OPTIONS, RequestOptions, checked, stop_strings
 from .options import with_defaults as with_defaults
 from .parser import Parser
 from .template import Template
-from .tokenizer import CALL, END_THINK, Tokenizer
+from .tokenizer import AFTER_REASONING, CALL, END_THINK, Tokenizer, valid_unicode
 
 Prompt = str | Sequence[int] | Sequence[Json]
 MAX_COUNTED_TOKENS = 2**20
 MIN_TOKENS_PER_MESSAGE = 3  # an empty one still has an opening mark, a closing mark and a line break
+MANY_CHARACTERS = 2**22
 NEVER = -1e9  # as a logit's bias
 
 
@@ -120,6 +121,8 @@ class Prompter:
             stop=stop_strings(options),
             one_call=not options.get("parallel_tool_calls", True),
             continuing=continuing,
+            exact_answer=has_answer_format(options),
+            calls_only=forces_call(options),
             limited_by_context=room < max_tokens,
         )
         return Prepared(request, parser, conversation.next_turn if conversation else None)
@@ -134,6 +137,10 @@ class Prompter:
         if fewest_tokens > limit:
             raise self._too_long(fewest_tokens, exact=False)
         conversation = Conversation(self.template, prompt, options)
+        # Rendering makes several copies of the text, so one that is sure to be refused is refused first.
+        contents = [message["content"] for message in conversation.messages]
+        if sum(map(len, contents)) > MANY_CHARACTERS:
+            self._estimate(valid_unicode("\n".join(contents)), limit)
         for name in ANSWER_FORMATS:
             message = f"{name} holds for a whole answer, so it cannot be used with continue_final_message"
             require(not (name in options and conversation.begun_answer), message)
@@ -160,7 +167,7 @@ class Prompter:
     def _budget(self, tokens: int | None) -> ThinkingBudget | None:
         if not tokens:
             return None
-        closing = self.tokenizer.encode(f"\n{END_THINK}\n\n")
+        closing = self.tokenizer.encode(f"\n{END_THINK}{AFTER_REASONING}")
         return ThinkingBudget(tokens, self.tokenizer.control[END_THINK], closing)
 
     def _logit_bias(self, given: Any) -> dict[int, float]:

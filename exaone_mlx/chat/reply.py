@@ -5,6 +5,7 @@ import time
 import mlx.core as mx
 
 from ..engine.request import Update
+from ..errors import require
 from .events import Done, Event, Progress, Reasoning, Result, Stats, Text, ToolCall
 from .parser import Parser, Piece
 
@@ -39,7 +40,9 @@ class Reply:
         result.logprobs += update.logprobs[:taken]
         stats.count_drafts(update.drafted, min(update.accepted, taken))
         reason = "stop" if parser.ended else update.finish_reason
-        pieces = _merged(pieces + parser.finish() if reason else pieces)
+        if reason:
+            pieces += parser.finish(cut=reason != "stop")
+        pieces = _merged(pieces)
         self._pieces += pieces
         events += pieces
         return [*events, self._finish(reason)] if reason else events
@@ -49,7 +52,7 @@ class Reply:
         result.text = "".join(piece.text for piece in self._pieces if isinstance(piece, Text))
         result.reasoning = "".join(piece.text for piece in self._pieces if isinstance(piece, Reasoning))
         result.tool_calls = [piece for piece in self._pieces if isinstance(piece, ToolCall)]
-        result.finish_reason = "tool_calls" if reason == "stop" and result.tool_calls else reason
+        result.finish_reason = self._checked_stop() if reason == "stop" else reason
         result.stop_string = self.parser.stopped_by
         result.context_full = reason == "length" and self.parser.limited_by_context
         stats.peak_memory = mx.get_peak_memory()
@@ -57,6 +60,20 @@ class Reply:
         stats.prompt_tokens_per_second = (stats.prompt_tokens - stats.cached_tokens) / stats.time_to_first_token
         stats.tokens_per_second = max(0, len(result.tokens) - 1) / (stats.total_time - stats.time_to_first_token)
         return Done(result)
+
+    def _checked_stop(self) -> str:
+        """A reply that was held to a format or to a call ends with "stop" only if it is one."""
+        parser = self.parser
+        if self.result.tool_calls:
+            return "tool_calls"
+        # A grammar cannot rule out all that the parser refuses, such as 1e999 or a repeated key.
+        must_parse = parser.calls_only or parser.exact_answer
+        require(
+            not (must_parse and parser.lost_a_call), "the reply cannot follow the schema: its call has no one reading"
+        )
+        if parser.exact_answer and parser.stopped_by is not None:
+            return "length"
+        return "stop"
 
 
 def _merged(pieces: list[Piece]) -> list[Piece]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+AFTER_REASONING = "\n\n"  # between END_THINK and the answer
 TURN_MARKS = ("<|system|>", "<|user|>", "<|tool|>", THINK)
 COUNTING_CHARACTERS = 2**17
 
@@ -23,6 +24,11 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {
     chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+
+
+def valid_unicode(text: str) -> str:
+    """Half of a surrogate pair, which JavaScript leaves where it cuts an emoji in two, becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _require_unicode(text: str) -> None:
@@ -62,13 +68,9 @@ class Tokenizer:
         self.boundaries = frozenset(self.control[mark] for mark in TURN_MARKS if mark in self.control)
 
     def shield(self, value: Any) -> Any:
-        """Mark every string in `value` so that `encode` finds no control token in it, whatever surrounds it.
-
-        Half of a surrogate pair, which JavaScript leaves where it cuts an emoji in two, becomes U+FFFD.
-        """
+        """Mark every string in `value` so that `encode` finds no control token in it, whatever surrounds it."""
         if isinstance(value, str):
-            if not value.isascii():
-                value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            value = valid_unicode(value)
             for opener in self._openers:
                 value = value.replace(opener, opener + self._shield)
         elif isinstance(value, dict):

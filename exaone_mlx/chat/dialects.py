@@ -1,0 +1,148 @@
+"""Schemas as pydantic and zod write them, put into keywords that llguidance enforces.
+
+A rewrite may allow fewer values than the schema does, never more.
+"""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..config import Json
+from .schema import constants, listed, properties, referenced, schema_types
+
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+SCHEMA_HOLDERS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+# JSON Schema makes any format a mere note to the reader. These are enforced all the same.
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+# Tools are often described with Python's names for types.
+PYTHON_TYPES = {
+    "int": "integer",
+    "float": "number",
+    "str": "string",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+
+PYDANTIC_DECIMAL_START = r"^(?!^[-+.]*$)"
+ZOD_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + ZOD_DOMAIN
+WITHOUT_LOOK_AHEAD = {
+    PYDANTIC_DECIMAL_START + r"[+-]?0*\d*\.?\d*$": r"^[+-]?[0-9]+(\.[0-9]+)?$",
+    ZOD_EMAIL: r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]" + ZOD_DOMAIN,
+}
+
+
+def subschemas(root: Json) -> Iterator[Json]:
+    """`root` and the schemas in it. The caller may edit each before its children are looked up."""
+    pending: list[Any] = [root]
+    while pending:
+        schema = pending.pop()
+        if isinstance(schema, dict):
+            yield schema
+            pending += listed(schema, *SCHEMA_HOLDERS)
+            for key in SCHEMA_MAPS:
+                pending += schema[key].values() if isinstance(schema.get(key), dict) else []
+
+
+def rewritten(given: Json) -> Json:
+    root = copy.deepcopy(given)
+    for schema in subschemas(root):
+        _rewrite_type(schema)
+        _drop_empty_rules(schema)
+        _rewrite_look_ahead(schema)
+        _rewrite_property_names(schema, root)
+        _rewrite_one_of(schema, root)
+    return root
+
+
+def _rewrite_type(schema: Json) -> None:
+    if isinstance(schema.get("type"), str):
+        schema["type"] = PYTHON_TYPES.get(schema["type"], schema["type"])
+
+
+def _drop_empty_rules(schema: Json) -> None:
+    if schema.get("format") not in FORMATS:
+        schema.pop("format", None)
+    if not schema.get("uniqueItems") or schema.get("maxItems") in (0, 1):
+        schema.pop("uniqueItems", None)
+    for bound in BOUNDS:
+        if schema.get(bound) in (sys.float_info.max, -sys.float_info.max):
+            del schema[bound]
+    if schema.get("not") == {}:  # zod's "never", which it also writes for "undefined"
+        del schema["not"]
+        schema["allOf"] = [False]
+
+
+def _rewrite_look_ahead(schema: Json) -> None:
+    if isinstance(schema.get("pattern"), str):
+        schema["pattern"] = WITHOUT_LOOK_AHEAD.get(schema["pattern"], schema["pattern"])
+    # pydantic takes a Decimal as a number or as a string, and the number will do.
+    options = listed(schema, "anyOf")
+    if any(isinstance(option, dict) and option.get("type") == "number" for option in options):
+        schema["anyOf"] = [option for option in options if not _is_decimal_string(option)]
+
+
+def _is_decimal_string(schema: Any) -> bool:
+    return isinstance(schema, dict) and str(schema.get("pattern")).startswith(PYDANTIC_DECIMAL_START)
+
+
+def _rewrite_property_names(schema: Json, root: Json) -> None:
+    """A dict or a record, whose keys are any string, those of an enum, or those that match a pattern."""
+    given = schema.get("propertyNames")
+    names = referenced(given, root)
+    if not isinstance(names, dict) or (names is not given and len(given or {}) > 1):
+        return
+    if names.get("type", "string") != "string":
+        return
+    rules = names.keys() - {"type", "title", "description", "format"}
+    values = schema.get("additionalProperties", True)
+    if rules:
+        if "properties" in schema or "patternProperties" in schema:
+            return
+        if rules in ({"enum"}, {"const"}):
+            schema["properties"] = {name: values for name in constants(names) if isinstance(name, str)}
+        elif rules == {"pattern"} and isinstance(names["pattern"], str):
+            schema["patternProperties"] = {names["pattern"]: values}
+        else:
+            return
+        schema["additionalProperties"] = False
+    del schema["propertyNames"]
+
+
+def _rewrite_one_of(schema: Json, root: Json) -> None:
+    """`oneOf` is `anyOf` where no value can match two options. llguidance cannot see that through a `$ref`."""
+    if "oneOf" not in schema or "anyOf" in schema:
+        return
+    options = [referenced(option, root) for option in listed(schema, "oneOf")]
+    if not options or not all(isinstance(option, dict) for option in options):
+        return
+    tag = next((name for name in properties(options[0]) if _tells_apart(name, options, root)), None)
+    if tag is not None:
+        for option in options:  # pydantic leaves a tag that has a default optional, yet cannot parse without it
+            option["required"] = list(dict.fromkeys([*map(str, listed(option, "required")), tag]))
+    if tag is not None or _differ_in_type(options, root):
+        schema["anyOf"] = schema.pop("oneOf")
+
+
+def _tells_apart(name: str, options: list[Json], root: Json) -> bool:
+    seen: set[Any] = set()
+    for option in options:
+        field = referenced(properties(option).get(name), root)
+        values = constants(field) if isinstance(field, dict) and option.get("type") == "object" else []
+        if not values or not all(isinstance(value, str | int) for value in values) or not seen.isdisjoint(values):
+            return False
+        seen.update(values)
+    return True
+
+
+def _differ_in_type(options: list[Json], root: Json) -> bool:
+    seen: set[str] = set()
+    for option in options:
+        types = {"number" if name == "integer" else name for name in schema_types(option, root)}
+        if "type" not in option or not seen.isdisjoint(types):
+            return False
+        seen |= types
+    return True
