@@ -140,19 +140,21 @@ class XmlArguments:
             before = "" if pattern.startswith("^") else "(?s:.*)"
             after = "" if pattern.endswith("$") else "(?s:.*)"
             conditions.append(lark.regex(before + pattern + after))
-        # llguidance gives up on a least length together with BARE_TEXT, so such a string has no "<" at all.
+        # llguidance gives up on counting characters together with BARE_TEXT, so a counted string has no "<" at all.
+        # That is too high a price for a tool that is not strict.
         shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
-        has_least_length = shortest not in (0, 1)
-        if shortest or longest != "":
-            character = "[^<]" if has_least_length else "(?s:.)"
-            conditions.append(lark.regex(f"{character}{{{shortest},{longest}}}"))
+        is_counted = self.strict and (shortest not in (0, 1) or longest != "")
+        if is_counted:
+            conditions.append(lark.regex(f"[^<]{{{shortest},{longest}}}"))
+        elif shortest:
+            conditions.append(lark.regex("(?s:.+)"))
         if schema.get("format") in FORMATS:
             conditions.append(lark.regex(FORMATS[schema["format"]]))
         if reserved:
             conditions.append("~" + lark.regex(rf"\s*({'|'.join(reserved)})(?s:.*)"))
         if not conditions:
             return "BARE_VALUE"
-        if not has_least_length:
+        if not is_counted:
             conditions.append(BARE_TEXT)
         name = f"STRING_{len(self.rules)}"
         self.rules.append(f"{name}: ({' & '.join(conditions)}) {lark.literal(VALUE_END)}")
