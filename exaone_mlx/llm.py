@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import mlx.core as mx
 
 from .chat.events import Done, Event, Result
 from .chat.messages import Tool
+from .chat.options import ChatOptions, RequestOptions
 from .chat.prompter import Prepared, Prompt, Prompter, is_conversation
 from .chat.reply import Reply
 from .checkpoint.files import DEMO
@@ -21,14 +22,14 @@ from .config import Json
 from .engine.request import Update
 from .errors import require
 from .startup import Settings, start_engine
-from .worker import Worker
+from .worker import NextTurn, Worker
 
 
 class Job:
     """A submitted request. The engine's thread only hands over updates; whoever takes them does the parsing."""
 
     def __init__(self, llm: "LLM", prepared: Prepared, deliver: Callable[["Job", Update | Exception], None]) -> None:
-        self._llm, self._next_turn = llm, prepared.next_turn
+        self._llm, self._next_turn, self._prompt = llm, prepared.next_turn, prepared.request.prompt
         self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
         self._id = llm.worker.submit(prepared.request, partial(deliver, self))
 
@@ -42,7 +43,7 @@ class Job:
             if not update.finish_reason:
                 self._llm.worker.cancel(self._id)
             if self._next_turn and self._llm.settings.read_ahead:
-                self._llm.worker.read_when_idle(partial(self._next_turn, self.reply.result))
+                self._llm.worker.read_when_idle(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
         return events
 
     def cancel(self) -> None:
@@ -133,20 +134,22 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def generate(self, prompt: str | Sequence[int], **options: Any) -> Result:
+    def generate(self, prompt: str | Sequence[int], **options: Unpack[RequestOptions]) -> Result:
         """Continue text or token ids, with no chat template."""
         require(not is_conversation(prompt), "generate takes text or token ids; use chat for messages")
         return self.stream(prompt, **options).results()[0]
 
-    def chat(self, messages: Sequence[Json], tools: Sequence[Tool] | None = None, **options: Any) -> Result:
+    def chat(
+        self, messages: Sequence[Json], tools: Sequence[Tool] | None = None, **options: Unpack[ChatOptions]
+    ) -> Result:
         require(is_conversation(messages), 'chat takes a list of messages like {"role": "user", "content": "Hello"}')
         return self.stream(messages, tools=tools, **options).results()[0]
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Stream:
         """Progress, Reasoning, Text and ToolCall events, and then Done."""
         return Stream(self, [self.prepare(prompt, **options)])
 
-    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]:
+    def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]) -> list[Result]:
         require(isinstance(prompts, list | tuple), "generate_batch takes a list of prompts")
         return Stream(self, [self.prepare(prompt, **options) for prompt in prompts]).results()
 
@@ -154,7 +157,7 @@ class LLM:
         """Float32, [tokens, vocabulary]."""
         return self.worker.logits(self.prompter.token_ids(token_ids))
 
-    def prepare(self, prompt: Prompt, **options: Any) -> Prepared:
+    def prepare(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Prepared:
         """Check and tokenize a request without running it."""
         return self.prompter.prepare(prompt, options)
 

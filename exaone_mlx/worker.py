@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -24,14 +24,24 @@ from .errors import ExaoneError, require
 from .streams import Streams
 
 log = logging.getLogger(__name__)
+GENERATION_PROMPT_TOKENS = 8  # at most; the next prompt may write them differently
 Command = tuple[str, int, Any]  # what to do, for which request, with what
+
+
+class NextTurn(NamedTuple):
+    after: list[int]  # the prompt that was just answered
+    prompt: Callable[[], list[int]]  # how the next one will begin
+
+    def is_superseded_by(self, other: "NextTurn") -> bool:
+        history = self.after[:-GENERATION_PROMPT_TOKENS]
+        return other.after[: len(history)] == history
 
 
 class Worker:
     def __init__(self, start: Callable[[Ranks | None], Engine]) -> None:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[Any], None]] = {}
-        self._next_turns: deque[Callable[[], list[int]]] = deque(maxlen=MAX_READ_AHEAD)
+        self._next_turns: deque[NextTurn] = deque(maxlen=MAX_READ_AHEAD)
         self._ids = itertools.count(1)
         self._client: int | None = None  # within `together`
         self._process = os.getpid()
@@ -72,8 +82,11 @@ class Worker:
         )
         return answer.result()
 
-    def read_when_idle(self, prompt: Callable[[], list[int]]) -> None:
-        self._next_turns.append(prompt)
+    def read_when_idle(self, turn: NextTurn) -> None:
+        """It replaces those of its conversation's earlier turns, which would only evict what it brings."""
+        with self._lock:
+            current = [earlier for earlier in self._next_turns if not earlier.is_superseded_by(turn)]
+            self._next_turns = deque([*current, turn], maxlen=MAX_READ_AHEAD)
         self._commands.put(("wake", -1, None))
 
     def wait_until_idle(self) -> None:
@@ -193,9 +206,11 @@ class Worker:
             with self._lock:
                 while not self._commands.empty():
                     commands.append(self._commands.get())
-            if not commands and not self.engine.busy and self._next_turns:
+                is_idle = not commands and not self.engine.busy
+                turn = self._next_turns.pop() if is_idle and self._next_turns else None
+            if turn:
                 with suppress(ExaoneError):  # a conversation that cannot be rendered is simply not read ahead
-                    request = Request(self._next_turns.pop()(), max_tokens=0, kind=Kind.READ_AHEAD)
+                    request = Request(turn.prompt(), max_tokens=0, kind=Kind.READ_AHEAD)
                     commands.append(("submit", next(self._ids), request))
         if not self.ranks:
             return commands, time.perf_counter()

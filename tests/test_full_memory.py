@@ -64,6 +64,24 @@ def test_a_conversation_that_fills_all_the_room_is_reused_whole(tiny_folder, tin
         assert llm.generate(prompt, max_tokens=1).stats.cached_tokens > 2000
 
 
+def test_reading_ahead_of_earlier_turns_does_not_evict_the_latest(tiny_folder, monkeypatch):
+    call = {"role": "assistant", "reasoning_content": "Again.", "tool_calls": [{"name": "f", "arguments": {}}]}
+    with with_room_for(1500, tiny_folder) as llm:
+        messages, turns = [user("Go.")], []
+        with monkeypatch.context() as busy:  # an agent leaves no idle time between its steps
+            busy.setattr(llm.worker, "read_when_idle", turns.append)
+            for step in range(6):
+                messages += [call, {"role": "tool", "content": words(110, step)}]
+                reply = llm.chat(messages, max_tokens=3, seed=1).message
+        with llm.worker.together():
+            for turn in turns[:-1]:  # each of these replies was a call, so its reasoning would have been kept
+                llm.worker.read_when_idle(turn._replace(prompt=lambda turn=turn: turn.after))
+            llm.worker.read_when_idle(turns[-1])
+        llm.wait_until_idle()
+        result = llm.chat([*messages, reply, user(QUESTION)], max_tokens=1)
+        assert result.stats.prompt_tokens > 1000 and read_again(result) == new_message_and_template(llm, QUESTION)
+
+
 def test_max_tokens_is_a_ceiling_and_the_context_a_limit(tiny_folder):
     with with_room_for(1100, tiny_folder) as llm:
         result = llm.generate(tokens(1090), max_tokens=32000, **SEEDED)

@@ -38,6 +38,9 @@ class CacheManager:
     def would_keep(self, tokens: int) -> bool:
         return self.layout.bytes_for(tokens) <= self.prefix_capacity
 
+    def has_computed(self, tokens: list[int]) -> bool:
+        return self.tree.match(tokens).diverges_at == len(tokens) - 1
+
     def can_admit(self, sequence: Sequence) -> bool:
         return self.reserved + self.layout.bytes_for(_roomy(sequence)) <= self.budget
 

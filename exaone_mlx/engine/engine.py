@@ -141,6 +141,9 @@ class Engine:
         return True
 
     def _admit(self, sequence: Sequence) -> None:
+        if sequence.request.kind is Kind.READ_AHEAD and self.caches.has_computed(sequence.tokens):
+            self._finish(sequence)  # the next turn came first
+            return
         if not sequence.is_prepared:
             try:
                 sequence.prepare(self.model.config.vocab_size, self._grammar_vocabulary)
