@@ -15,8 +15,8 @@ from typing import Any
 from mlx_lm import server as mlx_lm
 
 from .chat.events import Event, Progress, Reasoning, Text, ToolCall
-from .chat.messages import normalize_messages
-from .chat.prompter import DEFAULT_MAX_TOKENS, with_defaults
+from .chat.options import DEFAULT_MAX_TOKENS, with_defaults
+from .chat.prompter import is_conversation
 from .cli import serve
 from .cli.main import plain_errors
 from .config import Json
@@ -25,7 +25,7 @@ from .errors import ExaoneError, require
 from .llm import LLM, Job
 from .server.access import Access, parse_body
 from .server.app import model_card
-from .server.fields import common_options, requested_schemas
+from .server.fields import answer_formats, common_options
 from .server.protocol import status_of
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
@@ -46,7 +46,9 @@ class Generator:
 
     def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket) -> None:
         self.llm, self.defaults, self.connection = llm, defaults, connection
-        self.extra_options: Json = {}  # from fields of the request that the handler does not pass on
+        self.options: Json = {}  # read from the body, since the handler passes on only some fields
+        self.messages: Any = None  # kept from the handler, which would fetch their images
+        self.failure: Exception | None = None
         sampling = Sampling(**{k: v for k, v in (llm.prompter.sampling | defaults).items() if hasattr(Sampling, k)})
         self.cli_args = SimpleNamespace(
             **vars(sampling),
@@ -63,23 +65,17 @@ class Generator:
     def generate(
         self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
     ) -> tuple[Any, Iterator[Any]]:
-        require(not args.sampling.xtc_probability, "xtc_probability is not supported")
-        options = {name: getattr(args.sampling, name) for name in ("temperature", "top_p", "top_k", "min_p")}
-        options |= {
-            f"{n}_penalty": getattr(args.logits, f"{n}_penalty") or None
-            for n in ("repetition", "presence", "frequency")
-        }
-        options |= {
+        options = self.options | {
             "max_tokens": None if args.max_tokens == DEFAULT_MAX_TOKENS else args.max_tokens,
-            "stop": args.stop_words,
-            "seed": args.seed,
-            "logit_bias": args.logits.logit_bias,
             "logprobs": args.top_logprobs if args.top_logprobs > 0 else args.logprobs,
             "tools": request.tools,
-            "template_args": args.chat_template_kwargs,
         }
-        prompt = request.messages if request.request_type == "chat" else request.prompt
-        prepared = self.llm.prepare(prompt, **with_defaults(options | self.extra_options, self.defaults))
+        prompt = self.messages if request.request_type == "chat" else request.prompt
+        try:
+            prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
+        except Exception as error:
+            self.failure = error
+            raise
         context = mlx_lm.GenerationContext(
             True, True, lambda text, _: json.loads(text), STATES, "normal", prepared.request.prompt
         )
@@ -115,7 +111,7 @@ class Generator:
 
 def _refuse_what_the_handler_cannot_do(body: Json) -> None:
     """It writes one choice, and has no way to report a grammar that fails midway."""
-    names = list(requested_schemas(body))
+    names = [format.field for format in answer_formats(body)]
     names += [name for name, default in (("tool_choice", "auto"), ("n", 1)) if body.get(name, default) != default]
     require(not names, f"mlx-lm's handler would ignore {', '.join(names)}; use `exaone-mlx serve`")
 
@@ -135,20 +131,27 @@ class Handler(mlx_lm.APIHandler):
         try:
             self.access.check(self.command, self.path, self.headers)
             if self.command == "POST":
-                body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
-                if "messages" in body:
-                    normalize_messages(body["messages"])
-                _refuse_what_the_handler_cannot_do(body)
-                chat = self.path.endswith("/chat/completions")
-                self.response_generator.extra_options = common_options(body, chat)
-                data = json.dumps({name: value for name, value in body.items() if value != {}}).encode()
-                self.rfile.close()
-                self.rfile = io.BytesIO(data)
-                self.headers.replace_header("Content-Length", str(len(data)))
+                self._take_body()
         except ExaoneError as error:
             self._answer(status_of(error), {"error": str(error)})
             return False
         return True
+
+    def _take_body(self) -> None:
+        """Read the body by our rules, and leave the handler only what it can be trusted with."""
+        body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        _refuse_what_the_handler_cannot_do(body)
+        chat = self.path.endswith("/chat/completions")
+        self.response_generator.options = common_options(body, chat)
+        if chat:
+            require(is_conversation(body.get("messages", [])), "messages must be a list with at least one message")
+            self.response_generator.messages = body["messages"]
+            body["messages"] = []
+        data = json.dumps({name: value for name, value in body.items() if value != {}}).encode()
+        self.rfile.close()
+        self.rfile = io.BytesIO(data)
+        del self.headers["Content-Length"]
+        self.headers["Content-Length"] = str(len(data))
 
     def generate_response(self, *arguments: Any, **options: Any) -> Json:
         """The handler repeats the role in every chunk, which the OpenAI SDK would join into one long role."""
@@ -157,6 +160,11 @@ class Handler(mlx_lm.APIHandler):
             response["choices"][0].get("delta", {}).pop("role", None)
         self._role_sent = True
         return response
+
+    def _set_completion_headers(self, status_code: int = 200) -> None:
+        """The handler would answer every failure of `generate` with 404."""
+        failure = self.response_generator.failure
+        super()._set_completion_headers(status_of(failure) if failure else status_code)
 
     def handle_models_request(self) -> None:
         self._answer(200, {"object": "list", "data": [model_card(self.llm)]})

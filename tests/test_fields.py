@@ -1,6 +1,7 @@
 """Fields that clients bring from other servers are honoured or refused, on every route."""
 
 import json
+import re
 from typing import NamedTuple
 
 import pytest
@@ -116,15 +117,57 @@ def test_schemas(route):
     )
 
 
+@on([*OURS, "text"])
+def test_a_regex_or_a_choice(route):
+    for option, value, answers in (("regex", "ye[sp]", {"yes", "yep"}), ("choice", ["up", "down"], {"up", "down"})):
+        for fields in ({option: value}, {f"guided_{option}": value}, {"structured_outputs": {option: value}}):
+            assert route.ask(**fields).text in answers
+    assert "guided_regex and guided_choice" in route.refusal(guided_regex="a", guided_choice=["a"])
+
+
+@on(CONVERSATIONS)
+def test_a_last_assistant_message_is_continued(route):
+    begun = "3.9 is bigger"
+    messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": begun}]
+    switch = {} if route.path == MESSAGES else {"continue_final_message": True, "add_generation_prompt": False}
+    assert begun + route.ask(messages=messages, input=messages, **switch).text == ANSWER
+
+
+@on(CONVERSATIONS)
+def test_options_go_by_their_own_names_on_every_route(route):
+    assert route.ask(stop="than").text == "3.9 is bigger "
+    assert not route.ask(template_args={"enable_thinking": False}, thinking_budget=5).reasoning
+    assert route.ask(logit_bias={"53": -100}).tokens == 70  # the end of the turn
+
+
+@on(OURS)
+def test_a_strict_tool_is_held_to_its_schema(route):
+    def sides(strict):
+        schema = {"type": "object", "properties": {"max_num": {"const": 12345}}, "required": ["max_num"]}
+        function = {"name": "roll_dice", "strict": strict}
+        tool = {
+            CHAT: {"type": "function", "function": function | {"parameters": schema}},
+            RESPONSES: {"type": "function", "parameters": schema} | function,
+            MESSAGES: function | {"input_schema": schema},
+        }[route.path]
+        messages = [{"role": "user", "content": "Roll a D20 twice and sum the results."}]
+        status, body = route.call(messages=messages, input=messages, tools=[tool], thinking=False)
+        assert status == 200
+        body.pop("tools", None)
+        return set(re.findall(r"max_num\W+(\d+)", json.dumps(body)))
+
+    assert (sides(strict=False), sides(strict=True)) == ({"20"}, {"12345"})
+
+
 @on(CONVERSATIONS + PLAIN)
 def test_the_rest_is_refused_by_name(route):
     for name, value in (
-        ("continue_final_message", True),
+        ("continue_final_message", True),  # after a user's message
         ("add_generation_prompt", False),
-        ("guided_choice", ["a", "b"]),
-        ("guided_regex", "a+"),
+        ("guided_grammar", "root ::= 'a'"),
+        ("xtc_probability", 0.5),
         ("guided_json", "{oops"),
-        ("structured_outputs", {"choice": ["a"]}),
+        ("structured_outputs", {"grammar": "a"}),
         ("min_tokens", 5),
         ("ignore_eos", "yes"),
         ("thinking", {"budget_tokens": -1}),
@@ -136,6 +179,9 @@ def test_the_rest_is_refused_by_name(route):
 
 def test_what_only_some_routes_can_do(routes):
     assert "guided_json" in routes["mlx-lm chat"].refusal(guided_json=SCHEMA)
+    assert "guided_regex" in routes["mlx-lm chat"].refusal(guided_regex="a")
+    assert "n is not" in routes["messages"].refusal(n=2)
+    assert "top_logprobs" in routes["responses"].refusal(top_logprobs=2)
     assert all("enable_thinking" in routes[name].refusal(enable_thinking=False) for name in PLAIN)
 
 

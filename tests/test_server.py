@@ -249,7 +249,10 @@ def test_empty_stream_options_end_with_done(server):
 def nothing_is_fetched(server):
     with socket.create_server(("127.0.0.1", 0)) as trap:
         url = f"http://127.0.0.1:{trap.getsockname()[1]}/a"
-        assert server.call(CHAT, {"messages": [user([{"type": "image_url", "image_url": {"url": url}}])]})[0] == 400
+        image = {"type": "image_url", "image_url": {"url": url}}
+        assert server.call(CHAT, {"messages": [user([image])], "max_tokens": 1})[0] == 200
+        document = {"type": "document", "source": {"type": "url", "url": url}}
+        server.call("/v1/messages", {"messages": [user([document])], "max_tokens": 1})
         format = {"type": "json_schema", "json_schema": {"schema": {"$ref": url}}}
         assert server.call(CHAT, {"messages": [user("a")], "response_format": format})[0] == 400
         trap.setblocking(False)

@@ -11,6 +11,7 @@ from ..config import Json
 from ..errors import ExaoneError, require
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_VALUES = 2**19  # twice the longest context, since a prompt may be token ids
 MAX_NESTING = 64
 MAX_CHOICES = 16
 MAX_QUEUE = 256  # replies running or waiting
@@ -66,22 +67,33 @@ def check_body_size(size: int) -> None:
 
 def parse_body(data: bytes) -> Json:
     """Top-level nulls are dropped, so that defaults apply."""
+    body = parse_json(data, "the body")
+    require(isinstance(body, dict), "the body must be a JSON object")
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def parse_json(data: bytes, what: str) -> Any:
+    """No other thread runs while Python parses JSON, so the work is bounded before it starts."""
 
     def not_a_number(name: str) -> NoReturn:
         raise ValueError(f"{name} is not JSON")
 
-    too_deep = Refusal(400, f"the body is nested more than {MAX_NESTING} deep")
+    def integer(digits: str) -> int:
+        return int(digits)  # long ones are slow, and a call into Python gives other threads a turn
+
+    most_values = sum(data.count(mark) for mark in (b",", b"[", b"{"))
+    require(most_values <= MAX_VALUES, f"{what} has more than {MAX_VALUES} commas and opening brackets")
+    too_deep = Refusal(400, f"{what} is nested more than {MAX_NESTING} deep")
     try:
-        body = json.loads(data, parse_constant=not_a_number)
+        value = json.loads(data, parse_constant=not_a_number, parse_int=integer)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
-    require(isinstance(body, dict), "the body must be a JSON object")
-    level: list[Any] = [body]
+        raise Refusal(400, f"{what} is not valid JSON: {error}") from None
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
         raise too_deep
-    return {key: value for key, value in body.items() if value is not None}
+    return value

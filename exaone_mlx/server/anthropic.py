@@ -8,9 +8,10 @@ from pydantic import Field
 
 from ..chat.events import Reasoning, Result, Text, ToolCall
 from ..config import Json
-from ..errors import ContextError, InputError, require
+from ..errors import ContextError
 from ..llm import LLM
-from .fields import Fields, effort_budget, format_schema, validated
+from .anthropic_history import conversation
+from .fields import Fields, each_validated, effort_budget, validated
 from .protocol import BlockExchange, new_id, sse, status_of
 
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
@@ -25,26 +26,11 @@ ERROR_TYPES = {
 }
 
 
-class Block(Fields):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str | None = None
-    name: str = ""
-    input: Json = {}
-    tool_use_id: str | None = None
-    content: Any = None
-
-
-class Turn(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
-
-
 class Tool(Fields):
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool | None = None
 
 
 class ToolChoice(Fields):
@@ -55,38 +41,25 @@ class ToolChoice(Fields):
 
 class Output(Fields):
     effort: str | None = None
-    format: Json | None = None
 
 
 class Request(Fields):
-    messages: list[Turn] = Field(min_length=1)
-    system: str | list[Block] = ""
-    tools: list[Tool] = []
+    messages: list[Any] = Field(min_length=1)
+    system: str | list[Any] = ""
+    tools: list[Any] = []
     tool_choice: ToolChoice = ToolChoice()
     output_config: Output = Output()
 
 
-def _messages(turn: Turn) -> Iterator[Json]:
-    blocks = [Block(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
-    texts, reasoning, calls = [], [], []
-    for block in blocks:
-        if block.type == "text":
-            texts.append(block.text)
-        elif block.type in ("thinking", "redacted_thinking"):
-            reasoning.append(block.thinking)
-        elif block.type == "tool_use":
-            calls.append({"id": block.id, "name": block.name, "arguments": block.input})
-        elif block.type == "tool_result":
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.content}
-        else:
-            raise InputError(f"a content block has type {block.type!r}; this model reads only text")
-    if texts or turn.role == "assistant":
-        yield {
-            "role": turn.role,
-            "content": "\n".join(texts),
-            "reasoning_content": "".join(reasoning),
-            "tool_calls": calls,
-        }
+def _as_function(tool: Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    return function | {"strict": True} if tool.strict else function
+
+
+def _tool_choice(choice: ToolChoice) -> str | Json:
+    if choice.type == "tool":
+        return {"name": choice.name}
+    return "required" if choice.type == "any" else choice.type
 
 
 class Message(BlockExchange):
@@ -95,24 +68,19 @@ class Message(BlockExchange):
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
         request = validated(Request, body)
-        turns = [Turn(role="system", content=request.system or []), *request.messages]
-        messages = [message for turn in turns for message in _messages(turn)]
-        require(messages, "messages has no content")
-        self.id, self.prompts, choice = new_id("msg_"), [messages], request.tool_choice
-        require(request.messages[-1].role != "assistant", "continuing a last assistant message is not supported")
-        self.options |= {
-            "max_tokens": body.get("max_tokens"),
-            "stop": body.get("stop_sequences"),
+        messages = conversation(request.system, request.messages)
+        self.id, self.prompts = new_id("msg_"), [messages]
+        tools = each_validated(Tool, request.tools, "tools")
+        self.prefer(
+            stop=body.get("stop_sequences"),
             # A tool without a schema is a hosted one, which nobody here could run.
-            "tools": [
-                {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-                for tool in request.tools
-                if tool.input_schema is not None
-            ],
-            "tool_choice": {"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        }
-        self.set_schema("output_config.format", format_schema(request.output_config.format))
+            tools=[_as_function(tool) for tool in tools if tool.input_schema is not None],
+            tool_choice=_tool_choice(request.tool_choice),
+        )
+        if request.tool_choice.disable_parallel_tool_use:
+            self.options["parallel_tool_calls"] = False
+        if messages[-1]["role"] == "assistant":
+            self.options["continue_final_message"] = True
 
         # On this protocol thinking is off unless the request asks for it, and an effort only bounds it.
         template_args = self.options["template_args"]

@@ -24,15 +24,13 @@ class StreamOptions(Fields):
 
 class CommonFields(Fields):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    logit_bias: dict[str, float] = {}
     stream_options: StreamOptions = StreamOptions()
 
 
 class ChatFields(CommonFields):
-    messages: list[Json] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = 0
-    parallel_tool_calls: bool = True
 
 
 class TextFields(CommonFields):
@@ -46,15 +44,9 @@ class Choices(Exchange):
 
     def __init__(self, body: Json, llm: LLM, fields: CommonFields) -> None:
         super().__init__(body, llm)
-        require(
-            all(key.isdecimal() and len(key) < 10 for key in fields.logit_bias), "logit_bias keys must be token ids"
-        )
-        self.id, self.copies, self.include_usage = new_id(self.prefix), fields.n, fields.stream_options.include_usage
-        self.options |= {
-            "max_tokens": body.get("max_completion_tokens", body.get("max_tokens")),
-            "stop": body.get("stop"),
-            "logit_bias": {int(token): bias for token, bias in fields.logit_bias.items()},
-        }
+        self.id, self.copies = new_id(self.prefix), fields.n
+        self.include_usage = fields.stream_options.include_usage
+        self.prefer(max_tokens=body.get("max_completion_tokens"))
         self._logprobs_sent: Counter[int] = Counter()
 
     @abstractmethod
@@ -136,9 +128,8 @@ class ChatCompletion(Choices):
         fields = validated(ChatFields, body)
         super().__init__(body, llm, fields)
         require("functions" not in body, "functions is not supported; use tools")
+        require(isinstance(fields.messages[0], dict), "messages[0] must be an object with a role and content")
         self.prompts = [fields.messages]
-        self.options |= {name: body.get(name) for name in ("tools", "tool_choice")}
-        self.options["parallel_tool_calls"] = fields.parallel_tool_calls
         self.options["logprobs"] = fields.top_logprobs if fields.logprobs or fields.top_logprobs else False
         self._calls: Counter[int] = Counter()
 

@@ -5,15 +5,15 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..chat.events import Event, Reasoning, Result, Text, ToolCall
-from ..chat.prompter import SAMPLING_OPTIONS, Prompt
+from ..chat.prompter import Prompt
 from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
 from ..llm import LLM
 from .access import Refusal
-from .fields import common_options, requested_schemas
+from .fields import common_options
 
 
 def status_of(error: BaseException) -> int:
@@ -42,21 +42,11 @@ class Exchange(ABC):
         self.llm, self.created, self.stream = llm, int(time.time()), body.get("stream", False)
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
-        self.options = {name: body.get(name) for name in (*SAMPLING_OPTIONS, "seed", "num_draft_tokens")}
-        self.options |= common_options(body, self.chat)
-        self._schema_field: str | None = None
-        for field, schema in requested_schemas(body).items():
-            self.set_schema(field, schema)
-        self.options["template_args"] = body.get("chat_template_kwargs")
-        if self.options["repetition_penalty"] == 0:  # mlx-lm's clients mean "off"
-            self.options["repetition_penalty"] = None
+        self.options = common_options(body, self.chat)
 
-    def set_schema(self, field: str, schema: Json | None) -> None:
-        if schema is None:
-            return
-        agreed = self.options.setdefault("json_schema", schema) == schema
-        require(agreed, f"{self._schema_field} and {field} ask for different formats; give only one")
-        self._schema_field = field
+    def prefer(self, **options: Any) -> None:
+        """Options as this protocol spells them win over fields of the options' own names."""
+        self.options |= {name: value for name, value in options.items() if value is not None}
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return iter(())
@@ -89,6 +79,9 @@ class BlockExchange(Exchange):
 
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
+        require(body.get("n", 1) == 1, "n is not supported on this route")
+        for name in ("logprobs", "top_logprobs"):
+            require(not body.get(name), f"{name} is not supported on this route")
         self.blocks: list[Json] = []
         self._open: Reasoning | Text | ToolCall | None = None
         self._text: list[str] = []

@@ -3,30 +3,17 @@
 import json
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..chat.events import Reasoning, Result, Text, ToolCall
-from ..chat.messages import flatten
 from ..config import Json
-from ..errors import InputError, require
+from ..errors import require
 from ..llm import LLM
-from .fields import Fields, format_schema, validated
+from .fields import Fields, each_validated, validated
 from .protocol import BlockExchange, new_id
+from .responses_history import Item, conversation, loaded_tools, qualified
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class Item(Fields):
-    type: str = "message"
-    role: str | None = None
-    content: Any = None
-    summary: list[Json] | None = None
-    name: str = ""
-    namespace: str | None = None
-    call_id: str | None = None
-    arguments: str = ""
-    input: str = ""
-    output: Any = None
 
 
 class InputFormat(Fields):
@@ -40,29 +27,40 @@ class Tool(Fields):
     description: str | None = None
     parameters: Json | None = None
     format: InputFormat | None = None  # of a custom tool
-    tools: list["Tool"] = []
+    strict: bool | None = None
+    tools: list[Any] = []  # of a namespace
 
 
-class TextOptions(Fields):
-    format: Json | None = None
+class Offered(NamedTuple):
+    namespace: str | None
+    tool: Tool
 
 
 class Request(Fields):
-    input: str | list[Json]
+    input: str | list[Any]
     instructions: str | None = None
-    tools: list[Tool] = []
+    tools: list[Any] = []
     parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
 
 
-def _qualified(namespace: str | None, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
+    """By the name that the model sees. Hosted tools, such as web search, have nobody to run them here."""
+    offered = []
+    for i, tool in enumerate(each_validated(Tool, declared, "tools")):
+        offered.append(Offered(None, tool))
+        offered += [Offered(tool.name, inner) for inner in each_validated(Tool, tool.tools, f"tools[{i}].tools")]
+    return {
+        qualified(entry.namespace, entry.tool.name): entry
+        for entry in offered
+        if entry.tool.type in ("function", "custom")
+    }
 
 
 def _as_function(name: str, tool: Tool) -> Json:
     """The model knows only functions, so a custom tool becomes one that takes a single string."""
     if tool.type != "custom":
-        return {"name": name, "description": tool.description, "parameters": tool.parameters}
+        function = {"name": name, "description": tool.description, "parameters": tool.parameters}
+        return function | {"strict": True} if tool.strict else function
     paragraphs = [tool.description, 'Pass the whole text, as it is, in the argument "input".']
     if tool.format and tool.format.definition:
         paragraphs.append(f"It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
@@ -81,57 +79,20 @@ def _custom_input(arguments: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _messages(items: list[Item]) -> list[Json]:
-    messages: list[Json] = []
-
-    def assistant() -> Json:
-        """Reasoning, text and calls are separate items here, but one turn for the model."""
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-        return messages[-1]
-
-    for i, item in enumerate(items):
-        if item.type == "message" and item.role == "assistant":
-            assistant()["content"] += flatten(item.content, f"input[{i}].content")
-        elif item.type == "message":
-            messages.append({"role": item.role, "content": item.content})
-        elif item.type == "reasoning":
-            assistant()["reasoning_content"] += flatten(item.content or item.summary, f"input[{i}].content")
-        elif item.type in ("function_call", "custom_tool_call"):
-            arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-            name = _qualified(item.namespace, item.name)
-            assistant()["tool_calls"].append({"id": item.call_id, "name": name, "arguments": arguments})
-        elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-        else:
-            raise InputError(f"input[{i}] has type {item.type!r}, which is not supported")
-    return messages
-
-
 class Response(BlockExchange):
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
         request = validated(Request, body)
         for name in ("previous_response_id", "conversation", "background", "prompt"):
             require(not body.get(name), f"{name} is not supported: this server stores nothing, so send the whole input")
-        items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
-        messages = _messages([validated(Item, item, f"input[{i}]") for i, item in enumerate(items)])
-        require(messages, "input is empty")
-        self.prompts = [
-            ([{"role": "system", "content": request.instructions}] if request.instructions else []) + messages
-        ]
-        nested = [(None, tool) for tool in request.tools] + [
-            (t.name, inner) for t in request.tools for inner in t.tools
-        ]
-        # Hosted tools, such as web search, have nobody to run them here; the model is not told of them.
-        self._tools = {_qualified(space, t.name): (space, t) for space, t in nested if t.type in ("function", "custom")}
-        self.options |= {
-            "max_tokens": body.get("max_output_tokens"),
-            "tools": [_as_function(name, tool) for name, (_, tool) in self._tools.items()],
-            "tool_choice": body.get("tool_choice"),
-            "parallel_tool_calls": request.parallel_tool_calls,
-        }
-        self.set_schema("text.format", format_schema(request.text.format))
+        given = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
+        items = each_validated(Item, given, "input")
+        self.prompts = [conversation(request.instructions, items)]
+        self._tools = _offered_tools(request.tools + loaded_tools(items))
+        self.prefer(
+            max_tokens=body.get("max_output_tokens"),
+            tools=[_as_function(name, entry.tool) for name, entry in self._tools.items()],
+        )
         echoed = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
         self._response: Json = {name: body.get(name) for name in echoed} | {
             "id": new_id("resp_"),
@@ -172,18 +133,19 @@ class Response(BlockExchange):
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return (self._event(name, response=self._response) for name in ("created", "in_progress"))
 
+    def _call_item(self, call: ToolCall) -> Json:
+        namespace, tool = self._tools.get(call.name, Offered(None, Tool(type="function", name=call.name)))
+        item = {"id": new_id("fc_"), "call_id": call.id, "name": tool.name}
+        if namespace:
+            item["namespace"] = namespace
+        if tool.type == "custom":
+            return item | {"type": "custom_tool_call", "input": ""}
+        return item | {"type": "function_call", "arguments": ""}
+
     def begin(self, event: Reasoning | Text | ToolCall) -> Iterator[Json]:
         item: Json
         if isinstance(event, ToolCall):
-            namespace, tool = self._tools.get(event.name, (None, Tool(type="function", name=event.name)))
-            item = (
-                {"type": "custom_tool_call", "input": ""}
-                if tool.type == "custom"
-                else {"type": "function_call", "arguments": ""}
-            )
-            item |= {"id": new_id("fc_"), "call_id": event.id, "name": tool.name} | (
-                {"namespace": namespace} if namespace else {}
-            )
+            item = self._call_item(event)
         elif isinstance(event, Reasoning):
             item = {"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []}
         else:

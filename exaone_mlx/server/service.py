@@ -14,7 +14,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..chat.events import Result
-from ..chat.prompter import Prepared, with_defaults
+from ..chat.options import with_defaults
+from ..chat.prompter import Prepared
 from ..config import Json
 from ..engine.request import Update
 from ..llm import LLM, Job
