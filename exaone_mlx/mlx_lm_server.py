@@ -26,7 +26,7 @@ from .llm import LLM, Job
 from .server.access import Access, parse_body
 from .server.app import model_card
 from .server.fields import answer_formats, common_options
-from .server.protocol import status_of
+from .server.protocol import openai_message, status_of
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
 TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}
@@ -75,7 +75,7 @@ class Generator:
             prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
         except Exception as error:
             self.failure = error
-            raise
+            raise ExaoneError(openai_message(error)) from error
         context = mlx_lm.GenerationContext(
             True, True, lambda text, _: json.loads(text), STATES, "normal", prepared.request.prompt
         )

@@ -62,6 +62,7 @@ def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socke
         llm.prepare([0], **defaults | {"max_tokens": 1})
         if llm.is_demo:
             note(flags.DEMO_NOTICE)
+        note(f"The context holds {llm.context_length} tokens on this machine.")
         note(f"Serving {llm.name} on http://{args.host}:{listener.getsockname()[1]}")
         yield llm, defaults, access, listener
 

@@ -62,6 +62,14 @@ def _tool_choice(choice: ToolChoice) -> str | Json:
     return "required" if choice.type == "any" else choice.type
 
 
+def _stop_reason(result: Result) -> str:
+    if result.finish_reason == "length":
+        return "model_context_window_exceeded" if result.context_full else "max_tokens"
+    if result.finish_reason == "tool_calls":
+        return "tool_use"
+    return "stop_sequence" if result.stop_string else "end_turn"
+
+
 class Message(BlockExchange):
     keep_alive = sse({"type": "ping"})
 
@@ -139,10 +147,9 @@ class Message(BlockExchange):
 
     def whole(self, results: list[Result]) -> Json:
         result, stats = results[0], results[0].stats
-        reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(result.finish_reason)
         return self._message(
             content=self.blocks,
-            stop_reason=reason or ("stop_sequence" if result.stop_string else "end_turn"),
+            stop_reason=_stop_reason(result),
             stop_sequence=result.stop_string,
             usage={
                 "input_tokens": stats.prompt_tokens - stats.cached_tokens,
@@ -154,6 +161,9 @@ class Message(BlockExchange):
 
     @staticmethod
     def error(error: BaseException) -> Json:
-        # Claude Code compacts its history when it sees these words.
-        message = f"prompt is too long: {error}" if isinstance(error, ContextError) else str(error)
+        message = str(error)
+        if isinstance(error, ContextError):
+            # Claude Code compacts when it sees these words, and reads from the numbers how much must go.
+            longest = error.context_length - 1  # a reply needs one token
+            message = f"prompt is too long: {error.prompt_tokens} tokens > {longest} maximum ({error})"
         return {"type": "error", "error": {"type": ERROR_TYPES.get(status_of(error), "api_error"), "message": message}}

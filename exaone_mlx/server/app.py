@@ -3,6 +3,7 @@
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -14,11 +15,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..config import Json
+from ..errors import ContextError
 from ..llm import LLM
 from . import anthropic
 from .access import Access, Refusal
 from .completions import ChatCompletion, Completion
-from .protocol import Exchange, status_of
+from .protocol import Exchange, sse, status_of
 from .responses import Response as ResponsesExchange
 from .service import LiveResponse, Service, json_response
 
@@ -39,6 +41,7 @@ def model_card(llm: LLM) -> Json:
         "created": 0,
         "owned_by": "local",
         "context_length": llm.context_length,
+        "max_model_len": llm.context_length,  # vLLM's name for it
     }
 
 
@@ -66,6 +69,23 @@ class Gate:
             await json_response(protocol.error(error), status_of(error))(scope, receive, counted)
 
 
+def _reply(service: Service, protocol: type[Exchange], body: Json) -> Response:
+    exchange = protocol(body, service.llm)
+    try:
+        return LiveResponse(service, exchange, service.prepare(exchange))
+    except ContextError as error:
+        if events := exchange.overflow_events(error):
+            return Response("".join(map(sse, events)), media_type="text/event-stream")
+        raise
+
+
+def _count(service: Service, body: Json) -> Response:
+    exchange = anthropic.Message(body, service.llm)
+    (prompt,) = exchange.prompts
+    count = service.llm.prompter.count_tokens(prompt, service.options_of(exchange))
+    return json_response({"input_tokens": count})
+
+
 def create_app(service: Service, access: Access) -> FastAPI:
     app, llm = FastAPI(openapi_url=None), service.llm
     app.add_middleware(Gate, access=access, service=service)
@@ -77,7 +97,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     def endpoint(protocol: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            return LiveResponse(service, *await service.read(request, protocol))
+            return await service.process(request, partial(_reply, service, protocol))
 
         return generate
 
@@ -86,8 +106,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        _, (prepared,) = await service.read(request, anthropic.Message)
-        return json_response({"input_tokens": len(prepared.request.prompt)})
+        return await service.process(request, partial(_count, service))
 
     @app.get("/v1/models")
     async def models() -> Response:

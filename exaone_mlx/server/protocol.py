@@ -22,6 +22,16 @@ def status_of(error: BaseException) -> int:
     return 400 if isinstance(error, InputError | CapacityError) else 500
 
 
+def openai_message(error: BaseException) -> str:
+    """Some clients know an overflow only by OpenAI's words for it."""
+    if isinstance(error, ContextError):
+        return (
+            f"This model's maximum context length is {error.context_length} tokens. However, your messages resulted "
+            f"in {error.prompt_tokens} tokens, which exceeds the context window ({error})."
+        )
+    return str(error)
+
+
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
@@ -68,10 +78,14 @@ class Exchange(ABC):
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
-        return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+        return {"error": {"message": openai_message(error), "type": kind, "param": None, "code": code}}
 
     def stream_error(self, error: BaseException) -> Json:
         return self.error(error)
+
+    def overflow_events(self, error: ContextError) -> list[Json]:
+        """For a protocol that reports an overflow inside a stream, and not by its status."""
+        return []
 
 
 class BlockExchange(Exchange):

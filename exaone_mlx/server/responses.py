@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ..chat.events import Reasoning, Result, Text, ToolCall
 from ..config import Json
-from ..errors import require
+from ..errors import ContextError, require
 from ..llm import LLM
 from .fields import Fields, each_validated, validated
-from .protocol import BlockExchange, new_id
+from .protocol import BlockExchange, new_id, openai_message
 from .responses_history import Item, conversation, loaded_tools, qualified
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -195,5 +195,12 @@ class Response(BlockExchange):
         }
 
     def stream_error(self, error: BaseException) -> Json:
-        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = "context_length_exceeded" if isinstance(error, ContextError) else "server_error"
+        failure = {"status": "failed", "error": {"code": code, "message": openai_message(error)}}
         return self._event("failed", response=self._response | failure)
+
+    def overflow_events(self, error: ContextError) -> list[Json]:
+        """Codex compacts only after this event: it takes a 400 for a bad request."""
+        if not self.stream:
+            return []
+        return [*self.opening(error.prompt_tokens), self.stream_error(error)]

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
 
 import mlx.core as mx
@@ -25,6 +25,7 @@ from .protocol import Exchange, sse, status_of
 
 log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 5
+LARGE_BODY_BYTES = 2**20
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 Inbox = asyncio.Queue[tuple[Job | None, Update | Exception]]
 
@@ -38,27 +39,34 @@ class Service:
     def __init__(self, llm: LLM, defaults: Json) -> None:
         self.llm, self.defaults, self.metrics = llm, defaults, Metrics()
         self.inboxes: dict[Inbox, int] = {}  # with the number of replies that each waits for
+        # Large bodies take turns, so that together they use up neither the memory nor the threads that small ones need.
+        self._large_bodies = asyncio.Lock()
         self.metrics.active.set_function(lambda: sum(self.inboxes.values()))
         self.metrics.sequences.set_function(lambda: llm.running_sequences)
         self.metrics.memory.set_function(mx.get_active_memory)
 
-    async def read(self, request: Request, protocol: type[Exchange]) -> tuple[Exchange, list[Prepared]]:
+    async def process(self, request: Request, respond: Callable[[Json], Response]) -> Response:
+        """Read the body, then parse it and call `respond` on another thread, since both can take seconds."""
         self.check_queue(1)
-        data = bytearray()
+        chunks, size = [], 0
         async for chunk in request.stream():
-            data += chunk
-            check_body_size(len(data))
+            chunks.append(chunk)
+            size += len(chunk)
+            check_body_size(size)
+        async with self._large_bodies if size > LARGE_BODY_BYTES else nullcontext():
+            return await run_in_threadpool(lambda: respond(parse_body(b"".join(chunks))))
 
-        def prepare() -> tuple[Exchange, list[Prepared]]:
-            exchange = protocol(parse_body(bytes(data)), self.llm)
-            options = with_defaults(exchange.options, self.defaults)
-            prompts = [self.llm.prepare(prompt, **options) for prompt in exchange.prompts]
-            copies = range(exchange.copies)
-            return exchange, [
-                replace(p, request=replace(p.request, seed=p.request.seed + i)) for p in prompts for i in copies
-            ]
+    def options_of(self, exchange: Exchange) -> Json:
+        return with_defaults(exchange.options, self.defaults)
 
-        return await run_in_threadpool(prepare)
+    def prepare(self, exchange: Exchange) -> list[Prepared]:
+        """One for each choice of each prompt."""
+        choices = []
+        for prompt in exchange.prompts:
+            first = self.llm.prepare(prompt, **self.options_of(exchange))
+            for i in range(exchange.copies):
+                choices.append(replace(first, request=replace(first.request, seed=first.request.seed + i)))
+        return choices
 
     def check_queue(self, more: int) -> None:
         if sum(self.inboxes.values()) + more > MAX_QUEUE:
