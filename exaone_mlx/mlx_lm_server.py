@@ -8,6 +8,7 @@ import secrets
 import select
 import socket
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +25,7 @@ from .engine.request import Sampling, Update
 from .errors import ExaoneError, require
 from .llm import LLM, Job
 from .server.access import Access, parse_body
+from .server.activity import Activity
 from .server.app import model_card
 from .server.fields import answer_formats, common_options
 from .server.protocol import openai_message, status_of
@@ -49,6 +51,7 @@ class Generator:
         self.options: Json = {}  # read from the body, since the handler passes on only some fields
         self.messages: Any = None  # kept from the handler, which would fetch their images
         self.failure: Exception | None = None
+        self.activity: Activity | None = None  # once the request's line has been read
         sampling = Sampling(**{k: v for k, v in (llm.prompter.sampling | defaults).items() if hasattr(Sampling, k)})
         self.cli_args = SimpleNamespace(
             **vars(sampling),
@@ -65,6 +68,8 @@ class Generator:
     def generate(
         self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
     ) -> tuple[Any, Iterator[Any]]:
+        activity = self.activity
+        assert activity
         options = self.options | {
             "max_tokens": None if args.max_tokens == DEFAULT_MAX_TOKENS else args.max_tokens,
             "logprobs": args.top_logprobs if args.top_logprobs > 0 else args.logprobs,
@@ -74,7 +79,7 @@ class Generator:
         try:
             prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
         except Exception as error:
-            self.failure = error
+            self.failure, activity.error = error, type(error)
             raise ExaoneError(openai_message(error)) from error
         context = mlx_lm.GenerationContext(
             True, True, lambda text, _: json.loads(text), STATES, "normal", prepared.request.prompt
@@ -84,11 +89,13 @@ class Generator:
             updates: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
             job = Job(self.llm, prepared, lambda _, update: updates.put(update))
             result = job.reply.result
+            activity.results = [result]
             try:
                 while not job.reply.done and not self._client_left():
                     first, events = len(result.tokens), job.events(updates.get())
                     context.prompt_cache_count = result.stats.cached_tokens
                     if events and isinstance(events[0], Progress):
+                        activity.note_progress(0, events[0])
                         progress_callback(events[0].read, events[0].total)
                     for i in range(first, len(result.tokens)):
                         last = i == len(result.tokens) - 1
@@ -125,14 +132,30 @@ class Handler(mlx_lm.APIHandler):
         self.llm, self.access, self._role_sent = llm, access, False
         super().__init__(Generator(llm, defaults, access, connection), connection, *rest)
 
+    def handle_one_request(self) -> None:
+        self.response_generator.activity = None
+        try:
+            with suppress(ConnectionError):  # the client has left
+                super().handle_one_request()
+        finally:
+            if activity := self.response_generator.activity:
+                activity.finish()
+
+    def log_request(self, code: Any = 0, size: Any = 0) -> None:
+        """Called as a response starts. Our line is written when it has ended."""
+        if activity := self.response_generator.activity:
+            activity.status = int(code)
+
     def parse_request(self) -> bool:
         if not super().parse_request():
             return False
+        activity = self.response_generator.activity = Activity(self.command, self.path.partition("?")[0])
         try:
             self.access.check(self.command, self.path, self.headers)
             if self.command == "POST":
                 self._take_body()
         except ExaoneError as error:
+            activity.error = type(error)
             self._answer(status_of(error), {"error": str(error)})
             return False
         return True

@@ -46,6 +46,7 @@ def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socke
         if getattr(args, name.replace("-", "_")):
             require(name not in UNSUPPORTED, f"mlx-lm's --{name} is not supported")
             logging.warning("mlx-lm's --%s has no effect here.", name)
+    logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper())
     origins = tuple(filter(None, (origin.strip() for origin in args.allowed_origins.split(","))))
     access, defaults = Access(args.host, args.api_key, origins), flags.sampling_options(args)
     if launched_rank():

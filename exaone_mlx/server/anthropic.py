@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ..chat.events import Reasoning, Result, Text, ToolCall
+from ..chat.events import Progress, Reasoning, Result, Text, ToolCall
 from ..config import Json
 from ..errors import ContextError
 from ..llm import LLM
 from .anthropic_history import conversation
 from .fields import Fields, each_validated, effort_budget, validated
-from .protocol import BlockExchange, new_id, sse, status_of
+from .protocol import BlockExchange, new_id, progress_field, sse, status_of
 
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
 ERROR_TYPES = {
@@ -71,8 +71,6 @@ def _stop_reason(result: Result) -> str:
 
 
 class Message(BlockExchange):
-    keep_alive = sse({"type": "ping"})
-
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
         request = validated(Request, body)
@@ -110,6 +108,9 @@ class Message(BlockExchange):
             "type": "message_start",
             "message": self._message(usage={"input_tokens": prompt_tokens, "output_tokens": 0}),
         }
+
+    def keep_alive(self, prefill: Progress | None) -> str:
+        return sse({"type": "ping"} | progress_field(prefill))
 
     def begin(self, event: Reasoning | Text | ToolCall) -> Iterator[Json]:
         if isinstance(event, ToolCall):

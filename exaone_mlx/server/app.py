@@ -19,6 +19,7 @@ from ..errors import ContextError
 from ..llm import LLM
 from . import anthropic
 from .access import Access, Refusal
+from .activity import CLIENT_LEFT, Activity
 from .completions import ChatCompletion, Completion
 from .protocol import Exchange, sse, status_of
 from .responses import Response as ResponsesExchange
@@ -46,14 +47,17 @@ def model_card(llm: LLM) -> Json:
 
 
 class Gate:
-    """Checks access, and answers every failure in the error format of the protocol that was called."""
+    """Checks access, logs the request, and answers every failure in the format of the protocol that was called."""
 
     def __init__(self, app: ASGIApp, access: Access, service: Service) -> None:
         self.app, self.access, self.service = app, access, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        activity = scope["activity"] = Activity(scope["method"], scope["path"])
+
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
+                activity.status = message["status"]
                 self.service.metrics.requests.labels(message["status"]).inc()
             await send(message)
 
@@ -61,20 +65,24 @@ class Gate:
             self.access.check(scope["method"], scope["path"], Headers(scope=scope))
             await self.app(scope, receive, counted)
         except ClientDisconnect:
-            await Response(status_code=499)(scope, receive, counted)
+            await Response(status_code=CLIENT_LEFT)(scope, receive, counted)
         except Exception as error:
+            activity.error = type(error)
             if status_of(error) == 500:
                 log.exception("a request failed")
             protocol = anthropic.Message if scope["path"].startswith("/v1/messages") else Exchange
             await json_response(protocol.error(error), status_of(error))(scope, receive, counted)
+        finally:
+            activity.finish()
 
 
-def _reply(service: Service, protocol: type[Exchange], body: Json) -> Response:
+def _reply(service: Service, protocol: type[Exchange], activity: Activity, body: Json) -> Response:
     exchange = protocol(body, service.llm)
     try:
-        return LiveResponse(service, exchange, service.prepare(exchange))
+        return LiveResponse(service, exchange, service.prepare(exchange), activity)
     except ContextError as error:
         if events := exchange.overflow_events(error):
+            activity.error = type(error)
             return Response("".join(map(sse, events)), media_type="text/event-stream")
         raise
 
@@ -97,7 +105,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     def endpoint(protocol: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            return await service.process(request, partial(_reply, service, protocol))
+            return await service.process(request, partial(_reply, service, protocol, request.scope["activity"]))
 
         return generate
 
@@ -138,6 +146,12 @@ def serve(llm: LLM, defaults: Json, access: Access, listener: socket.socket, log
 
     app = create_app(service, access)
     config = uvicorn.Config(
-        app, log_level=log_level, lifespan="off", ws="none", proxy_headers=False, timeout_graceful_shutdown=5
+        app,
+        log_level=log_level,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        timeout_graceful_shutdown=5,
     )
     Server(config).run([listener])

@@ -17,6 +17,7 @@ class Metrics:
         self.tokens = Counter("tokens", "Tokens, by kind", ["kind"], **own)
         self.active = Gauge("active_replies", "Replies running or waiting", **own)
         self.sequences = Gauge("engine_sequences", "Sequences that the engine is running", **own)
+        self.prefill = Gauge("prefill_remaining_tokens", "Of the prompts that are being prefilled", **own)
         self.memory = Gauge("memory_bytes", "Held by weights and caches", **own)
         buckets = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
         self.first_token = Histogram("first_token_seconds", "Time to first token", buckets=buckets, **own)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ..chat.events import Event, Reasoning, Result, Text, ToolCall
+from ..chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
 from ..chat.prompter import Prompt
 from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
@@ -41,10 +41,15 @@ def sse(data: Json) -> str:
     return f"{name}data: {json.dumps(data)}\n\n"
 
 
+def progress_field(prefill: Progress | None) -> Json:
+    if not prefill:
+        return {}
+    return {"prompt_progress": {"processed": prefill.read, "total": prefill.total, "cache": prefill.cached}}
+
+
 class Exchange(ABC):
     """One request in one protocol: what to generate, and how to spell what comes back."""
 
-    keep_alive: ClassVar[str] = ": keep-alive\n\n"
     chat: ClassVar[bool] = True  # whether its prompts are conversations
 
     def __init__(self, body: Json, llm: LLM) -> None:
@@ -60,6 +65,10 @@ class Exchange(ABC):
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return iter(())
+
+    def keep_alive(self, prefill: Progress | None) -> str:
+        """Something that this protocol's clients count as activity."""
+        return ": keep-alive\n\n"
 
     @abstractmethod
     def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-from ..chat.events import Reasoning, Result, Text, ToolCall
+from ..chat.events import Progress, Reasoning, Result, Text, ToolCall
 from ..config import Json
 from ..errors import ContextError, require
 from ..llm import LLM
 from .fields import Fields, each_validated, validated
-from .protocol import BlockExchange, new_id, openai_message
+from .protocol import BlockExchange, new_id, openai_message, progress_field, sse
 from .responses_history import Item, conversation, loaded_tools, qualified
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -132,6 +132,10 @@ class Response(BlockExchange):
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return (self._event(name, response=self._response) for name in ("created", "in_progress"))
+
+    def keep_alive(self, prefill: Progress | None) -> str:
+        """Codex does not count a comment as activity."""
+        return sse(self._event("in_progress", response=self._response, **progress_field(prefill)))
 
     def _call_item(self, call: ToolCall) -> Json:
         namespace, tool = self._tools.get(call.name, Offered(None, Tool(type="function", name=call.name)))

@@ -1,0 +1,65 @@
+"""What the log says of a request: numbers, and never its text."""
+
+import itertools
+import logging
+import time
+from statistics import fmean
+from urllib.parse import quote
+
+from ..chat.events import Progress, Result
+
+log = logging.getLogger(__name__)
+PROGRESS_SECONDS = 5
+MAX_PATH_LENGTH = 100
+CLIENT_LEFT = 499  # nginx's status for it
+_numbers = itertools.count(1)
+
+
+class Activity:
+    """One request, from its arrival to its line in the log."""
+
+    def __init__(self, method: str, path: str) -> None:
+        self.name = f"#{next(_numbers)} {method} {quote(path[:MAX_PATH_LENGTH])}"
+        self.routine = method != "POST"  # health checks and metrics would drown the rest
+        self.status = CLIENT_LEFT  # until a response starts
+        self.error: type[BaseException] | None = None  # only the type: its message may quote the request
+        self.results: list[Result] = []  # so far, one for each choice
+        self._prefills: dict[int, Progress] = {}
+        self._started = self._progress_logged = time.perf_counter()
+
+    @property
+    def prefill(self) -> Progress | None:
+        """Summed over the choices. None before any has started, and after all have been prefilled."""
+        parts = self._prefills.values()
+        read, total = sum(part.read for part in parts), sum(part.total for part in parts)
+        return Progress(read, total, sum(part.cached for part in parts)) if read < total else None
+
+    def note_progress(self, choice: int, progress: Progress) -> None:
+        self._prefills[choice] = progress
+        now, prefill = time.perf_counter(), self.prefill
+        if prefill and now - self._progress_logged >= PROGRESS_SECONDS:
+            self._progress_logged = now
+            log.info("%s: prefill %d of %d tokens (%d cached)", self.name, prefill.read, prefill.total, prefill.cached)
+
+    def finish(self) -> None:
+        parts = _describe(self.results) if self.results else []
+        if self.error:
+            parts.append(self.error.__name__)
+        parts.append(f"{time.perf_counter() - self._started:.2f} s")
+        level = logging.DEBUG if self.routine and self.status < 400 else logging.INFO
+        log.log(level, "%s %d: %s", self.name, self.status, "; ".join(parts))
+
+
+def _describe(results: list[Result]) -> list[str]:
+    """Tokens are summed over the choices, and speeds are their means."""
+    stats = [result.stats for result in results]
+    prompt = f"prompt {sum(s.prompt_tokens for s in stats)} tokens, {sum(s.cached_tokens for s in stats)} cached"
+    reply = f"reply {sum(s.generated_tokens for s in stats)} tokens"
+    if finished := [result.stats for result in results if result.finish_reason]:
+        prompt += f", {fmean(s.prompt_tokens_per_second for s in finished):.0f} tok/s"
+        reply += f", {fmean(s.tokens_per_second for s in finished):.1f} tok/s"
+    parts = [prompt, reply]
+    if drafted := sum(s.drafted for s in stats):
+        parts.append(f"{sum(s.accepted for s in stats) / drafted:.0%} of {drafted} drafts accepted")
+    reasons = {result.finish_reason or "cancelled" for result in results}
+    return [*parts, ", ".join(sorted(reasons))]
