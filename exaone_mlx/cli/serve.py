@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 from ..config import Json
 from ..engine.ranks import launched_rank
@@ -39,6 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
 
 
+def _stop_once(number: int, frame: FrameType | None) -> None:
+    """Later signals are ignored: one that cut the shutdown short would exit with the engine still inside MLX."""
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.SIG_IGN)
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    sys.exit(0)
+
+
 @contextmanager
 def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socket.socket]]:
     """The model, the default options, who may connect, and the listening socket."""
@@ -58,8 +68,9 @@ def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socke
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {args.host}:{args.port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks wait for acknowledgements
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, _stop_once)
     with listener, flags.load_model(args) as llm:
+        signal.signal(signal.SIGINT, _stop_once)
         llm.prepare([0], **defaults | {"max_tokens": 1})
         if llm.is_demo:
             note(flags.DEMO_NOTICE)

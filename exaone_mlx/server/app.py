@@ -4,6 +4,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -140,6 +141,10 @@ def serve(llm: LLM, defaults: Json, access: Access, listener: socket.socket, log
     service = Service(llm, defaults)
 
     class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if not self.should_exit:  # a second Ctrl-C would abandon the replies, each with a traceback
+                super().handle_exit(sig, frame)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             service.stop()  # or it would wait for every reply to end
             await super().shutdown(sockets)

@@ -29,6 +29,7 @@ from .protocol import Exchange, sse, status_of
 log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 5
 LARGE_BODY_BYTES = 2**20
+SHUTTING_DOWN = "the server is shutting down"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -46,6 +47,7 @@ class Service:
     def __init__(self, llm: LLM, defaults: Json) -> None:
         self.llm, self.defaults, self.metrics = llm, defaults, Metrics()
         self.live: set[LiveResponse] = set()
+        self.stopping = False
         # Large bodies take turns, so that together they use up neither the memory nor the threads that small ones need.
         self._large_bodies = asyncio.Lock()
         self.metrics.active.set_function(lambda: self.active_replies)
@@ -85,12 +87,15 @@ class Service:
         return choices
 
     def check_queue(self, more: int) -> None:
+        if self.stopping:
+            raise Refusal(503, SHUTTING_DOWN)
         if self.active_replies + more > MAX_QUEUE:
             raise Refusal(429, f"the queue is full: it holds {MAX_QUEUE} replies")
 
     def stop(self) -> None:
+        self.stopping = True
         for response in self.live:
-            response.inbox.put_nowait(Refusal(503, "the server is shutting down"))
+            response.inbox.put_nowait(Refusal(503, SHUTTING_DOWN))
 
 
 class LiveResponse(Response):
