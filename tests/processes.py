@@ -63,6 +63,9 @@ class Server:
             text = response.read().decode()
             return response.status, json.loads(text) if text.startswith("{") else text
 
+    def resident_bytes(self):
+        return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))
+
     def metric(self, name):
         return float(re.search(rf"^exaone_{re.escape(name)} (\S+)", self.call("/metrics")[1], re.MULTILINE)[1])
 

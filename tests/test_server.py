@@ -17,6 +17,7 @@ from tests.processes import run, serving, wait_for
 from tests.test_chat import ANSWER, QUESTION, ROLL, SCHEMA
 from tests.test_cli import DICE
 from tools.demo_conversations import user
+from tools.fuzz_server import VALID
 
 FUNCTION, TOTAL, ROLLS = DICE["function"], "I rolled 7 and 12. The sum is 19.", ("7", "12")
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -169,6 +170,10 @@ def test_formats_on_the_other_protocols(server):
         (TEXT, b'{"prompt": "\\ud800"}', 400),
         (TEXT, b'{"prompt": "a", "temperature": NaN}', 400),
         (TEXT, b"\xff", 400),
+        (TEXT, {"prompt": "a", "max_tokens": 1, "unknown": [0] * 600_000}, 400),
+        (CHAT, {"messages": [1] * 500_000}, 400),
+        (CHAT, {"messages": [user("a")], "tools": [{"name": "f", "parameters": []}], "tool_choice": "required"}, 400),
+        (CHAT, {"messages": [user("a")], "guided_json": "[" * 70 + "]" * 70}, 400),
         (TEXT, b"[" * 100000, 400),
         (TEXT, b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}", 400),
         (CHAT, {"messages": [user(QUESTION)], "temperature": None, "tools": None}, 200),
@@ -318,25 +323,19 @@ def test_a_key_allowed_origins_keep_alives_and_a_clean_shutdown():
         assert server.process.wait(20) == 0 and "Traceback" not in server.log.read_text()
 
 
-VALID = {
-    CHAT: {
-        "messages": [user("a"), {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}, {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "b"}]}],
-        "tools": [DICE], "tool_choice": {"type": "function", "function": {"name": "roll_dice"}}, "stop": ["x"], "n": 2, "seed": 1,
-        "logprobs": True, "top_logprobs": 1, "logit_bias": {"5": 1}, "chat_template_kwargs": {"enable_thinking": False},
-        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}, "reasoning_effort": "low", "top_k": 3,
-    },
-    TEXT: {"prompt": ["a", "b"], "logprobs": 1, "temperature": 1, "top_p": 0.95, "stream_options": {"include_usage": True}, "num_draft_tokens": 2},
-    "/v1/responses": {
-        "input": [user("a"), {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]}, {"type": "function_call", "name": "f", "call_id": "1", "arguments": "{}"}, {"type": "function_call_output", "call_id": "1", "output": "c"}],
-        "tools": [{"type": "function", **FUNCTION}, {"type": "custom", "name": "patch"}], "tool_choice": "required",
-        "reasoning": {"effort": "none"}, "text": {"format": {"type": "json_object"}}, "instructions": "d",
-    },
-    "/v1/messages": {
-        "messages": [user("a"), {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}, user([{"type": "tool_result", "tool_use_id": "1", "content": "b"}])],
-        "system": [{"type": "text", "text": "c"}], "tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "any"},
-        "thinking": {"type": "enabled", "budget_tokens": 1}, "stop_sequences": ["x"],
-    },
-}  # fmt: skip
+@pytest.mark.parametrize("module", [["exaone_mlx", "serve"], ["exaone_mlx.mlx_lm_server"]], ids=["ours", "mlx-lm"])
+def test_repeated_ctrl_c_exits_cleanly(module):
+    with serving(module=module) as server, post(server, {"prompt": [5] * 100_000, "stream": True}) as connection:
+        assert b" 200 " in connection.recv(100)
+
+        def exited():
+            server.process.send_signal(signal.SIGINT)
+            return server.process.poll() is not None
+
+        wait_for(exited)
+        assert server.process.returncode == 130 and "Traceback" not in server.log.read_text()
+
+
 SCALARS = (
     st.none()
     | st.booleans()

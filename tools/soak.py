@@ -1,13 +1,14 @@
-"""A bounded soak of a demo server on loopback: python -m tools.soak [requests] [clients]
+"""A bounded soak of a demo server on loopback: python -m tools.soak [requests] [clients] [--memory-limit SIZE]
 
 A tenth of the requests are malformed and a tenth disconnect. Every other reply must equal its solo run,
-and once the caches have filled, resident memory must not grow.
+and once the caches have filled, resident memory must not grow. Then the largest allowed body of each costly kind
+is sent, and must not hold up /health or a running stream.
 """
 
+import argparse
 import json
 import random
 import socket
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from exaone_mlx import load
 from tests.processes import Server, serving, wait_for
+from tools import costly_bodies
 from tools.demo_conversations import conversation
 
 MALFORMED = [b"{", b"[]", b'{"messages": 1, "input": 1}', b'{"messages": [{"role": "x"}], "input": [{}]}', b"\xff"]
@@ -57,7 +59,7 @@ def one_request(server: Server, cases: list[tuple[list, bool, str]], seed: int) 
     return f"STATUS {status}" if status != 200 else "equal" if answer_of(path, reply) == expected else "WRONG TEXT"
 
 
-def main(requests: int = 2000, clients: int = 32) -> None:
+def solo_cases() -> list[tuple[list, bool, str]]:
     rng, cases = random.Random(0), []
     with load(prompt_cache_bytes=0) as solo:
         while len(cases) < 150:
@@ -68,22 +70,38 @@ def main(requests: int = 2000, clients: int = 32) -> None:
                     messages, thinking=thinking, temperature=0, max_tokens=MAX_TOKENS, num_draft_tokens=0
                 )
                 cases.append((messages, thinking, result.text))
+    return cases
+
+
+def soak(requests: int, clients: int, flags: list[str]) -> bool:
+    cases = solo_cases()
     outcomes: Counter[str] = Counter()
     resident = []
-    with serving("--temp", 0, "--prompt-cache-bytes", "32MB") as server, ThreadPoolExecutor(clients) as pool:
+    with serving("--temp", 0, "--prompt-cache-bytes", "32MB", *flags) as server, ThreadPoolExecutor(clients) as pool:
         for done, outcome in enumerate(pool.map(lambda seed: one_request(server, cases, seed), range(requests)), 1):
             outcomes[outcome] += 1
             if done % max(1, requests // 5) == 0:
-                resident.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.process.pid)])))
+                resident.append(server.resident_bytes())
                 held = server.metric("memory_bytes") / 2**20
-                print(f"{done} requests: {held:.0f} MiB in MLX, {resident[-1] // 1024} MiB resident", flush=True)
+                print(f"{done} requests: {held:.0f} MiB in MLX, {resident[-1] // 2**20} MiB resident", flush=True)
         wait_for(lambda: server.metric("active_replies") == server.metric("engine_sequences") == 0)
         failed = 'status="5' in server.call("/metrics")[1] or "Traceback" in server.log.read_text()
     print(dict(outcomes))
-    sys.exit(
-        failed or resident[-1] > MAX_GROWTH * resident[0] or not outcomes.keys() <= {"equal", "refused", "disconnected"}
-    )
+    grew = resident[-1] > MAX_GROWTH * resident[0]
+    return not failed and not grew and outcomes.keys() <= {"equal", "refused", "disconnected"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.soak", description=__doc__)
+    parser.add_argument("requests", type=int, nargs="?", default=2000, help="0 sends only the costly bodies")
+    parser.add_argument("clients", type=int, nargs="?", default=32)
+    parser.add_argument("--memory-limit", metavar="SIZE", help="passed to the server")
+    args = parser.parse_args()
+    flags = ["--memory-limit", args.memory_limit] if args.memory_limit else []
+    soaked = not args.requests or soak(args.requests, args.clients, flags)
+    responsive = costly_bodies.measure(flags)
+    sys.exit(not (soaked and responsive))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()
