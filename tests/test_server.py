@@ -171,6 +171,7 @@ def test_formats_on_the_other_protocols(server):
         (TEXT, b'{"prompt": "a", "temperature": NaN}', 400),
         (TEXT, b"\xff", 400),
         (TEXT, {"prompt": "a", "max_tokens": 1, "unknown": [0] * 600_000}, 400),
+        (CHAT, {"messages": [user("a")], "max_tokens": 1, "unknown": "<" * 600_000}, 400),
         (CHAT, {"messages": [1] * 500_000}, 400),
         (CHAT, {"messages": [user("a")], "tools": [{"name": "f", "parameters": []}], "tool_choice": "required"}, 400),
         (CHAT, {"messages": [user("a")], "guided_json": "[" * 70 + "]" * 70}, 400),
@@ -243,6 +244,12 @@ def test_a_custom_tool_shows_its_grammar_and_gets_its_text(demo, arguments, expe
     events = [ToolCall("apply_patch", arguments), done]
     _, delta, *_, last = (chunk for event in events for chunk in exchange.chunks(0, event, done.result))
     assert delta["delta"] == last["response"]["output"][0]["input"] == expected
+
+
+def test_a_response_echoes_its_request_but_for_huge_fields(server):
+    body = {"input": "a", "max_output_tokens": 1, "instructions": "b", "metadata": {"c": "d" * 2**20}}
+    _, response = server.call(RESPONSES, body)
+    assert (response["instructions"], response["metadata"]) == ("b", None)
 
 
 def test_empty_stream_options_end_with_done(server):

@@ -12,7 +12,7 @@ from urllib.request import Request
 
 from exaone_mlx.bench.timing import open_url
 from exaone_mlx.chat.messages import MAX_MESSAGES
-from exaone_mlx.server.access import MAX_BODY_BYTES, MAX_VALUES
+from exaone_mlx.server.access import MAX_BODY_BYTES, MAX_MARKS
 from tests.processes import Server, serving
 
 MAX_HEALTH_SECONDS = 0.25
@@ -20,7 +20,7 @@ MAX_PAUSE_SECONDS = 1.0
 MAX_RESIDENT_BYTES = 2 * 2**30  # the server is killed beyond this, since macOS enforces no such limit itself
 POLL_SECONDS = 0.02
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
-BYTES, VALUES = MAX_BODY_BYTES - 1000, MAX_VALUES - 100  # with room for the rest of the body
+BYTES, VALUES = MAX_BODY_BYTES - 1000, MAX_MARKS - 100  # with room for the rest of the body
 
 
 class Costly(NamedTuple):
@@ -63,7 +63,8 @@ KINDS = {
     "one word": Costly(TEXT, lambda: {"prompt": repeated("a")}),
     "Korean": Costly(MESSAGES, lambda: said(repeated("바다코끼리 "))),
     "escapes": Costly(CHAT, lambda: said(repeated("\n"))),
-    "markup": Costly(CHAT, lambda: said(repeated("<"))),
+    "markup": Costly(CHAT, lambda: said("<" * VALUES + repeated("a")[VALUES:])),
+    "too much markup": Costly(CHAT, lambda: said(repeated("<"))),
     "an image": Costly(MESSAGES, lambda: said([{"type": "image", "source": {"data": repeated("A")}}])),
     "echoed metadata": Costly(RESPONSES, lambda: {"input": "a", "stream": True, "metadata": {"a": repeated("a")}}),
     "integers as messages": Costly(CHAT, lambda: {"messages": [1] * VALUES}),

@@ -11,7 +11,9 @@ from ..config import Json
 from ..errors import ExaoneError, require
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_VALUES = 2**19  # twice the longest context, since a prompt may be token ids
+MAX_MARKS = 2**19  # twice the longest context, since a prompt may be token ids
+# Each comma, [ and { may start a value, and the tokenizer shields each [ and < with 13 more characters.
+COSTLY_MARKS = (b",", b"[", b"{", b"<", rb"\u003c", rb"\u003C")
 MAX_NESTING = 64
 MAX_CHOICES = 16
 MAX_QUEUE = 256  # replies running or waiting
@@ -81,8 +83,8 @@ def parse_json(data: bytes, what: str) -> Any:
     def integer(digits: str) -> int:
         return int(digits)  # long ones are slow, and a call into Python gives other threads a turn
 
-    most_values = sum(data.count(mark) for mark in (b",", b"[", b"{"))
-    require(most_values <= MAX_VALUES, f"{what} has more than {MAX_VALUES} commas and opening brackets")
+    marks = sum(data.count(mark) for mark in COSTLY_MARKS)
+    require(marks <= MAX_MARKS, f"{what} has more than {MAX_MARKS} commas and opening brackets ([, {{ and <)")
     too_deep = Refusal(400, f"{what} is nested more than {MAX_NESTING} deep")
     try:
         value = json.loads(data, parse_constant=not_a_number, parse_int=integer)

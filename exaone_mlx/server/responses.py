@@ -14,6 +14,19 @@ from .protocol import BlockExchange, new_id, openai_message, progress_field, sse
 from .responses_history import Item, conversation, loaded_tools, qualified
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+# The fields of a request that its response repeats, and their values when they are absent.
+ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": None,
+    "reasoning": None,
+    "temperature": None,
+    "text": None,
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+MAX_ECHOED_BYTES = 2**20
 
 
 class InputFormat(Fields):
@@ -79,6 +92,12 @@ def _custom_input(arguments: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _echoed(body: Json) -> Json:
+    """A huge field is left out: several events repeat it, and other streams would wait while each is written."""
+    given = {name: body[name] for name in ECHOED if name in body}
+    return ECHOED | {name: value for name, value in given.items() if len(json.dumps(value)) <= MAX_ECHOED_BYTES}
+
+
 class Response(BlockExchange):
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
@@ -93,8 +112,7 @@ class Response(BlockExchange):
             max_tokens=body.get("max_output_tokens"),
             tools=[_as_function(name, entry.tool) for name, entry in self._tools.items()],
         )
-        echoed = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
-        self._response: Json = {name: body.get(name) for name in echoed} | {
+        self._response: Json = _echoed(body) | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": self.created,
@@ -105,8 +123,6 @@ class Response(BlockExchange):
             "incomplete_details": None,
             "usage": None,
             "store": False,
-            "tools": body.get("tools", []),
-            "tool_choice": body.get("tool_choice", "auto"),
             "parallel_tool_calls": request.parallel_tool_calls,
         }
         self._numbers = count()
