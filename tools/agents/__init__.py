@@ -1,0 +1,1 @@
+"""Real coding agents against the real server, with scripted replies."""
