@@ -18,8 +18,7 @@ class Agent(ABC):
     program: ClassVar[str]
     compaction_request: ClassVar[str]  # words with which it asks for a summary
     idle_seconds: ClassVar[int]  # the idle timeout that it is given
-    tables_that_fit: ClassVar[int]  # how many of the task's it reads before it is nearly due to compact
-    tables_that_overflow: ClassVar[int]  # how many more it then reads at once
+    tables_that_fit: ClassVar[int]  # how many of the task's it reads before those that overflow
 
     def __init__(self, programs: Path, home: Path, folder: Path, environment: dict[str, str]) -> None:
         self.executable = programs / self.program
@@ -80,7 +79,6 @@ class Codex(Agent):
     compaction_request = "CONTEXT CHECKPOINT COMPACTION"
     idle_seconds = 8
     tables_that_fit = 3
-    tables_that_overflow = 5
 
     def configure(self, url: str, context: int) -> None:
         folder = self.home / ".codex"
@@ -110,8 +108,7 @@ class ClaudeCode(Agent):
     program = "claude"
     compaction_request = "create a detailed summary"
     idle_seconds = 10
-    tables_that_fit = 2
-    tables_that_overflow = 4
+    tables_that_fit = 1
 
     def configure(self, url: str, context: int) -> None:
         idle_ms = str(self.idle_seconds * 1000)

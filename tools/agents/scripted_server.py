@@ -57,8 +57,9 @@ def install(script: dict[str, Any]) -> None:
     def start_scripted(job: Job, llm: LLM, prepared: Prepared, deliver: Any) -> None:
         request = prepared.request
         prompt = llm.tokenizer.decode(request.prompt)
-        if script["compaction_request"] in prompt.rpartition("<|assistant|>")[0].rpartition("<|assistant|>")[2]:
-            step = Step("compaction", script["summary"])
+        since_last_reply = prompt.split("<|assistant|>")[-2]
+        if script["compaction_request"] in since_last_reply:
+            step = Step("compaction", f"<summary>{script['summary']}</summary>")  # Claude Code insists on the tags
         else:
             step = next(steps, Step("unscripted", "I have nothing to add."))
         thinking = prompt.endswith("<think>\n")

@@ -9,12 +9,13 @@ from pathlib import Path
 from .clients import Agent
 from .scripted_server import Step, Turn
 
-SUMMARY = "Summary: the greeting has been changed, and the tables have been read."
+SUMMARY = "The greeting has been changed, and the tables have been read."
 LAST_WORDS = "The task is done."
 MIN_TURNS = 10
 MIN_REUSE = 0.95
 # Digits take a token each, and the agents assume about four characters a token. So they do not see the overflow coming.
 TABLES = [f"table{i}.txt" for i in range(8)]
+TABLES_THAT_OVERFLOW = 5
 TABLE_LINES, TABLE_COLUMNS = 100, 80
 
 
@@ -55,8 +56,7 @@ def script(agent: Agent, silence: float) -> list[Step]:
         Step("answer", "The greeting is in Korean now."),
         Step("a second message", agent.read("ibis.txt")),
         Step("read a lot", "\n".join(map(agent.read, TABLES[: agent.tables_that_fit]))),
-        Step("read too much", "\n".join(map(agent.read, TABLES[-agent.tables_that_overflow :]))),
-        Step("carry on", agent.read("walrus.txt")),
+        Step("read too much", "\n".join(map(agent.read, TABLES[-TABLES_THAT_OVERFLOW:]))),
         Step("finish", LAST_WORDS),
     ]
 
