@@ -1,87 +1,109 @@
-"""Whatever a client keeps in its history reaches the model, as text or as a line that says what was left out."""
+"""Whatever a client keeps in its history is accepted, continued and counted."""
+
+import json
 
 import pytest
 
+from exaone_mlx import ContextError, InputError
 from exaone_mlx.chat.messages import left_out
-from exaone_mlx.server.anthropic import Message
-from exaone_mlx.server.completions import ChatCompletion
-from exaone_mlx.server.responses import Response
+from exaone_mlx.chat.prompter import MAX_COUNTED_TOKENS, Prompter
+from exaone_mlx.checkpoint.hub import download
+from tests.processes import run
+from tests.replies import GO
+from tools.demo_conversations import user
 
-BYTES = "QUJDREVGRw=="
-USER = {"role": "user", "content": "Hello"}
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BYTES}}
-PLAIN_TEXT = {"type": "text", "media_type": "text/plain", "data": "walrus"}
-TEXT_BLOCKS = [{"type": "text", "text": "walrus"}]
-FUNCTION = {"type": "function", "name": "create_event", "parameters": {"type": "object"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
-@pytest.fixture
-def shown(demo):
-    def prompt_of(protocol, **body):
-        exchange = protocol(body, demo)
-        prompt = demo.tokenizer.decode(demo.prepare(exchange.prompts[0], **exchange.options).request.prompt)
-        assert BYTES not in prompt
-        return prompt
-
-    return prompt_of
+def shown(prompter, messages, **options):
+    return prompter.tokenizer.decode(prompter.prepare(messages, options).request.prompt)
 
 
-@pytest.mark.parametrize(
-    ("block", "expected"),
-    [
-        (IMAGE, left_out("image")),
-        ({"type": "tool_reference", "tool_name": "Read"}, left_out("tool_reference")),
-        ({"type": "text", "text": "done \ud83d"}, "done \ufffd"),
-        ({"type": "document", "title": "Notes", "source": PLAIN_TEXT}, "Notes\nwalrus"),
-        ({"type": "document", "source": {"type": "content", "content": [*TEXT_BLOCKS, IMAGE]}}, "walrus\n[image"),
-        ({"type": "document", "source": {"type": "base64", "data": BYTES}}, left_out("document")),
-        ({"type": "search_result", "title": "Seals", "source": "wiki", "content": TEXT_BLOCKS}, "Seals\nwiki\nwalrus"),
-        ({"type": "compaction", "content": "So far, walruses."}, "So far, walruses."),
-        ({"type": "server_tool_use", "id": "1", "name": "web_search", "input": {}}, left_out("server_tool_use")),
-        ({"type": "web_search_tool_result", "tool_use_id": "1", "content": []}, left_out("web_search_tool_result")),
-        ({"type": "not_invented_yet"}, left_out("not_invented_yet")),
-    ],
-    ids=lambda value: value["type"] if isinstance(value, dict) else "",
-)
-def test_anthropic_blocks(shown, block, expected):
-    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "Read", "input": {}}]}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": [block]}
-    assert f"<tool_result>{expected}" in shown(Message, messages=[USER, call, {"role": "user", "content": [result]}])
-    for role in ("user", "assistant"):
-        assert expected in shown(Message, messages=[USER, {"role": role, "content": [block]}, USER])
+@pytest.mark.parametrize("role", ["user", "tool"])
+@pytest.mark.parametrize("part", [IMAGE, {"type": "tool_reference", "tool_name": "AAAA"}])
+def test_an_unreadable_part_becomes_a_line(demo, role, part):
+    prompt = shown(demo.prompter, [{"role": role, "content": [{"type": "text", "text": "look"}, part]}])
+    assert f"look\n{left_out(part['type'])}" in prompt and "AAAA" not in prompt
+
+
+def test_a_tools_data_is_not_taken_for_parts(demo):
+    listing = [{"type": "file", "name": "a.txt"}, {"type": "directory", "name": "src"}]
+    assert json.dumps(listing) in shown(demo.prompter, [{"role": "tool", "content": listing}])
+
+
+def test_a_lone_surrogate_is_replaced(demo):
+    call = {"name": "f", "arguments": '{"s": "\\ud83d"}'}
+    messages = [user("done \ud83d"), {"role": "assistant", "tool_calls": [call]}]
+    assert shown(demo.prompter, messages, tools=[{"name": "f", "description": "\udc00"}]).count("\ufffd") == 3
+
+
+@pytest.mark.parametrize("arguments", ['{"path": "no', "[1, 2]"])
+def test_arguments_that_are_not_an_object_stay_as_they_were(demo, second_folder, arguments):
+    messages = [*GO, {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]
+    for prompter in (demo.prompter, Prompter(download(second_folder))):
+        assert arguments in shown(prompter, messages)
+
+
+def test_continuing_an_answer(demo):
+    messages = [user("Which one is bigger, 3.9 vs 3.12?"), {"role": "assistant", "content": "3.9 is bigger than"}]
+    result = demo.chat(messages, continue_final_message=True, temperature=0)
+    assert (result.reasoning, result.text) == ("", " 3.12.")
+    flags = ["-p", messages[0]["content"], "--continue-final-message", "3.9 is", "--regex", "a"]
+    assert "regex holds for a whole answer" in run("generate.py", *flags).stderr
 
 
 @pytest.mark.parametrize(
-    ("item", "expected"),
+    ("final", "ending", "thinking"),
     [
-        ({"role": "user", "content": [{"type": "input_image", "image_url": BYTES}]}, left_out("input_image")),
-        ({"role": "assistant", "content": [{"type": "refusal", "refusal": "I cannot."}]}, "I cannot."),
-        ({"type": "function_call", "name": "f", "arguments": '{"path": "no'}, '"arguments": {"path": "no'),
-        ({"type": "function_call_output", "output": "done \ud83d"}, "<tool_result>done \ufffd"),
-        ({"type": "function_call_output", "output": [{"type": "input_image", "image_url": BYTES}]}, "[input_image"),
-        ({"type": "tool_search_call", "arguments": {"query": "a"}}, '"tool_search", "arguments": {"query": "a"}'),
-        ({"type": "tool_search_output", "call_id": None, "tools": [FUNCTION]}, '<tool_result>{"found": ["create_e'),
-        ({"type": "additional_tools", "role": "developer", "tools": [FUNCTION]}, '"function": {"name": "create_event"'),
-        ({"type": "local_shell_call", "action": {"command": ["ls"]}}, '"local_shell", "arguments": {"command": ["ls"]'),
-        ({"type": "shell_call_output", "output": [{"stdout": "a.txt"}]}, '<tool_result>[{"stdout": "a.txt"}]'),
-        ({"type": "apply_patch_call", "operation": {"path": "a"}}, '"apply_patch", "arguments": {"path": "a"}'),
-        ({"type": "apply_patch_call_output", "status": "failed"}, "<tool_result>failed"),
-        ({"type": "computer_call_output", "output": {"image_url": BYTES}}, left_out("computer_screenshot")),
-        ({"type": "agent_message", "content": [{"type": "input_text", "text": "walrus"}]}, "<|user|>\nwalrus"),
-        ({"type": "image_generation_call", "result": BYTES}, left_out("image_generation_call")),
-        ({"type": "web_search_call", "action": {"type": "search"}}, left_out("web_search_call")),
-        ({"type": "compaction", "encrypted_content": BYTES}, left_out("compaction")),
-        ({"type": "not_invented_yet"}, left_out("not_invented_yet")),
+        ({"reasoning_content": "So"}, "<think>\nSo", True),
+        ({"content": "<think>\nSo"}, "<think>\nSo", True),
+        ({"reasoning_content": "So", "content": "a "}, "<think>\nSo\n</think>\n\na ", False),
+        ({"content": "the tag <think>"}, "<think>\n\n</think>\n\nthe tag <think>", False),
     ],
-    ids=lambda value: value.get("type", "message") if isinstance(value, dict) else "",
 )
-def test_responses_items(shown, item, expected):
-    assert expected in shown(Response, input=[USER, item, USER])
+def test_where_a_continued_message_leaves_off(demo, final, ending, thinking):
+    prepared = demo.prompter.prepare([*GO, {"role": "assistant", **final}], {"continue_final_message": True})
+    assert demo.tokenizer.decode(prepared.request.prompt).endswith(f"<|assistant|>\n{ending}")
+    assert prepared.request.prompt.count(demo.tokenizer.control["<think>"]) == 1
+    assert prepared.parser().thinking == thinking
 
 
-def test_chat_messages(shown):
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"path": "no'}}
-    parts = [{"type": "text", "text": "done \ud83d"}, {"type": "image_url", "image_url": {"url": BYTES}}]
-    messages = [USER, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": parts}]
-    prompt = shown(ChatCompletion, messages=messages)
-    assert '{"path": "no' in prompt and f"done \ufffd\n{left_out('image_url')}" in prompt
+def test_only_the_assistants_message_can_be_continued(demo):
+    with pytest.raises(InputError, match="assistant's"):
+        demo.chat(GO, continue_final_message=True)
+
+
+def test_a_prompt_beyond_the_context_is_counted_and_refused(tiny_folder):
+    prompter = Prompter(download(tiny_folder))
+    messages = [user("1" * 5000)]
+    count = prompter.count_tokens(messages, {})
+    assert count == 4999 + len(prompter.prepare([user("1")], {}).request.prompt)
+    with pytest.raises(ContextError) as refusal:
+        prompter.prepare(messages, {})
+    assert (refusal.value.prompt_tokens, refusal.value.context_length) == (count, 4096)
+    assert "memory" not in str(refusal.value)
+    prompter.context = 1000
+    with pytest.raises(ContextError, match="holds 1000.*4096.*memory.*--kv-bits 8"):
+        prompter.prepare(messages, {})
+    assert prompter.count_tokens("1" * 600_000, {}) == 600_000
+    with pytest.raises(ContextError, match="over"):
+        prompter.count_tokens("1" * 2 * MAX_COUNTED_TOKENS, {})
+
+
+@pytest.mark.parametrize("messages", [[user("a")] * 500_000, [user("<" * 10**7)]], ids=["many", "long"])
+def test_a_huge_conversation_is_refused_before_it_is_rendered(demo, monkeypatch, messages):
+    monkeypatch.setattr(demo.prompter.template, "render", None)
+    with pytest.raises(ContextError, match="over"):
+        demo.chat(messages)
+
+
+def test_a_result_tells_the_context_from_max_tokens(tiny):
+    prompt = [100] * 4090
+    by_context, by_limit = (tiny.generate(prompt, max_tokens=limit, ignore_eos=True) for limit in (7, 6))
+    assert (by_context.finish_reason, by_context.context_full) == ("length", True)
+    assert (by_limit.finish_reason, by_limit.context_full) == ("length", False)
+
+
+def test_a_mistyped_option_gets_a_hint(demo):
+    with pytest.raises(InputError, match="temp; did you mean temperature"):
+        demo.chat(GO, temp=0)
