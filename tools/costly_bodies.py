@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request
 
+from exaone_mlx.chat.lark import MAX_PATTERN_CHARACTERS
+from exaone_mlx.chat.schema import MAX_PROPERTIES, MAX_REFERENCES, MAX_VALUES
+
 from exaone_mlx.bench.timing import open_url
+from exaone_mlx.chat.grammar import MAX_CHOICES, MAX_ENFORCED_TOOLS
 from exaone_mlx.chat.messages import MAX_MESSAGES
 from exaone_mlx.server.access import MAX_BODY_BYTES, MAX_MARKS
 from tests.processes import Server, serving
@@ -26,6 +30,7 @@ BYTES, VALUES = MAX_BODY_BYTES - 1000, MAX_MARKS - 100  # with room for the rest
 class Costly(NamedTuple):
     path: str
     body: Callable[[], dict[str, Any]]
+    leave: bool = False  # once its stream opens: the rest is a long prefill, which measures the device
 
 
 def said(content: Any) -> dict[str, Any]:
@@ -50,6 +55,10 @@ def properties(count: int, required: bool) -> dict[str, Any]:
 def chain(length: int) -> dict[str, Any]:
     links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+def strict_tools(count: int) -> list[dict[str, Any]]:
+    return [{"name": f"f{i}", "parameters": {"type": "object"}, "strict": True} for i in range(count)]
 
 
 def broken_call(arguments: str) -> dict[str, Any]:
@@ -79,9 +88,18 @@ KINDS = {
     "10,000 properties": Costly(CHAT, lambda: with_schema(properties(10_000, required=True))),
     "520 optional properties": Costly(CHAT, lambda: with_schema(properties(520, required=False))),
     "1000 references": Costly(CHAT, lambda: with_schema(chain(1000))),
-    "an enum": Costly(CHAT, lambda: with_schema({"enum": [f"v{i}" for i in range(VALUES)]})),
-    "choices": Costly(TEXT, lambda: {"prompt": "a", "choice": [f"v{i}" for i in range(VALUES)]}),
+    "a huge enum": Costly(CHAT, lambda: with_schema({"enum": [f"v{i}" for i in range(VALUES)]})),
+    "too many choices": Costly(TEXT, lambda: {"prompt": "a", "choice": [f"v{i}" for i in range(VALUES)]}),
     "a long regex": Costly(TEXT, lambda: {"prompt": "a", "regex": repeated("a?")}),
+    # Those that follow are at the limits on constraints, and so are compiled.
+    "optional properties": Costly(CHAT, lambda: with_schema(properties(MAX_PROPERTIES, required=False))),
+    "references": Costly(CHAT, lambda: with_schema(chain(MAX_REFERENCES - 1))),
+    "enum values": Costly(CHAT, lambda: with_schema({"enum": [f"v{i}" for i in range(MAX_VALUES - 10)]})),
+    "choices": Costly(TEXT, lambda: {"prompt": "a", "choice": [f"v{i}" for i in range(MAX_CHOICES)]}),
+    "strict tools": Costly(
+        CHAT, lambda: said("a") | {"tools": strict_tools(MAX_ENFORCED_TOOLS), "stream": True}, leave=True
+    ),
+    "optional characters": Costly(TEXT, lambda: {"prompt": "a", "regex": "a?" * (MAX_PATTERN_CHARACTERS // 2)}),
     "an explosive regex": Costly(TEXT, lambda: {"prompt": "a", "regex": "((a{1,100}){1,100}){1,100}"}),
 }
 
@@ -133,7 +151,7 @@ def measure_one(server: Server, name: str) -> bool:
         worst = [pool.submit(max, watch) for watch in watches]
         start = time.perf_counter()
         try:
-            status = send(server, kind.path, body)
+            status = send(server, kind, body)
         finally:
             seconds = time.perf_counter() - start
             done.set()
@@ -144,11 +162,11 @@ def measure_one(server: Server, name: str) -> bool:
     return passed
 
 
-def send(server: Server, path: str, body: bytes) -> int:
+def send(server: Server, kind: Costly, body: bytes) -> int:
     """The answer is not parsed: a long one would hold up this process's own watches."""
     try:
-        with open_url(Request(server.url + path, body), timeout=300) as response:
-            while response.read(2**16):
+        with open_url(Request(server.url + kind.path, body), timeout=300) as response:
+            while not kind.leave and response.read(2**16):
                 pass
             return response.status
     except HTTPError as error:
