@@ -8,6 +8,7 @@ import secrets
 import select
 import socket
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 from typing import Any
@@ -15,8 +16,8 @@ from typing import Any
 from mlx_lm import server as mlx_lm
 
 from .chat.events import Event, Progress, Reasoning, Text, ToolCall
-from .chat.messages import normalize_messages
-from .chat.prompter import DEFAULT_MAX_TOKENS, with_defaults
+from .chat.options import DEFAULT_MAX_TOKENS, with_defaults
+from .chat.prompter import is_conversation
 from .cli import serve
 from .cli.main import plain_errors
 from .config import Json
@@ -24,9 +25,10 @@ from .engine.request import Sampling, Update
 from .errors import ExaoneError, require
 from .llm import LLM, Job
 from .server.access import Access, parse_body
+from .server.activity import Activity
 from .server.app import model_card
-from .server.fields import common_options, requested_schemas
-from .server.protocol import status_of
+from .server.fields import answer_formats, common_options
+from .server.protocol import openai_message, status_of
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
 TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}
@@ -46,7 +48,10 @@ class Generator:
 
     def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket) -> None:
         self.llm, self.defaults, self.connection = llm, defaults, connection
-        self.extra_options: Json = {}  # from fields of the request that the handler does not pass on
+        self.options: Json = {}  # read from the body, since the handler passes on only some fields
+        self.messages: Any = None  # kept from the handler, which would fetch their images
+        self.failure: Exception | None = None
+        self.activity: Activity | None = None  # once the request's line has been read
         sampling = Sampling(**{k: v for k, v in (llm.prompter.sampling | defaults).items() if hasattr(Sampling, k)})
         self.cli_args = SimpleNamespace(
             **vars(sampling),
@@ -63,23 +68,19 @@ class Generator:
     def generate(
         self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
     ) -> tuple[Any, Iterator[Any]]:
-        require(not args.sampling.xtc_probability, "xtc_probability is not supported")
-        options = {name: getattr(args.sampling, name) for name in ("temperature", "top_p", "top_k", "min_p")}
-        options |= {
-            f"{n}_penalty": getattr(args.logits, f"{n}_penalty") or None
-            for n in ("repetition", "presence", "frequency")
-        }
-        options |= {
+        activity = self.activity
+        assert activity
+        options = self.options | {
             "max_tokens": None if args.max_tokens == DEFAULT_MAX_TOKENS else args.max_tokens,
-            "stop": args.stop_words,
-            "seed": args.seed,
-            "logit_bias": args.logits.logit_bias,
             "logprobs": args.top_logprobs if args.top_logprobs > 0 else args.logprobs,
             "tools": request.tools,
-            "template_args": args.chat_template_kwargs,
         }
-        prompt = request.messages if request.request_type == "chat" else request.prompt
-        prepared = self.llm.prepare(prompt, **with_defaults(options | self.extra_options, self.defaults))
+        prompt = self.messages if request.request_type == "chat" else request.prompt
+        try:
+            prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
+        except Exception as error:
+            self.failure, activity.error = error, type(error)
+            raise ExaoneError(openai_message(error)) from error
         context = mlx_lm.GenerationContext(
             True, True, lambda text, _: json.loads(text), STATES, "normal", prepared.request.prompt
         )
@@ -88,11 +89,13 @@ class Generator:
             updates: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
             job = Job(self.llm, prepared, lambda _, update: updates.put(update))
             result = job.reply.result
+            activity.results = [result]
             try:
                 while not job.reply.done and not self._client_left():
                     first, events = len(result.tokens), job.events(updates.get())
                     context.prompt_cache_count = result.stats.cached_tokens
                     if events and isinstance(events[0], Progress):
+                        activity.note_progress(0, events[0])
                         progress_callback(events[0].read, events[0].total)
                     for i in range(first, len(result.tokens)):
                         last = i == len(result.tokens) - 1
@@ -115,7 +118,7 @@ class Generator:
 
 def _refuse_what_the_handler_cannot_do(body: Json) -> None:
     """It writes one choice, and has no way to report a grammar that fails midway."""
-    names = list(requested_schemas(body))
+    names = [format.field for format in answer_formats(body)]
     names += [name for name, default in (("tool_choice", "auto"), ("n", 1)) if body.get(name, default) != default]
     require(not names, f"mlx-lm's handler would ignore {', '.join(names)}; use `exaone-mlx serve`")
 
@@ -129,26 +132,49 @@ class Handler(mlx_lm.APIHandler):
         self.llm, self.access, self._role_sent = llm, access, False
         super().__init__(Generator(llm, defaults, access, connection), connection, *rest)
 
+    def handle_one_request(self) -> None:
+        self.response_generator.activity = None
+        try:
+            with suppress(ConnectionError):  # the client has left
+                super().handle_one_request()
+        finally:
+            if activity := self.response_generator.activity:
+                activity.finish()
+
+    def log_request(self, code: Any = 0, size: Any = 0) -> None:
+        """Called as a response starts. Our line is written when it has ended."""
+        if activity := self.response_generator.activity:
+            activity.status = int(code)
+
     def parse_request(self) -> bool:
         if not super().parse_request():
             return False
+        activity = self.response_generator.activity = Activity(self.command, self.path.partition("?")[0])
         try:
             self.access.check(self.command, self.path, self.headers)
             if self.command == "POST":
-                body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
-                if "messages" in body:
-                    normalize_messages(body["messages"])
-                _refuse_what_the_handler_cannot_do(body)
-                chat = self.path.endswith("/chat/completions")
-                self.response_generator.extra_options = common_options(body, chat)
-                data = json.dumps({name: value for name, value in body.items() if value != {}}).encode()
-                self.rfile.close()
-                self.rfile = io.BytesIO(data)
-                self.headers.replace_header("Content-Length", str(len(data)))
+                self._take_body()
         except ExaoneError as error:
+            activity.error = type(error)
             self._answer(status_of(error), {"error": str(error)})
             return False
         return True
+
+    def _take_body(self) -> None:
+        """Read the body by our rules, and leave the handler only what it can be trusted with."""
+        body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        _refuse_what_the_handler_cannot_do(body)
+        chat = self.path.endswith("/chat/completions")
+        self.response_generator.options = common_options(body, chat)
+        if chat:
+            require(is_conversation(body.get("messages", [])), "messages must be a list with at least one message")
+            self.response_generator.messages = body["messages"]
+            body["messages"] = []
+        data = json.dumps({name: value for name, value in body.items() if value != {}}).encode()
+        self.rfile.close()
+        self.rfile = io.BytesIO(data)
+        del self.headers["Content-Length"]
+        self.headers["Content-Length"] = str(len(data))
 
     def generate_response(self, *arguments: Any, **options: Any) -> Json:
         """The handler repeats the role in every chunk, which the OpenAI SDK would join into one long role."""
@@ -157,6 +183,11 @@ class Handler(mlx_lm.APIHandler):
             response["choices"][0].get("delta", {}).pop("role", None)
         self._role_sent = True
         return response
+
+    def _set_completion_headers(self, status_code: int = 200) -> None:
+        """The handler would answer every failure of `generate` with 404."""
+        failure = self.response_generator.failure
+        super()._set_completion_headers(status_of(failure) if failure else status_code)
 
     def handle_models_request(self) -> None:
         self._answer(200, {"object": "list", "data": [model_card(self.llm)]})

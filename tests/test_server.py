@@ -17,6 +17,7 @@ from tests.processes import run, serving, wait_for
 from tests.test_chat import ANSWER, QUESTION, ROLL, SCHEMA
 from tests.test_cli import DICE
 from tools.demo_conversations import user
+from tools.fuzz_server import VALID
 
 FUNCTION, TOTAL, ROLLS = DICE["function"], "I rolled 7 and 12. The sum is 19.", ("7", "12")
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -169,6 +170,11 @@ def test_formats_on_the_other_protocols(server):
         (TEXT, b'{"prompt": "\\ud800"}', 400),
         (TEXT, b'{"prompt": "a", "temperature": NaN}', 400),
         (TEXT, b"\xff", 400),
+        (TEXT, {"prompt": "a", "max_tokens": 1, "unknown": [0] * 600_000}, 400),
+        (CHAT, {"messages": [user("a")], "max_tokens": 1, "unknown": "<" * 600_000}, 400),
+        (CHAT, {"messages": [1] * 500_000}, 400),
+        (CHAT, {"messages": [user("a")], "tools": [{"name": "f", "parameters": []}], "tool_choice": "required"}, 400),
+        (CHAT, {"messages": [user("a")], "guided_json": "[" * 70 + "]" * 70}, 400),
         (TEXT, b"[" * 100000, 400),
         (TEXT, b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}", 400),
         (CHAT, {"messages": [user(QUESTION)], "temperature": None, "tools": None}, 200),
@@ -240,6 +246,12 @@ def test_a_custom_tool_shows_its_grammar_and_gets_its_text(demo, arguments, expe
     assert delta["delta"] == last["response"]["output"][0]["input"] == expected
 
 
+def test_a_response_echoes_its_request_but_for_huge_fields(server):
+    body = {"input": "a", "max_output_tokens": 1, "instructions": "b", "metadata": {"c": "d" * 2**20}}
+    _, response = server.call(RESPONSES, body)
+    assert (response["instructions"], response["metadata"]) == ("b", None)
+
+
 def test_empty_stream_options_end_with_done(server):
     assert server.call(CHAT, {"messages": [user(QUESTION)], "stream": True, "stream_options": {}})[1].endswith(
         "data: [DONE]\n\n"
@@ -249,7 +261,10 @@ def test_empty_stream_options_end_with_done(server):
 def nothing_is_fetched(server):
     with socket.create_server(("127.0.0.1", 0)) as trap:
         url = f"http://127.0.0.1:{trap.getsockname()[1]}/a"
-        assert server.call(CHAT, {"messages": [user([{"type": "image_url", "image_url": {"url": url}}])]})[0] == 400
+        image = {"type": "image_url", "image_url": {"url": url}}
+        assert server.call(CHAT, {"messages": [user([image])], "max_tokens": 1})[0] == 200
+        document = {"type": "document", "source": {"type": "url", "url": url}}
+        server.call("/v1/messages", {"messages": [user([document])], "max_tokens": 1})
         format = {"type": "json_schema", "json_schema": {"schema": {"$ref": url}}}
         assert server.call(CHAT, {"messages": [user("a")], "response_format": format})[0] == 400
         trap.setblocking(False)
@@ -315,25 +330,19 @@ def test_a_key_allowed_origins_keep_alives_and_a_clean_shutdown():
         assert server.process.wait(20) == 0 and "Traceback" not in server.log.read_text()
 
 
-VALID = {
-    CHAT: {
-        "messages": [user("a"), {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}, {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "b"}]}],
-        "tools": [DICE], "tool_choice": {"type": "function", "function": {"name": "roll_dice"}}, "stop": ["x"], "n": 2, "seed": 1,
-        "logprobs": True, "top_logprobs": 1, "logit_bias": {"5": 1}, "chat_template_kwargs": {"enable_thinking": False},
-        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}, "reasoning_effort": "low", "top_k": 3,
-    },
-    TEXT: {"prompt": ["a", "b"], "logprobs": 1, "temperature": 1, "top_p": 0.95, "stream_options": {"include_usage": True}, "num_draft_tokens": 2},
-    "/v1/responses": {
-        "input": [user("a"), {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]}, {"type": "function_call", "name": "f", "call_id": "1", "arguments": "{}"}, {"type": "function_call_output", "call_id": "1", "output": "c"}],
-        "tools": [{"type": "function", **FUNCTION}, {"type": "custom", "name": "patch"}], "tool_choice": "required",
-        "reasoning": {"effort": "none"}, "text": {"format": {"type": "json_object"}}, "instructions": "d",
-    },
-    "/v1/messages": {
-        "messages": [user("a"), {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}, user([{"type": "tool_result", "tool_use_id": "1", "content": "b"}])],
-        "system": [{"type": "text", "text": "c"}], "tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "any"},
-        "thinking": {"type": "enabled", "budget_tokens": 1}, "stop_sequences": ["x"],
-    },
-}  # fmt: skip
+@pytest.mark.parametrize("module", [["exaone_mlx", "serve"], ["exaone_mlx.mlx_lm_server"]], ids=["ours", "mlx-lm"])
+def test_repeated_ctrl_c_exits_cleanly(module):
+    with serving(module=module) as server, post(server, {"prompt": [5] * 100_000, "stream": True}) as connection:
+        assert b" 200 " in connection.recv(100)
+
+        def exited():
+            server.process.send_signal(signal.SIGINT)
+            return server.process.poll() is not None
+
+        wait_for(exited)
+        assert server.process.returncode == 130 and "Traceback" not in server.log.read_text()
+
+
 SCALARS = (
     st.none()
     | st.booleans()

@@ -3,6 +3,8 @@
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -14,11 +16,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..config import Json
+from ..errors import ContextError
 from ..llm import LLM
 from . import anthropic
 from .access import Access, Refusal
+from .activity import CLIENT_LEFT, Activity
 from .completions import ChatCompletion, Completion
-from .protocol import Exchange, status_of
+from .protocol import Exchange, sse, status_of
 from .responses import Response as ResponsesExchange
 from .service import LiveResponse, Service, json_response
 
@@ -39,18 +43,22 @@ def model_card(llm: LLM) -> Json:
         "created": 0,
         "owned_by": "local",
         "context_length": llm.context_length,
+        "max_model_len": llm.context_length,  # vLLM's name for it
     }
 
 
 class Gate:
-    """Checks access, and answers every failure in the error format of the protocol that was called."""
+    """Checks access, logs the request, and answers every failure in the format of the protocol that was called."""
 
     def __init__(self, app: ASGIApp, access: Access, service: Service) -> None:
         self.app, self.access, self.service = app, access, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        activity = scope["activity"] = Activity(scope["method"], scope["path"])
+
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
+                activity.status = message["status"]
                 self.service.metrics.requests.labels(message["status"]).inc()
             await send(message)
 
@@ -58,12 +66,33 @@ class Gate:
             self.access.check(scope["method"], scope["path"], Headers(scope=scope))
             await self.app(scope, receive, counted)
         except ClientDisconnect:
-            await Response(status_code=499)(scope, receive, counted)
+            await Response(status_code=CLIENT_LEFT)(scope, receive, counted)
         except Exception as error:
+            activity.error = type(error)
             if status_of(error) == 500:
                 log.exception("a request failed")
             protocol = anthropic.Message if scope["path"].startswith("/v1/messages") else Exchange
             await json_response(protocol.error(error), status_of(error))(scope, receive, counted)
+        finally:
+            activity.finish()
+
+
+def _reply(service: Service, protocol: type[Exchange], activity: Activity, body: Json) -> Response:
+    exchange = protocol(body, service.llm)
+    try:
+        return LiveResponse(service, exchange, service.prepare(exchange), activity)
+    except ContextError as error:
+        if events := exchange.overflow_events(error):
+            activity.error = type(error)
+            return Response("".join(map(sse, events)), media_type="text/event-stream")
+        raise
+
+
+def _count(service: Service, body: Json) -> Response:
+    exchange = anthropic.Message(body, service.llm)
+    (prompt,) = exchange.prompts
+    count = service.llm.prompter.count_tokens(prompt, service.options_of(exchange))
+    return json_response({"input_tokens": count})
 
 
 def create_app(service: Service, access: Access) -> FastAPI:
@@ -77,7 +106,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     def endpoint(protocol: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            return LiveResponse(service, *await service.read(request, protocol))
+            return await service.process(request, partial(_reply, service, protocol, request.scope["activity"]))
 
         return generate
 
@@ -86,8 +115,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        _, (prepared,) = await service.read(request, anthropic.Message)
-        return json_response({"input_tokens": len(prepared.request.prompt)})
+        return await service.process(request, partial(_count, service))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -113,12 +141,22 @@ def serve(llm: LLM, defaults: Json, access: Access, listener: socket.socket, log
     service = Service(llm, defaults)
 
     class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if not self.should_exit:  # a second Ctrl-C would abandon the replies, each with a traceback
+                super().handle_exit(sig, frame)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             service.stop()  # or it would wait for every reply to end
             await super().shutdown(sockets)
 
     app = create_app(service, access)
     config = uvicorn.Config(
-        app, log_level=log_level, lifespan="off", ws="none", proxy_headers=False, timeout_graceful_shutdown=5
+        app,
+        log_level=log_level,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        timeout_graceful_shutdown=5,
     )
     Server(config).run([listener])

@@ -5,21 +5,31 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from ..chat.events import Event, Reasoning, Result, Text, ToolCall
-from ..chat.prompter import SAMPLING_OPTIONS, Prompt
+from ..chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
+from ..chat.prompter import Prompt
 from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
 from ..llm import LLM
 from .access import Refusal
-from .fields import common_options, requested_schemas
+from .fields import common_options
 
 
 def status_of(error: BaseException) -> int:
     if isinstance(error, Refusal):
         return error.status
     return 400 if isinstance(error, InputError | CapacityError) else 500
+
+
+def openai_message(error: BaseException) -> str:
+    """Some clients know an overflow only by OpenAI's words for it."""
+    if isinstance(error, ContextError):
+        return (
+            f"This model's maximum context length is {error.context_length} tokens. However, your messages resulted "
+            f"in {error.prompt_tokens} tokens, which exceeds the context window ({error})."
+        )
+    return str(error)
 
 
 def new_id(prefix: str) -> str:
@@ -31,10 +41,15 @@ def sse(data: Json) -> str:
     return f"{name}data: {json.dumps(data)}\n\n"
 
 
+def progress_field(prefill: Progress | None) -> Json:
+    if not prefill:
+        return {}
+    return {"prompt_progress": {"processed": prefill.read, "total": prefill.total, "cache": prefill.cached}}
+
+
 class Exchange(ABC):
     """One request in one protocol: what to generate, and how to spell what comes back."""
 
-    keep_alive: ClassVar[str] = ": keep-alive\n\n"
     chat: ClassVar[bool] = True  # whether its prompts are conversations
 
     def __init__(self, body: Json, llm: LLM) -> None:
@@ -42,24 +57,18 @@ class Exchange(ABC):
         self.llm, self.created, self.stream = llm, int(time.time()), body.get("stream", False)
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
-        self.options = {name: body.get(name) for name in (*SAMPLING_OPTIONS, "seed", "num_draft_tokens")}
-        self.options |= common_options(body, self.chat)
-        self._schema_field: str | None = None
-        for field, schema in requested_schemas(body).items():
-            self.set_schema(field, schema)
-        self.options["template_args"] = body.get("chat_template_kwargs")
-        if self.options["repetition_penalty"] == 0:  # mlx-lm's clients mean "off"
-            self.options["repetition_penalty"] = None
+        self.options = common_options(body, self.chat)
 
-    def set_schema(self, field: str, schema: Json | None) -> None:
-        if schema is None:
-            return
-        agreed = self.options.setdefault("json_schema", schema) == schema
-        require(agreed, f"{self._schema_field} and {field} ask for different formats; give only one")
-        self._schema_field = field
+    def prefer(self, **options: Any) -> None:
+        """Options as this protocol spells them win over fields of the options' own names."""
+        self.options |= {name: value for name, value in options.items() if value is not None}
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return iter(())
+
+    def keep_alive(self, prefill: Progress | None) -> str:
+        """Something that this protocol's clients count as activity."""
+        return ": keep-alive\n\n"
 
     @abstractmethod
     def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
@@ -78,10 +87,14 @@ class Exchange(ABC):
         kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
-        return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+        return {"error": {"message": openai_message(error), "type": kind, "param": None, "code": code}}
 
     def stream_error(self, error: BaseException) -> Json:
         return self.error(error)
+
+    def overflow_events(self, error: ContextError) -> list[Json]:
+        """For a protocol that reports an overflow inside a stream, and not by its status."""
+        return []
 
 
 class BlockExchange(Exchange):
@@ -89,6 +102,9 @@ class BlockExchange(Exchange):
 
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
+        require(body.get("n", 1) == 1, "n is not supported on this route")
+        for name in ("logprobs", "top_logprobs"):
+            require(not body.get(name), f"{name} is not supported on this route")
         self.blocks: list[Json] = []
         self._open: Reasoning | Text | ToolCall | None = None
         self._text: list[str] = []
