@@ -171,13 +171,16 @@ def load_limit(plan: MemoryPlan) -> int:
     return limit
 
 
-def require_room(plan: MemoryPlan, limit: int) -> None:
-    """Raises if not even a short conversation fits."""
+def require_room(plan: MemoryPlan, limit: int, given: bool = False) -> None:
+    """Raises if not even a short conversation fits. `given` says that the user set the limit."""
     needed = plan.needed(min(MIN_CONTEXT, plan.layout.config.context_length))
     if needed > limit:
+        remedy = "Raise --memory-limit" if given else _remedy(needed)
+        if plan.weights < limit:
+            remedy += ", or leave more room with a smaller --prefill-step-size or no --prompt-cache-dir"
         raise CapacityError(
             f"the model needs {format_bytes(needed)} ({format_bytes(plan.weights)} of weights), "
-            f"but the memory limit is {format_bytes(limit)}. {_remedy(needed)}."
+            f"but the memory limit is {format_bytes(limit)}. {remedy}."
         )
 
 

@@ -65,6 +65,9 @@ class Settings:
         check_number("mtp_window", self.mtp_window or 0, 0, whole=True)
         for size in (self.prompt_cache_bytes, self.prompt_cache_dir_bytes, self.memory_limit or 0):
             parse_bytes(size)
+        if self.memory_limit:
+            has_unit = parse_bytes(self.memory_limit) >= memory.MIB
+            require(has_unit, f"memory_limit {self.memory_limit} needs a unit, as in 128GB")
 
     def configure(self, config: Config) -> Config:
         window = config.mtp.window if self.mtp_window is None else self.mtp_window or None
@@ -80,7 +83,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
         _require_alike(ranks, folder, settings)
     outline = outline_model(folder, settings, ranks)
     limit = memory_limit(outline.plan, settings, ranks)
-    memory.require_room(outline.plan, limit)
+    memory.require_room(outline.plan, limit, given=bool(settings.memory_limit))
 
     # 2. Load.
     memory.limit_freed_buffers(outline.plan.working_bytes)
@@ -163,6 +166,7 @@ def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, dtype: mx.D
         return None
     directory = Path(settings.prompt_cache_dir).expanduser()
     capacity = parse_bytes(settings.prompt_cache_dir_bytes)
+    require(not directory.is_file(), f"cannot use {directory} as a prompt cache: it is not a folder", ExaoneError)
     try:
         return DiskTier(DiskTree(directory, plan.layout, capacity, f"{folder.version()}/{dtype}"), plan)
     except OSError as error:

@@ -109,6 +109,7 @@ class Worker:
                 self._ended.wait()
             except KeyboardInterrupt as error:
                 interrupt = error
+                log.warning("Waiting for the pass that is running to end.")
         self.thread.join()
         if interrupt:
             raise interrupt
