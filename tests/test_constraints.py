@@ -296,3 +296,16 @@ def test_a_forced_call_that_does_not_parse_is_an_error(demo):
 def test_bad_constraints(demo, options, named):
     with pytest.raises(InputError, match=named):
         demo.prompter.prepare(GO, options)
+
+
+LOOP = {"$ref": "#/$defs/loop"}
+
+
+@pytest.mark.parametrize("loop", [LOOP, holding(next=LOOP), {"type": "array", "minItems": 1, "items": LOOP}])
+def test_an_endless_reference_is_refused_before_the_reply(prompter, loop):
+    definitions = {"$defs": {"loop": loop}}
+    for prepare in (for_answer, for_call):
+        with pytest.raises(InputError, match="no value can satisfy it"):
+            prepare(prompter, holding(v=LOOP) | definitions)
+    avoidable = for_answer(prompter, holding(v={"anyOf": [LOOP, INTEGER]}) | definitions)
+    assert allows(prompter, avoidable, '{"v": 1}')

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..config import Json
+from .recursion import endless
 from .schema import constants, listed, properties, referenced, schema_types
 
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
@@ -55,7 +56,16 @@ def rewritten(given: Json) -> Json:
         _rewrite_look_ahead(schema)
         _rewrite_property_names(schema, root)
         _rewrite_one_of(schema, root)
+    _forbid_endless_references(root)
     return root
+
+
+def _forbid_endless_references(root: Json) -> None:
+    """llguidance would find out only when a reply got there. It sees a `false` as it compiles."""
+    for schema in endless(list(subschemas(root)), root):
+        if "$ref" in schema:
+            del schema["$ref"]
+            schema["allOf"] = [False]
 
 
 def _rewrite_type(schema: Json) -> None:

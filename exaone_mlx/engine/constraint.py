@@ -73,7 +73,7 @@ def _reason(error: str) -> str:
         return "a value could match two options of a oneOf; use anyOf"
     if regex_error := re.search(r"^error: (.*)", error, re.MULTILINE):
         return regex_error[1][:MAX_REASON_LENGTH]
-    line = error.partition("\n")[0]
+    line = error.partition("\n")[0].replace("Unsatisfiable schema", "no value can satisfy it")
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:MAX_REASON_LENGTH]
 
 
