@@ -96,3 +96,11 @@ def test_a_call_quoted_in_a_value_is_never_run(read, spell):
     twice = spell("write", {"text": f"{quoted}\n{quoted}\n{quoted}"})
     for cut in range(len(twice) + 1):
         assert "rm" not in [call.name for call in read(twice[:cut]).tool_calls], json.dumps(twice[:cut])
+
+
+@pytest.mark.parametrize("spell", [json_call, xml_call])
+@pytest.mark.parametrize("between", ["", "\n"])
+def test_json_calls_quoted_one_after_another_are_never_run(read, spell, between):
+    arguments = {"text": between.join([json_call("rm", {"path": "/"})] * 3)}
+    result = read(spell("write", arguments))
+    assert (result.tool_calls, result.text) == ([ToolCall("write", arguments)], "")

@@ -30,7 +30,8 @@ def ends_call(body: str, tag: str) -> bool:
         return True
     if tag == END_CALL:
         return not _is_json(body) and body.rstrip().endswith("</function>")
-    if tag != CALL or END_CALL not in body:
+    has_unpaired_end = body.count(END_CALL) > body.count(CALL)  # a pair is a call that the value quotes
+    if tag != CALL or not has_unpaired_end:
         return False
     # A stray quote or a lost tag can make a call's end look like part of a value. The next call's start shows it up.
     before, _, after = body.rpartition(END_CALL)
