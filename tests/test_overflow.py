@@ -8,7 +8,7 @@ import pytest
 from exaone_mlx import load
 from tests.processes import serving
 
-MEMORY_LIMIT = "100MB"
+MEMORY_LIMIT = "260MB"
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 
 
