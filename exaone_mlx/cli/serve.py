@@ -71,7 +71,7 @@ def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socke
     signal.signal(signal.SIGTERM, _stop_once)
     with listener, flags.load_model(args) as llm:
         signal.signal(signal.SIGINT, _stop_once)
-        llm.prepare([0], **defaults | {"max_tokens": 1})
+        llm.prepare([0], **defaults)  # so that a bad default fails now, and not in every request
         if llm.is_demo:
             note(flags.DEMO_NOTICE)
         note(f"The context holds {llm.context_length} tokens on this machine.")
