@@ -77,9 +77,6 @@ class MemoryPlan:
     def layer_activations(self, rows: int) -> int:
         config = self.layout.config
         width = config.experts_per_token * (3 * config.hidden_size + 3 * config.expert_width)
-        if not self._attention_is_fused:  # then neither are the norms, and each of their steps is an array
-            longest_window = max(filter(None, self.layout.windows), default=0)
-            width += 8 * config.heads * config.head_dim + config.heads * longest_window * SCORE_COPIES
         return rows * self.layout.itemsize * width
 
     def _pass_bytes(self, rows: int) -> int:

@@ -108,6 +108,22 @@ def test_the_newest_is_paused_and_carries_on_with_the_same_tokens(tiny_folder, s
         assert together[-1].tokens == llm.generate(prompts[-1], **options).tokens
 
 
+def test_choices_of_one_prompt_compute_it_once(tiny_folder, most_running):
+    with load(tiny_folder) as llm:
+        results = llm.generate_batch([tokens(700)] * 4, max_tokens=10, ignore_eos=True)
+    assert [read_again(result) for result in results] == [700, 1, 1, 1] and most_running() == 4
+
+
+@pytest.mark.parametrize("kv_bits", [None, 8])
+def test_the_peak_of_a_prompt_that_fills_the_context(kv_bits):
+    program = f"""
+import mlx.core as mx
+from tests.test_full_memory import *
+with with_room_for(6000, kv_bits={kv_bits}) as llm:
+    print(llm.generate(tokens(5990)).stats.peak_memory / llm.settings.memory_limit)"""
+    assert 0.1 < float(run("-c", program).stdout) < 1
+
+
 def test_one_client_does_not_keep_every_slot(tiny_folder):
     with load(tiny_folder, decode_concurrency=4) as llm:
         with llm.worker.together():

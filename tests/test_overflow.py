@@ -6,9 +6,11 @@ import re
 import pytest
 
 from exaone_mlx import load
+from exaone_mlx.checkpoint.files import DEMO, Folder
+from exaone_mlx.startup import Settings, outline_model
 from tests.processes import serving
 
-MEMORY_LIMIT = "260MB"
+MEMORY_LIMIT = outline_model(Folder(DEMO), Settings()).plan.needed(2000)
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 
 

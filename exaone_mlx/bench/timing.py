@@ -24,7 +24,7 @@ from ..errors import ExaoneError, require
 from ..llm import LLM, load
 from .workloads import OURS, Run
 
-SAMPLING = {"temperature": 1.0, "top_p": 0.95}
+SAMPLING: Json = {"temperature": 1.0, "top_p": 0.95}
 Timer = Callable[[Run, int], Json]
 
 

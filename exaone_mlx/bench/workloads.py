@@ -4,11 +4,12 @@ import inspect
 import random
 import textwrap
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from ..config import Json
 from .scale import QUANTIZED
 
+Depth = int | Literal["auto"]
 LONG_PROMPT = 20_000
 DEMO_VARIANT = "demo"
 OURS, THEIRS = "exaone-mlx", "mlx-lm"
@@ -23,7 +24,7 @@ class Run:
     model: str
     prompts: list[Any]
     max_tokens: int
-    depth: int | str = 0
+    depth: Depth = 0
     interface: str = "Python"  # or "HTTP", or "command"
     settings: Json = field(default_factory=dict)
     streams: int = 0  # other replies that are being generated meanwhile
@@ -103,7 +104,7 @@ def synthetic(tokens: int, seed: int) -> list[Workload]:
     ragged = [text(words) for words in (20, 45, 70, 100, 130, 150, 170, 200)]
     four_bit = Run(OURS, "4-bit", [text(16)], tokens)
 
-    def drafting(variant: str, depth: int | str, target: float | None = None) -> Workload:
+    def drafting(variant: str, depth: Depth, target: float | None = None) -> Workload:
         name = f"{'auto' if depth == 'auto' else f'depth {depth}'}, acceptance {variant}"
         return _against_mlx_lm(name, replace(plain, model=variant, depth=depth), target=target, model="0.6")
 

@@ -100,9 +100,9 @@ class Scheduler:
 
     def _next_in_line(self) -> Sequence | None:
         """Of the clients with the fewest running, the one that has waited longest; and its oldest request."""
-        if self.waiting:
+        if clients := [client for client, queue in self.waiting.items() if not self._awaits_twin(queue[0])]:
             held = Counter(sequence.request.client for sequence in self.running)
-            client = min(self.waiting, key=lambda client: (held[client], self._turns[client]))
+            client = min(clients, key=lambda client: (held[client], self._turns[client]))
             first = self.waiting[client][0]
         elif self.read_ahead and not self.running:
             first = self.read_ahead[-1]
@@ -110,6 +110,14 @@ class Scheduler:
             return None
         is_being_looked_up = first.disk_lookup and not first.disk_lookup.done()
         return None if is_being_looked_up else first
+
+    def _awaits_twin(self, sequence: Sequence) -> bool:
+        """The choices of one prompt let the first compute it, and then start from its prefix."""
+        prompt = sequence.request.prompt
+        if len(prompt) <= MIN_CHUNK or not self.caches.would_keep(len(prompt)):
+            return False
+        prefilling = (other for other in self.running if other.uncomputed > MIN_CHUNK)
+        return any(other.request.kind is Kind.REPLY and other.request.prompt == prompt for other in prefilling)
 
     def _fits(self, sequence: Sequence) -> bool:
         if any(other.request.kind is Kind.READ_AHEAD for other in self.running):
