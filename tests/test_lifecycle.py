@@ -13,6 +13,7 @@ from tests.processes import run, wait_for
 PROLOGUE = """
 import os, signal, threading, time
 from exaone_mlx import ExaoneError, load
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 llm = load()
 interrupt = lambda: os.kill(os.getpid(), signal.SIGINT)
 """
