@@ -309,3 +309,29 @@ def test_an_endless_reference_is_refused_before_the_reply(prompter, loop):
             prepare(prompter, holding(v=LOOP) | definitions)
     avoidable = for_answer(prompter, holding(v={"anyOf": [LOOP, INTEGER]}) | definitions)
     assert allows(prompter, avoidable, '{"v": 1}')
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", "2024-02-29", "2023-02-31"),
+        ("duration", "P1DT2H", "PT"),
+        ("email", "a.b+c@d-e.org", "a b@c.org"),
+        ("hostname", "a-b.org", "-a.org"),
+        ("ipv4", "10.0.0.255", "10.0.0.256"),
+        ("ipv6", "fe80::1:2", "1::2::3"),
+        ("uri", "https://a.org/b%20c?d=1#e", "a.org"),
+    ],
+)
+def test_formats_hold_in_both_kinds_of_call(prompter, name, good, bad):
+    call = for_call(prompter, holding(v=STRING | {"format": name}))
+    assert allows(prompter, call, spelled(prompter, {"v": good}))
+    assert not allows(prompter, call, spelled(prompter, {"v": bad}))
+
+
+def test_a_strict_record_of_bare_parameters_is_refused_not_emptied(second_folder):
+    prompter = Prompter(download(second_folder))
+    with pytest.raises(InputError, match="additionalProperties"):
+        for_call(prompter, {"type": "object", "additionalProperties": INTEGER})
+    anything = for_call(prompter, {"type": "object", "additionalProperties": True})
+    assert allows(prompter, anything, xml_call("f", {"a": 1}))

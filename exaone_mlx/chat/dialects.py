@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..config import Json
+from .formats import FORMATS
 from .recursion import endless
 from .schema import constants, listed, properties, referenced, schema_types
 
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 SCHEMA_HOLDERS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-# JSON Schema makes any format a mere note to the reader. These are enforced all the same.
-FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 # Tools are often described with Python's names for types.
 PYTHON_TYPES = {
     "int": "integer",
@@ -74,7 +73,7 @@ def _rewrite_type(schema: Json) -> None:
 
 
 def _drop_empty_rules(schema: Json) -> None:
-    if schema.get("format") not in FORMATS:
+    if str(schema.get("format")) not in FORMATS:
         schema.pop("format", None)
     if not schema.get("uniqueItems") or schema.get("maxItems") in (0, 1):
         schema.pop("uniqueItems", None)

@@ -7,6 +7,7 @@ from ..config import Json
 from ..errors import require
 from . import lark
 from .calls import CLOSING_TAG, OPENING_TAG, typed
+from .formats import FORMATS
 from .schema import constants, listed, properties, referenced, schema_types, type_of
 
 VALUE_END = f"\n{CLOSING_TAG}"
@@ -25,14 +26,6 @@ RULES = {
     *("maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 }
 PARAMETER_LIST_RULES = {"type", "properties", "required", "additionalProperties"}
-DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-FORMATS = {
-    "date": DATE,
-    "time": TIME,
-    "date-time": f"{DATE}T{TIME}",
-    "uuid": r"(?i:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})",
-}
 # How JSON of each type begins. A bare string that began so could be read as that type.
 JSON_STARTS = {
     "object": r"\{",
@@ -58,7 +51,9 @@ class XmlArguments:
         unenforced = sorted(self.root.keys() & RULES - PARAMETER_LIST_RULES)
         self._require(not unenforced, f"{', '.join(unenforced)} beside the parameters")
         self._require(all(isinstance(name, str) and name in declared for name in required), "an undeclared parameter")
-        if not declared and not self.strict and (unenforced or self.root.get("additionalProperties")):
+        others = self.root.get("additionalProperties")
+        if not declared and (unenforced or others or others == {}):
+            self._require(others is True or others == {}, "a schema in additionalProperties")
             return "any_parameter*"
         parts, length = [], 0
         for name, schema in declared.items():
