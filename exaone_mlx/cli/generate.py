@@ -1,6 +1,7 @@
 """exaone-mlx generate"""
 
 import argparse
+import io
 import json
 import os
 import select
@@ -42,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if launched_rank():
         flags.load_model(args)  # serves rank 0, and exits with it
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may have no Hangul
+        sys.stdout.reconfigure(encoding="utf-8" if args.json else None, errors="backslashreplace")
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
     interactive = at_terminal and args.prompt is None and not args.prompt_file
     require(
