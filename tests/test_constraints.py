@@ -335,3 +335,10 @@ def test_a_strict_record_of_bare_parameters_is_refused_not_emptied(second_folder
         for_call(prompter, {"type": "object", "additionalProperties": INTEGER})
     anything = for_call(prompter, {"type": "object", "additionalProperties": True})
     assert allows(prompter, anything, xml_call("f", {"a": 1}))
+
+
+def test_a_bare_string_cannot_pass_for_a_value_that_breaks_the_rules(second_folder):
+    prompter = Prompter(download(second_folder))
+    call = for_call(prompter, holding(v={"type": ["string", "integer"], "minimum": 50}))
+    assert all(allows(prompter, call, xml_call("f", {"v": value})) for value in (70, "seven"))
+    assert not allows(prompter, call, xml_call("f", {"v": 7}))
