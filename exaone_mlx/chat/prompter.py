@@ -159,8 +159,8 @@ class Prompter:
         message = f"the prompt has {amount} tokens, but the context holds {self.context}, the reply included"
         if self.context < self.model_context:
             message += (
-                f". The model's own is {self.model_context}, but this machine's memory holds no more; "
-                "--kv-bits 8 (kv_bits=8) nearly doubles what an unquantized cache holds"
+                f". The model's own is {self.model_context}, but the memory limit leaves room for no more; "
+                "a smaller --prefill-step-size leaves more, as does --kv-bits 8 on a GPU"
             )
         return ContextError(message, count, self.context)
 
