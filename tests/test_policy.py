@@ -66,6 +66,10 @@ def test_what_one_sequence_taught_holds_at_once_for_a_batch(row_cost):
     assert simulation.speedup(0.7, 40, batch=8) > 0.95 * best_fixed_depth(row_cost, 0.7, batch=8)
 
 
+def test_a_full_batch_of_costly_rows_loses_nothing_to_probes():
+    assert Simulation(0.45).speedup(0.6, 40, batch=8) == pytest.approx(1)
+
+
 def test_a_hard_reply_after_easy_ones_is_soon_drafted_less():
     simulation = Simulation(0.35)
     simulation.speedup(0.99, 400)

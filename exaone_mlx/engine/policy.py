@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..model.runner import MAX_COMPILED_ROWS
 from .costs import CostModel
 from .lookup import CopyOdds
 from .request import MAX_DRAFTS
@@ -15,6 +16,9 @@ from .sequence import Sequence
 MAX_AUTO_DEPTH = 6
 CONFIDENT_COPY = 3  # after a copy this long the next draft is most likely a copy too, and needs no guess
 PROBE_STEPS = 16
+# In a full batch one more row takes the pass off the compiled and fused path. At a higher price than this,
+# drafts could gain too little to pay for that, or for finding out whether they do.
+MAX_PRICE_IN_FULL_BATCH = 0.7
 CONFIDENCE_BINS = 8
 DEPTH_FADE = 0.998  # at each guess, so that a depth that was given up gets tried again
 PROBE_FADE = 0.9  # a probe stands for all the steps since the last one
@@ -70,18 +74,20 @@ class DraftPolicy:
         self._hit_ratios: WeakKeyDictionary[Sequence, Rate] = WeakKeyDictionary()
         self._copies = CopyOdds()
         self._tokens, self._cost = 1.3, 1.0  # what recent guesses were expected to yield and to cost
+        self._worth_guessing = True
         self._steps = 0
 
     def begin_step(self, decoding: list[Sequence]) -> None:
         self.costs = self._costs_by_context[(sum(len(sequence.tokens) for sequence in decoding) // 16384).bit_length()]
         self._prices = self.costs.prices(len(decoding))
+        self._worth_guessing = len(decoding) < MAX_COMPILED_ROWS or self._prices.row < MAX_PRICE_IN_FULL_BATCH
         self._steps += 1
 
     def wants_guess(self, sequence: Sequence, draft: Draft) -> bool:
         """A guess is scored even if it is never drafted, so probing costs only the MTP layer."""
         if sequence.request.depth is not None:
             return sequence.request.depth > 0
-        if draft.copied and draft.length >= CONFIDENT_COPY:
+        if not self._worth_guessing or (draft.copied and draft.length >= CONFIDENT_COPY):
             return False
         if experiment := self.costs.experiment:
             return experiment.guess
