@@ -88,6 +88,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     # 2. Load.
     memory.limit_freed_buffers(outline.plan.working_bytes)
     model = _load_model(folder, outline)
+    memory.wire_loaded_model()  # before the trials, which unwired weights would slow
     if settings.kernels == "auto" and language.backend():
         selection.apply(model, selection.judge(model), ranks.gather if ranks else None)
     mx.clear_cache()
@@ -97,9 +98,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     disk = _open_disk(folder, settings, plan, outline.dtype)
     caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
-    engine = Engine(model, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
-    memory.wire_loaded_model()
-    return engine
+    return Engine(model, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
 
 
 class Outline(NamedTuple):

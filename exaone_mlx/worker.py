@@ -1,4 +1,4 @@
-"""The one thread that touches MLX, whose streams belong to the thread that made them."""
+"""The one thread that runs the engine, since MLX's streams belong to the thread that made them."""
 
 import itertools
 import logging

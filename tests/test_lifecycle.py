@@ -1,9 +1,11 @@
 """Forks, other threads, Ctrl-C, and many loads."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from safetensors import safe_open
 
 from exaone_mlx import load
 from exaone_mlx.engine.drafter import HOPELESS_MISSES
@@ -81,6 +83,23 @@ for _ in range(12):
     print(len(os.listdir("/proc/self/task")))"""
     counts = list(map(int, run("-c", program).stdout.split()))
     assert counts[-1] <= counts[1] + 2  # one that has just been joined may still be listed
+
+
+def test_a_program_that_just_exits_keeps_its_prompt_cache(tiny_folder, tmp_path):
+    program = f"""
+from exaone_mlx import load
+llm = load({str(tiny_folder)!r}, prompt_cache_dir={str(tmp_path)!r})
+stream = llm.stream({tokens(40)}, max_tokens=3000, seed=1, ignore_eos=True)
+while len(stream.jobs[0].reply.result.tokens) < 20:
+    next(stream)
+print(stream.jobs[0].reply.result.tokens)"""
+    done = run("-c", program)
+    assert (done.returncode, done.stderr) == (0, "")
+    with load(tiny_folder, prompt_cache_dir=tmp_path) as llm:
+        lengths = [
+            len(json.loads(safe_open(file, "numpy").metadata()["tokens"])) for file in tmp_path.glob("*.global.*")
+        ]
+        assert sum(lengths) > 60 and llm.generate(tokens(40), max_tokens=1).stats.cached_tokens == 39
 
 
 def test_a_drafter_that_goes_bad_is_reported(tiny_folder, caplog, monkeypatch):
