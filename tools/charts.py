@@ -10,9 +10,10 @@ COLOURS = {"exaone-mlx": "#a50034", "mlx-lm": "#666666"}
 
 
 def speed() -> None:
-    rows = [row for row in json.loads((FIGURES / "speed.json").read_text())["measured"] if row["target"]]
+    measured = json.loads((FIGURES / "speed.json").read_text())["measured"]
+    rows = [row for row in measured if row["target"] or row["name"].startswith("quantized")]
     rows = [row for row in reversed(rows) if row["baseline"]["engine"] == "mlx-lm"]
-    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7, 5), layout="constrained")
     names = [row["name"] for row in rows]
     axes.bar_label(axes.barh(names, [row["speedup"] for row in rows], color=COLOURS["exaone-mlx"]), fmt=" %.2fx")
     axes.axvline(1, color=COLOURS["mlx-lm"])
