@@ -125,7 +125,7 @@ def test_fusing_does_not_double_memory(tmp_path):
 
 
 def test_bad_settings_and_paths(tiny_folder):
-    with pytest.raises(CapacityError, match=r"needs .*MiB.*limit is 2.0 MiB.*--fit"):
+    with pytest.raises(CapacityError, match=r"needs .*MiB.*limit is 2.0 MiB. Raise --memory-limit"):
         load(tiny_folder, memory_limit="2MB")
     with pytest.raises(InputError, match="unknown setting: kv_bit"):
         load(tiny_folder, kv_bit=8)
