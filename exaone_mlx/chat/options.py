@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
 
+from ..checks import check_number
 from ..config import Json
-from ..engine.request import MAX_DRAFTS, MAX_TOP_LOGPROBS, Sampling, check_number
+from ..engine.request import MAX_DRAFTS, MAX_TOP_LOGPROBS, Sampling
 from ..errors import InputError, require
 from .messages import Tool
 

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from ..checkpoint.files import Files
+from ..checks import check_number
 from ..config import Json
-from ..engine.request import Request, Sampling, ThinkingBudget, check_number
+from ..engine.request import Request, Sampling, ThinkingBudget
 from ..errors import CheckpointError, ContextError, InputError, require
 from .conversation import Conversation
 from .events import Result
