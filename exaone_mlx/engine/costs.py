@@ -21,6 +21,8 @@ ONLY_GUESS, ONE_DRAFT, PLAIN = Experiment(0, True), Experiment(1, True), Experim
 EXPERIMENTS = dict(enumerate([ONLY_GUESS] * 2 + [ONE_DRAFT] * 2 + [PLAIN] * 3, FIRST_EXPERIMENT))
 CHANGES_KEPT = 256
 NOISE = 0.07  # the standard deviation of the ratio of two steps' times
+DEGREES_OF_FREEDOM = 4  # of Student's t
+MIN_COST = 0.002  # in plain steps
 
 
 class Shape(NamedTuple):
@@ -100,9 +102,17 @@ class CostModel:
 
     def _improve(self) -> None:
         """One Gauss-Newton step, with the weights of Student's t so that a stall counts for little."""
+        # 1. How far each change's log ratio is from the predicted one, and how that moves with each cost.
         times = 1 + self._shapes @ self._costs
-        before, after = self._shapes / times[..., None]
-        slopes, errors = after - before, self._log_ratios - np.log(times[1] / times[0])
-        weighted, pull = slopes.T * (5 / (4 * NOISE**2 + errors**2)), 1 / np.square(UNCERTAINTY)
-        change = np.linalg.solve(weighted @ slopes + np.diag(pull), weighted @ errors + pull * (PRIOR - self._costs))
-        self._costs = np.maximum(self._costs + change, 0.002)
+        time_before, time_after = times
+        errors = self._log_ratios - np.log(time_after / time_before)
+        slope_before, slope_after = self._shapes / times[..., None]
+        slopes = slope_after - slope_before
+
+        # 2. Weighted least squares, pulled towards the prior.
+        weights = (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM * NOISE**2 + errors**2)
+        weighted = slopes.T * weights
+        pull = 1 / np.square(UNCERTAINTY)
+        curvature = weighted @ slopes + np.diag(pull)
+        gradient = weighted @ errors + pull * (PRIOR - self._costs)
+        self._costs = np.maximum(self._costs + np.linalg.solve(curvature, gradient), MIN_COST)
