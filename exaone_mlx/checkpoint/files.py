@@ -1,9 +1,11 @@
 """The files of a checkpoint: its JSON, and its safetensors headers and byte ranges."""
 
+import fnmatch
 import hashlib
 import json
 import math
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +31,8 @@ DTYPES = {
 }
 TYPE_NAMES = {str(dtype): name for name, dtype in reversed(DTYPES.items())}
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+HEADER_READERS = 8
+DSPARK_HEAD = "mtp.markov_head"  # a DSpark drafter's tensors are also named mtp.*, but it is no MTP layer
 
 
 class Entry(NamedTuple):
@@ -40,6 +44,10 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].size
+
+    def placeholder(self) -> mx.array:
+        """Of the right shape and type, and free until it is evaluated."""
+        return mx.zeros(self.shape, DTYPES[self.dtype])
 
 
 class Files(ABC):
@@ -86,17 +94,46 @@ class Files(ABC):
         return Config.parse(self.raw_config)
 
     @cached_property
+    def _weight_map(self) -> dict[str, str]:
+        """The file that each tensor is in, by the index. Empty without one."""
+        weight_map = self.read_json(INDEX, optional=True).get("weight_map", {})
+        valid = isinstance(weight_map, dict) and all(isinstance(file, str) for file in weight_map.values())
+        require(valid, f"{self.name}/{INDEX} is damaged; fetch it again", CheckpointError)
+        return dict(weight_map)
+
+    @cached_property
     def shards(self) -> list[str]:
-        listed = set(self.read_json(INDEX, optional=True).get("weight_map", {}).values())
-        if missing := sorted(listed - self.sizes.keys()):
-            raise CheckpointError(f"{self.name} lacks {', '.join(missing[:5])}, which its index lists")
-        found = {file for file in self.sizes if file.startswith("model") and file.endswith(".safetensors")}
-        require(listed or found, f"{self.name} has no model*.safetensors", CheckpointError)
-        return sorted((listed or found) | (found & {MTP_FILE}))
+        """The files that the index lists or, without an index, every model*.safetensors."""
+        shards = set(self._weight_map.values())
+        missing = sorted(shards - self.sizes.keys())
+        require(not missing, f"{self.name} lacks {', '.join(missing[:5])}, which its index lists", CheckpointError)
+        if not shards:
+            shards = set(fnmatch.filter(self.sizes, "model*.safetensors"))
+        require(shards, f"{self.name} has no model*.safetensors", CheckpointError)
+        if MTP_FILE in self.sizes:  # --add-mtp leaves the index as it is
+            shards.add(MTP_FILE)
+        return sorted(shards)
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        return {name: entry for file in self.shards for name, entry in self._header(file).items()}
+        return self._entries_in(self.shards)
+
+    def entries_under(self, prefix: str) -> dict[str, Entry]:
+        """Those whose names start with `prefix`. Shards that the index rules out are not opened."""
+        listed = set(self._weight_map.values())
+        holding = {file for name, file in self._weight_map.items() if name.startswith(prefix)}
+        entries = self._entries_in([file for file in self.shards if file in holding or file not in listed])
+        return {name: entry for name, entry in entries.items() if name.startswith(prefix)}
+
+    def _entries_in(self, shards: list[str]) -> dict[str, Entry]:
+        with ThreadPoolExecutor(HEADER_READERS) as pool:
+            headers = list(pool.map(self._header, shards))
+        entries: dict[str, Entry] = {}
+        for header in headers:
+            if any(name.startswith(DSPARK_HEAD) for name in header):
+                header = {name: entry for name, entry in header.items() if not name.startswith("mtp.")}
+            entries |= header
+        return entries
 
     def _header(self, file: str) -> dict[str, Entry]:
         size = self.sizes[file]
@@ -119,7 +156,10 @@ class Files(ABC):
 
     def tensor(self, name: str, rows: slice = slice(None)) -> mx.array:
         """A tensor, or a range along its first axis, read with nothing around it."""
-        file, dtype, shape, offset = entry = self.entries[name]
+        return self.read_entry(self.entries[name], rows)
+
+    def read_entry(self, entry: Entry, rows: slice = slice(None)) -> mx.array:
+        file, dtype, shape, offset = entry
         length, *rest = shape or (1,)
         first, end, _ = rows.indices(length)
         stride = entry.nbytes // length

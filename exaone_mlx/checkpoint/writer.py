@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,9 @@ import mlx.core as mx
 import numpy as np
 
 from ..config import Config, Json
+from ..errors import CapacityError, require
 from ..model.linear import Format
+from ..units import format_bytes
 from .files import TYPE_NAMES, Files
 
 HEADER_BYTES = 16384
@@ -22,6 +25,14 @@ MODEL_FILE_SOURCE = '''"""mlx-lm's own exaone_moe would compute this model wrong
 
 from exaone_mlx.mlx_lm_model import Model, ModelArgs  # noqa: F401
 '''
+
+
+def check_disk(folder: Path, needed: int) -> None:
+    """`folder` need not exist yet."""
+    nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    free = shutil.disk_usage(nearest).free
+    message = f"{folder} needs {format_bytes(needed)} of disk, but {format_bytes(free)} is free"
+    require(needed <= free, message, CapacityError)
 
 
 @contextmanager

@@ -5,7 +5,8 @@ import sys
 from dataclasses import fields
 
 from ..errors import require
-from ..quantize.conversion import add_mtp, convert
+from ..quantize.conversion import convert
+from ..quantize.mtp import add_mtp
 from ..quantize.recipe import Options
 from ..units import format_bytes
 from .display import note, progress_bar

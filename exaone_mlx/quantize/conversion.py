@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import logging
-import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
@@ -14,8 +13,8 @@ import mlx.core as mx
 
 from ..chat.template import Template
 from ..chat.tokenizer import END_THINK, Tokenizer
-from ..checkpoint.files import INDEX, MTP_FILE, Files
-from ..checkpoint.hub import HubRepo, download, stream
+from ..checkpoint.files import INDEX, Files
+from ..checkpoint.hub import HubRepo, stream
 from ..checkpoint.layout import Layout
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
 from ..checkpoint.writer import (
@@ -23,21 +22,21 @@ from ..checkpoint.writer import (
     MODEL_FILE_SOURCE,
     TOKENIZER_CONFIG,
     Shard,
+    check_disk,
     output_config,
     with_plain_tokenizer,
     write_file,
     write_shard,
 )
 from ..config import Json
-from ..errors import CapacityError, CheckpointError, require
+from ..errors import CheckpointError, require
 from ..memory import few_freed_buffers, physical_memory
 from ..model.linear import Format
 from ..textfile import read_text
-from ..units import format_bytes
 from . import card, corpus
 from .calibrate import Calibrator
 from .journal import Journal, Saved, unfinished_job
-from .plan import DRAFTER, fitted, mtp_units
+from .mtp import add_mtp as add_mtp
 from .recipe import Options, Recipe, Summary, advise, choice_on_mac
 from .replay import FinishedShard, ReplayingCalibrator, finished_shards
 from .report import Report
@@ -170,12 +169,6 @@ def _copied(files: Files) -> list[str]:
     return [file for file in files.sizes if file.startswith(COPIED)] + card.licence_files(files)
 
 
-def _check_disk(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
-    message = f"{folder} needs {format_bytes(needed)} of disk, but {format_bytes(free)} is free"
-    require(needed <= free, message, CapacityError)
-
-
 class Conversion:
     def __init__(self, files: Files, recipe: Recipe, mtp: bool, dtype: mx.Dtype, output: Path) -> None:
         self.files, self.recipe, self.output = files, recipe, output
@@ -204,7 +197,7 @@ class Conversion:
     def run(self, disk: int, progress: OnProgress) -> Report | None:
         journal = Journal(self.output, self.job)
         finished = self._finished()
-        _check_disk(self.output, disk - sum((self.output / file).stat().st_size for file in finished))
+        check_disk(self.output, disk - sum((self.output / file).stat().st_size for file in finished))
         total = len(self.steps)
         with journal, few_freed_buffers():
             for done in range(self._resume(journal.load(), finished, progress), total):
@@ -318,25 +311,3 @@ class Conversion:
         weight_map = {name: entry.file for name, entry in sorted(entries.items())}
         total_size = sum(entry.nbytes for entry in entries.values())
         write_file(self.output / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
-
-
-def add_mtp(hf_path: str | Path | None, mlx_path: str | Path, q_bits: int | None = None, dry_run: bool = False) -> int:
-    """Give an mlx-lm conversion its MTP layer back, as one new file beside its own. Returns that file's size."""
-    bits = Options(q_bits=q_bits).q_bits or DRAFTER.bits
-    files, target = stream(hf_path), download(mlx_path)
-    existing = Layout(target.entries, target.tensor, target.raw_config)
-    require("mtp.norm.weight" not in existing.names, f"{target.name} already has an MTP layer")
-    require(_check_source(files, None)[0], f"{files.name} has no MTP layer", CheckpointError)
-    source = Source(Layout(files.entries, files.tensor, files.raw_config), stored_dtype(existing))
-    same = files.config.layers == target.config.layers and files.config.hidden_size == target.config.hidden_size
-    same = same and mx.allclose(source.array("model.norm.weight"), existing.read("model.norm.weight"), rtol=0.01)
-    require(same, f"{target.name} was not converted from {files.name}", CheckpointError)
-    formats = {unit: fitted(unit, Format(bits, DRAFTER.group_size)) for unit in mtp_units(files.config)}
-    size = sum(unit.nbytes(format, source.dtype.size) for unit, format in formats.items())
-    if not dry_run:
-        _check_disk(target.path, size)
-        with write_shard(target.path / MTP_FILE) as shard:
-            source.copy_unquantized(shard, "mtp.", list(formats))
-            for unit, format in formats.items():
-                convert_without_data(source, shard, unit, format)
-    return size

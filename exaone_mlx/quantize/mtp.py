@@ -1,0 +1,122 @@
+"""Takes the MTP layer from one checkpoint, for a conversion of the same model that lacks it."""
+
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..checkpoint.files import MTP_FILE, Files, Folder
+from ..checkpoint.hub import local_path, stream
+from ..checkpoint.layout import Layout
+from ..checkpoint.loader import StoredWeights, stored_dtype
+from ..checkpoint.writer import Shard, check_disk, write_shard
+from ..errors import CheckpointError, require
+from ..model.linear import Format
+from ..model.network import MTP
+from .plan import DRAFTER, Unit, fitted, mtp_units
+from .recipe import Options
+from .tensors import Source, convert_without_data
+
+PREFIX = "mtp."
+FINAL_NORM = "model.norm.weight"
+
+
+def mtp_tensors(files: Files, dtype: mx.Dtype, bits: int | None = None) -> dict[str, mx.array]:
+    """The `mtp.*` tensors of `files` under mlx-lm's names, quantized unless they already are. Reads no others."""
+    _check_has_mtp(files, dtype)
+    source = Source(_part(files, PREFIX), dtype)
+    if _is_quantized(source.layout):
+        require(not bits, f"the MTP layer of {files.name} is already quantized, so --q-bits cannot apply")
+        return {name: _as_type(source.layout.read(name), dtype) for name in sorted(source.layout.names)}
+
+    shard = _ShardInMemory()
+    formats = _formats(files, bits)
+    source.copy_unquantized(shard, PREFIX, list(formats))
+    for unit, format in formats.items():
+        convert_without_data(source, shard, unit, format)
+    tensors = {name: mx.concatenate(pieces) for name, pieces in shard.pieces.items()}
+    mx.eval(tensors)
+    return tensors
+
+
+def check_same_model(files: Files, target: Files) -> None:
+    """The final norm is never quantized, and training changes it, so it tells one model from another."""
+    message = f"{target.name} was not converted from {files.name}"
+    same_shape = files.config.layers == target.config.layers and files.config.hidden_size == target.config.hidden_size
+    require(same_shape, message, CheckpointError)
+    require(mx.allclose(_final_norm(files), _final_norm(target), rtol=0.01), message, CheckpointError)
+
+
+def add_mtp(
+    hf_path: str | Path | None,
+    mlx_path: str | Path,
+    q_bits: int | None = None,
+    dry_run: bool = False,
+) -> int:
+    """Give an mlx-lm conversion its MTP layer back, as one new file beside its own. Returns that file's size."""
+    Options(q_bits=q_bits)  # checks it
+    folder = local_path(mlx_path)
+    if folder is None:
+        raise CheckpointError(
+            f"{mlx_path} is not a folder, and --add-mtp changes nothing on Hugging Face or in its cache. "
+            f"To run that model with drafts, use --model {mlx_path} --drafter {hf_path}"
+        )
+    files, target = stream(hf_path), Folder(folder)
+    require(not target.entries_under(PREFIX), f"{target.name} already has an MTP layer")
+    dtype = stored_dtype(_part(target, FINAL_NORM))
+    _check_has_mtp(files, dtype)
+    check_same_model(files, target)
+
+    if _is_quantized(_part(files, PREFIX)):
+        size = sum(entry.nbytes for entry in files.entries_under(PREFIX).values())
+    else:
+        size = sum(unit.nbytes(format, dtype.size) for unit, format in _formats(files, q_bits).items())
+    if not dry_run:
+        check_disk(folder, size)
+        tensors = mtp_tensors(files, dtype, q_bits)
+        with write_shard(folder / MTP_FILE) as shard:
+            for name, tensor in tensors.items():
+                shard.append(name, tensor)
+    return size
+
+
+class _ShardInMemory(Shard):
+    def __init__(self) -> None:
+        self.pieces: dict[str, list[mx.array]] = {}
+
+    def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
+        mx.eval(piece)  # frees the unquantized piece
+        self.pieces.setdefault(name, []).append(piece)
+
+
+def _part(files: Files, prefix: str) -> Layout:
+    entries = files.entries_under(prefix)
+    return Layout(entries, lambda name, rows: files.read_entry(entries[name], rows), files.raw_config)
+
+
+def _check_has_mtp(files: Files, dtype: mx.Dtype) -> None:
+    """From the headers alone: every tensor of the layer is there, in its shape, and there are no others."""
+    entries = files.entries_under(PREFIX)
+    require(entries, f"{files.name} has no MTP layer", CheckpointError)
+    headers = Layout(entries, lambda name, rows: entries[name].placeholder(), files.raw_config)
+    weights = StoredWeights(headers, dtype, lazy=True)
+    MTP(files.config, weights)
+    weights.check_all_used(files.config)
+
+
+def _is_quantized(layout: Layout) -> bool:
+    return any(name.endswith(".scales") for name in layout.names)
+
+
+def _formats(files: Files, bits: int | None) -> dict[Unit, Format | None]:
+    format = Format(bits or DRAFTER.bits, DRAFTER.group_size)
+    return {unit: fitted(unit, format) for unit in mtp_units(files.config)}
+
+
+def _final_norm(files: Files) -> mx.array:
+    layout = _part(files, FINAL_NORM)
+    require(FINAL_NORM in layout.names, f"{files.name} lacks {FINAL_NORM}", CheckpointError)
+    return layout.read(FINAL_NORM).astype(mx.float32)
+
+
+def _as_type(tensor: mx.array, dtype: mx.Dtype) -> mx.array:
+    return tensor.astype(dtype) if mx.issubdtype(tensor.dtype, mx.floating) else tensor
