@@ -12,7 +12,9 @@ from exaone_mlx.kernels import language
 from exaone_mlx.model.linear import Linear
 from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
-from exaone_mlx.quantize.recipe import Options, Recipe, advise
+from exaone_mlx.quantize.advice import advise
+from exaone_mlx.quantize.options import Options
+from exaone_mlx.quantize.recipe import Recipe
 from exaone_mlx.startup import Settings, memory_limit, outline_model
 from exaone_mlx.units import GIB
 from tests.mac import pretend_mac

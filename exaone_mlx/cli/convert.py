@@ -7,7 +7,7 @@ from dataclasses import fields
 from ..errors import require
 from ..quantize.conversion import convert
 from ..quantize.mtp import add_mtp
-from ..quantize.recipe import Options
+from ..quantize.options import Options
 from ..units import format_bytes
 from .display import note, progress_bar
 

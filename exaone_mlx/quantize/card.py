@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ..checkpoint.files import DEMO, Files
-from .recipe import Summary
 from .report import Report
+from .summary import Summary
 
 LICENSED_PREFIX = "K-EXAONE"
 

@@ -12,8 +12,8 @@ from ..checkpoint.writer import Shard, check_disk, write_shard
 from ..errors import CheckpointError, require
 from ..model.linear import Format
 from ..model.network import MTP
+from .options import Options
 from .plan import DRAFTER, Unit, fitted, mtp_units
-from .recipe import Options
 from .tensors import Source, convert_without_data
 
 PREFIX = "mtp."

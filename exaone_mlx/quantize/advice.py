@@ -1,0 +1,53 @@
+"""Which conversion suits a Mac."""
+
+from dataclasses import dataclass, replace
+
+from .. import memory
+from ..config import Config
+from ..errors import CapacityError
+from ..units import GIB, format_bytes
+from .options import Options
+from .recipe import Recipe, sysctl_for
+from .summary import Summary, name_macs
+
+
+@dataclass(frozen=True)
+class MacAdvice:
+    """How to convert a model for one size of Mac."""
+
+    default_fits: bool
+    fit: str | None  # the value for --fit, where the default does not fit and a smaller size does
+    summary: Summary | None  # of whichever fits; None if nothing does
+    sysctl: str | None  # to run first, if that size needs more than the default wired limit
+
+
+def advise(
+    config: Config, installed: int, mtp: bool = True, itemsize: int = 2, options: Options | None = None
+) -> MacAdvice:
+    """Plans from the config alone. `options` must leave the size at its default."""
+    options = options or Options()
+    summary, fit = Recipe(config, mtp, itemsize, options).summary(), None
+    if summary.memory > memory.usable_on_mac(installed):
+        fit = f"{installed / GIB:g}GB"
+        try:
+            summary = Recipe(config, mtp, itemsize, replace(options, fit=fit)).summary()
+        except CapacityError:
+            return MacAdvice(default_fits=False, fit=None, summary=None, sysctl=None)
+    sysctl = sysctl_for(summary.memory, installed)
+    return MacAdvice(default_fits=fit is None, fit=fit, summary=summary, sysctl=sysctl)
+
+
+def choice_on_mac(default: Summary, advice: MacAdvice, installed: int) -> str:
+    """What someone whose Mac cannot hold the default size may do."""
+    keep = f"It runs on {name_macs(default.macs, default.mac)}." if default.mac else "It needs more Macs; see --macs."
+    if advice.summary:
+        size = f"{format_bytes(advice.summary.size)}, {advice.summary.bits_per_weight:.1f} bits per weight"
+        shrink = f"Or convert with --fit {advice.fit} ({size}). {advice.summary.risk}".strip()
+    else:
+        shrink = "No smaller size fits here either, even at 2 bits."
+    return (
+        f"The default size does not fit this {installed / GIB:g} GB Mac: it needs {format_bytes(default.memory)}, "
+        f"and the Mac can give it {format_bytes(memory.usable_on_mac(installed))}.\n"
+        f"- Go on with the default, which keeps its quality. {keep}\n"
+        f"- {shrink}"
+    )

@@ -1,0 +1,54 @@
+"""Finds the conversion that a command began earlier."""
+
+import glob
+import hashlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..checkpoint.files import Files
+from ..config import Json
+from ..errors import CheckpointError
+from ..textfile import read_text
+from . import card
+from .journal import unfinished_job
+from .options import Options
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    output: Path
+    files: Files  # the source, as it was when the conversion began
+    budget: int | None  # None if it has other options, for which the journal will refuse it
+
+
+def find_unfinished(files: Files, settings: Options, output: Path | None) -> Unfinished | None:
+    """The conversion that this command began, in `output` or else under a default name.
+
+    A default name has the size in it, which may have been planned differently then, so every size is tried.
+    """
+    folders = [output] if output else sorted(Path().glob(f"{glob.escape(card.name_stem(files))}*"))
+    for folder in folders:
+        job = unfinished_job(folder)
+        if job is None:
+            continue
+        same_options = all(job.get(name) == value for name, value in recorded_options(settings).items())
+        if not same_options and not output:
+            continue
+        try:
+            source = files.at(job["source"])
+        except CheckpointError as error:
+            remedy = "If that revision is gone for good, delete the folder to start again"
+            raise CheckpointError(f"{folder} cannot resume: {error}. {remedy}") from None
+        if source:
+            return Unfinished(folder, source, job["size"] if same_options else None)
+    return None
+
+
+def recorded_options(settings: Options) -> Json:
+    """The calibration text counts by its content, wherever the file is."""
+    options = asdict(settings)
+    if settings.context is None:  # the default may have changed since, and the size that it led to is recorded
+        del options["context"]
+    if settings.calibration_data:
+        options["calibration_data"] = hashlib.sha256(read_text(settings.calibration_data).encode()).hexdigest()
+    return options
