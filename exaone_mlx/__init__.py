@@ -3,7 +3,8 @@
 from .chat.events import Done, Event, Progress, Reasoning, Result, Stats, Text, ToolCall
 from .errors import CapacityError, CheckpointError, ContextError, ExaoneError, InputError
 from .llm import LLM, load
-from .quantize.conversion import add_mtp, convert
+from .quantize.conversion import convert
+from .quantize.mtp import add_mtp
 
 __all__ = [
     "LLM",

@@ -19,7 +19,7 @@ from ..model.experts import StockExperts
 from ..model.moe import Router
 from ..model.norms import AddNorm, QKNorm
 from ..model.synthetic import REAL_WIDTH, RandomWeights, raw_config
-from ..quantize.recipe import advise
+from ..quantize.advice import advise
 from ..units import format_bytes
 from .agreement import Agreement, compare_with_cpu
 
