@@ -1,10 +1,8 @@
 """Keeps the outcomes of trials on disk, so that a machine tries each kernel once for each shape of model."""
 
 import atexit
-import fcntl
 import hashlib
 import json
-import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..checkpoint.writer import write_file
+from ..locations import cache_folder, locked
 from .trial import Outcome, Timing
 
 CRASHED = "the process died while trying it"
@@ -38,8 +37,7 @@ class Verdicts:
         for source in sorted(Path(__file__).parent.rglob("*")):
             if source.suffix in (".py", ".h", ".kernel"):
                 digest.update(source.read_bytes())
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        self.path = caches / "exaone-mlx/kernels" / f"{digest.hexdigest()[:24]}.json"
+        self.path = cache_folder("kernels") / f"{digest.hexdigest()[:24]}.json"
         self.outcomes: dict[str, Outcome] = {}
         self.fresh: list[str] = []  # those that no earlier load has known of
 
@@ -47,8 +45,7 @@ class Verdicts:
     def opened(self, forget: bool = False) -> Iterator[None]:
         """One process at a time: another's trial would spoil the timing, and would look like a crash."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.path.with_name("lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(self.path.parent):
             self._read(forget)
             yield
 
