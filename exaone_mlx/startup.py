@@ -23,6 +23,7 @@ from .checkpoint.loader import (
 )
 from .checks import check_number
 from .config import Config
+from .drafter.attach import attach_drafter, how_to_get_one
 from .engine.caches import CacheManager
 from .engine.disk.tier import DiskTier
 from .engine.disk.tree import DiskTree
@@ -56,6 +57,7 @@ class Settings:
     mtp_window: int | None = None
     mtp_rope: bool = True
     kernels: str = "auto"
+    drafter: str | Path | None = None
 
     def __post_init__(self) -> None:
         require(self.kv_bits in (None, 4, 8), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
@@ -71,7 +73,7 @@ class Settings:
 
     def configure(self, config: Config) -> Config:
         window = config.mtp.window if self.mtp_window is None else self.mtp_window or None
-        return replace(config, mtp=replace(config.mtp, window=window, rope=self.mtp_rope))
+        return replace(config, mtp=replace(config.mtp, window=window, rope=config.mtp.rope and self.mtp_rope))
 
 
 def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None) -> Engine:
@@ -79,6 +81,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     if not settings.memory_limit:  # wide command buffers would take memory beyond a given limit
         stored = sum(folder.sizes.values()) // (ranks.size if ranks else 1)
         memory.widen_command_buffers(folder.config, stored, settings.prefill_step_size)
+    folder = attach_drafter(folder, settings.drafter)
     if ranks:
         _require_alike(ranks, folder, settings)
     outline = outline_model(folder, settings, ranks)
@@ -143,7 +146,7 @@ def resident_bytes(model: Model) -> int:
 def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
     require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
     ranks.require_same(int(folder.fingerprint()[:15], 16), "checkpoints")
-    ranks.require_same(zlib.crc32(repr(replace(settings, read_ahead=True)).encode()), "settings")
+    ranks.require_same(zlib.crc32(repr(replace(settings, read_ahead=True, drafter=None)).encode()), "settings")
     # Ranks stay in step only while they round alike, and so sample the same tokens.
     this = ", ".join(machine().values())
     ranks.require_same(zlib.crc32(this.encode()), f"chips, systems or MLX versions (this is {this})")
@@ -156,7 +159,7 @@ def _load_model(folder: Folder, outline: Outline) -> Model:
         log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)
         model.mtp = None
     elif not model.mtp:
-        log.warning("%s has no MTP layer to draft with; `exaone-mlx convert --add-mtp` restores it.", folder.name)
+        log.warning("%s has no MTP layer to draft with. %s", folder.name, how_to_get_one(folder))
     return model
 
 

@@ -42,6 +42,7 @@ def draft_depth(text: str) -> int | str:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
+    add("--drafter", metavar="SOURCE", help="a drafter file, a folder or a Hugging Face id to take the MTP layer from")
     add("--dtype", help="float32, bfloat16 or float16 (default: as stored)")
     add("--kv-bits", type=int, choices=[4, 8], help="quantize the global layers' keys and values")
     add("--prefill-step-size", type=int, help="the most prompt tokens read in one pass (default: 2048)")
@@ -114,5 +115,9 @@ def request_options(args: argparse.Namespace) -> Json:
     return options
 
 
-def load_model(args: argparse.Namespace, **settings: Any) -> LLM:
-    return load(args.model, **{field.name: getattr(args, field.name, None) for field in fields(Settings)} | settings)
+def settings(args: argparse.Namespace) -> Json:
+    return {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+
+
+def load_model(args: argparse.Namespace, **overrides: Any) -> LLM:
+    return load(args.model, **settings(args) | overrides)

@@ -1,0 +1,1 @@
+"""An MTP layer that is kept apart from its checkpoint."""

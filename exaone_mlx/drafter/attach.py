@@ -1,0 +1,104 @@
+"""Finds the drafter that a model is to use, and shows the two as one checkpoint."""
+
+import hashlib
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..checkpoint.files import Files, Folder
+from ..checkpoint.hub import local_path, stream
+from ..checkpoint.loader import placeholder_layout, stored_dtype
+from ..checkpoint.writer import write_file
+from ..errors import CheckpointError, require
+from ..locations import cache_folder, locked
+from .file import DEFAULT_NAME, FINAL_NORM, PREFIX, DrafterFile, Record, write_drafter
+
+log = logging.getLogger(__name__)
+# LG's checkpoints, by their number of layers and of experts.
+ORIGINALS = {(48, 128): "LGAI-EXAONE/K-EXAONE-236B-A23B", (78, 256): "LGAI-EXAONE/K-EXAONE-2.0-750B-A37B"}
+
+
+class WithDrafter(Folder):
+    """A checkpoint whose MTP layer, if it has one, gives way to a drafter file's."""
+
+    def __init__(self, folder: Folder, drafter: DrafterFile) -> None:
+        super().__init__(folder.path)
+        self._folder, self.drafter = folder, drafter
+        self.name = folder.name
+        self.config = replace(folder.config, mtp=drafter.record.applied_to(folder.config.mtp))
+        trunk = {name: entry for name, entry in folder.entries.items() if not name.startswith(PREFIX)}
+        self.entries = trunk | drafter.entries
+
+    def fingerprint(self) -> str:
+        return self._with_digest(self._folder.fingerprint())
+
+    def version(self) -> str:
+        """Prefix caches hold the MTP layer's keys and values, so each drafter has its own."""
+        return self._with_digest(self._folder.version())
+
+    def _with_digest(self, identity: str) -> str:
+        with open(self.drafter.path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        digest.update(identity.encode())
+        return digest.hexdigest()
+
+
+def attach_drafter(folder: Folder, source: str | Path | None) -> Folder:
+    """`source` is a drafter file, a folder or a Hub id. Without one, a drafter file in the model's folder is used."""
+    if source is None and DEFAULT_NAME not in folder.sizes:
+        return folder
+    drafter = DrafterFile(folder.path / DEFAULT_NAME if source is None else _locate(source, folder))
+    origin = str(source or drafter.path)
+    drafter.record.check_fits(origin, folder)
+    if not mx.allclose(drafter.final_norm.astype(mx.float32), final_norm(folder).astype(mx.float32), rtol=0.01):
+        log.warning("The drafter %s was made for other weights of this shape, so it may draft badly.", origin)
+    return WithDrafter(folder, drafter)
+
+
+def final_norm(files: Files) -> mx.array:
+    entries = files.entries_under(FINAL_NORM)
+    require(FINAL_NORM in entries, f"{files.name} lacks {FINAL_NORM}", CheckpointError)
+    return files.read_entry(entries[FINAL_NORM])
+
+
+def how_to_get_one(folder: Folder) -> str:
+    original = ORIGINALS.get((len(folder.config.layers), folder.config.experts))
+    if original:
+        return f"Add `--drafter {original}`, which fetches only that layer (1 GB) and changes nothing here."
+    return "`--drafter ORIGINAL` takes it from the original checkpoint, and `exaone-mlx train-drafter` makes a new one."
+
+
+def _locate(source: str | Path, model: Folder) -> Path:
+    """A drafter file: the one that is named, or one made of a checkpoint's MTP layer, which is then cached."""
+    is_file_name = str(source).endswith(".safetensors")
+    require(not is_file_name or Path(source).expanduser().is_file(), f"there is no drafter {source}", CheckpointError)
+    path = local_path(source)
+    if path and path.is_file():
+        return path
+    if path and (path / DEFAULT_NAME).is_file():
+        return path / DEFAULT_NAME
+
+    # A Hub id is fetched once, so later starts need no network.
+    identity = Folder(path).version() if path else str(source)
+    dtype = stored_dtype(placeholder_layout(model))
+    name = hashlib.sha256(f"{identity} {dtype}".encode()).hexdigest()[:16]
+    cached = cache_folder("drafters") / f"{Path(source).resolve().name}-{name}.safetensors"
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with locked(cached.parent):
+        if not cached.exists():
+            _extract(stream(source), model, dtype, cached)
+    return cached
+
+
+def _extract(source: Files, model: Folder, dtype: mx.Dtype, destination: Path) -> None:
+    from ..quantize.mtp import mtp_tensors  # only this first use needs the converter
+
+    if DEFAULT_NAME in source.sizes:
+        write_file(destination, source.read_bytes(DEFAULT_NAME))
+        return
+    record = Record.of(source.name, source.config)
+    record.check_fits(source.name, model)
+    log.warning("Taking the MTP layer from %s. It will be kept in %s.", source.name, destination.parent)
+    write_drafter(destination, mtp_tensors(source, dtype), record, final_norm(source))

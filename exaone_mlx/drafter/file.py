@@ -1,0 +1,99 @@
+"""A drafter file: an MTP layer's tensors under mlx-lm's names, and a record of the model that it is for."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import mlx.core as mx
+from safetensors import SafetensorError, safe_open
+
+from ..checkpoint.files import Entry, Files, SingleFile
+from ..checkpoint.writer import atomic
+from ..config import Config, Json, LayerSpec
+from ..errors import CheckpointError, require
+
+FORMAT = "exaone-mlx-drafter-1"
+DEFAULT_NAME = "drafter.safetensors"  # in a model's folder. mlx-lm reads only model*.safetensors.
+PREFIX = "mtp."
+# The trunk's final norm is stored too. No conversion changes it, so it tells apart two models of one shape.
+FINAL_NORM = "model.norm.weight"
+
+
+@dataclass(frozen=True)
+class Record:
+    model: str  # its name, for messages
+    architecture: Json
+    window: int | None  # how the layer attends
+    rope: bool
+
+    @classmethod
+    def of(cls, name: str, config: Config) -> "Record":
+        return cls(Path(name).name, architecture(config), config.mtp.window, config.mtp.rope)
+
+    def check_fits(self, origin: str, model: Files) -> None:
+        own = architecture(model.config)
+        differences = [
+            f"{name} {self.architecture.get(name)}, not {value}"
+            for name, value in own.items()
+            if self.architecture.get(name) != value
+        ]
+        message = f"the drafter {origin} is for {self.model}, which differs from {model.name}: it has "
+        require(not differences, message + "; ".join(differences), CheckpointError)
+
+    def applied_to(self, spec: LayerSpec) -> LayerSpec:
+        return replace(spec, window=self.window, rope=self.rope)
+
+
+def architecture(config: Config) -> Json:
+    """Under config.json's names."""
+    return {
+        "num_hidden_layers": len(config.layers),
+        "num_experts": config.experts,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.dense_width,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+    }
+
+
+class DrafterFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.record = _read_record(path)
+        self._file = SingleFile(self.path)
+        has_tensors = {FINAL_NORM, f"{PREFIX}norm.weight"} <= self._file.entries.keys()
+        require(has_tensors, f"{path} is a damaged drafter file: tensors are missing", CheckpointError)
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """Each names the file by its absolute path, so that they can stand among a folder's own."""
+        layer = {name: entry for name, entry in self._file.entries.items() if name.startswith(PREFIX)}
+        return {name: entry._replace(file=str(self.path)) for name, entry in layer.items()}
+
+    @property
+    def final_norm(self) -> mx.array:
+        return self._file.tensor(FINAL_NORM)
+
+
+def _read_record(path: Path) -> Record:
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+    except SafetensorError:
+        raise CheckpointError(f"{path} is not a drafter file, or is cut short") from None
+    format = metadata.get("format", "")
+    is_drafter = format.startswith(FORMAT.rpartition("-")[0])
+    require(is_drafter, f"{path} is not a drafter file; for a checkpoint's MTP layer, name its folder", CheckpointError)
+    require(format == FORMAT, f"{path} has the format {format}, which needs a later exaone-mlx", CheckpointError)
+    try:
+        return Record(**json.loads(metadata["record"]))
+    except (KeyError, TypeError, ValueError):
+        raise CheckpointError(f"{path} is a damaged drafter file: it does not say what it is for") from None
+
+
+def write_drafter(path: Path, tensors: dict[str, mx.array], record: Record, final_norm: mx.array) -> None:
+    metadata = {"format": FORMAT, "record": json.dumps(asdict(record))}
+    with atomic(path) as file:
+        mx.save_safetensors(file, tensors | {FINAL_NORM: final_norm}, metadata)
