@@ -68,15 +68,18 @@ class Naive:
     def logits(self, tokens):
         return self.linear(self.hidden(tokens), "lm_head")
 
+    def mtp(self, following, hidden):
+        """The layer's output for its last row."""
+        embedded = self.norm(self.w["model.embed_tokens.weight"][following], "mtp.pre_fc_norm_embedding")
+        x = self.linear(np.concatenate([embedded, self.norm(hidden, "mtp.pre_fc_norm_hidden")], -1), "mtp.fc")
+        x = self.block(x, "mtp.layers.0", self.config["mtp_sliding_windows"][0], True)
+        return self.norm(x, "mtp.norm")[-1:]
+
     def drafts(self, tokens, depth):
         """The MTP layer's greedy drafts after `tokens`."""
         hidden, following = self.hidden(tokens[:-1]), list(tokens[1:])
         for _ in range(depth):
-            embedded = self.norm(self.w["model.embed_tokens.weight"][following], "mtp.pre_fc_norm_embedding")
-            x = self.linear(np.concatenate([embedded, self.norm(hidden, "mtp.pre_fc_norm_hidden")], -1), "mtp.fc")
-            state = self.norm(self.block(x, "mtp.layers.0", self.config["mtp_sliding_windows"][0], True), "mtp.norm")[
-                -1:
-            ]
+            state = self.mtp(following, hidden)
             hidden = np.concatenate([hidden, state])
             following.append(int(self.linear(state, "lm_head").argmax()))
         return following[-depth:]

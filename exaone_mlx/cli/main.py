@@ -15,6 +15,7 @@ COMMANDS = {
     "generate": "answer a prompt, or chat in the terminal",
     "convert": "quantize a Hugging Face checkpoint",
     "serve": "serve the OpenAI and Anthropic APIs",
+    "train-drafter": "train the MTP layer on the model's own replies",
     "doctor": "check and time this machine",
     "bench": "measure speed beside mlx-lm",
 }
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name in arguments[:1]:  # the others' imports would only delay the start
-            command = importlib.import_module(f".{name}", __package__)
+            command = importlib.import_module(f".{name.replace('-', '_')}", __package__)
             command.add_arguments(subparser)
     args = parser.parse_args(arguments)
     with plain_errors():

@@ -1,5 +1,7 @@
 """One pass on the device: draft, run the trunk, sample, and let the drafter catch up."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from ..model.network import Model, pick
@@ -15,6 +17,7 @@ class Stepper:
     def __init__(self, model: Model) -> None:
         self.model, self.runner = model, Runner(model)
         self.drafter = MTPDrafter(self.runner, model.head) if model.mtp else None
+        self.observer: Callable[[Pass, mx.array], None] | None = None  # is shown the trunk's output for every row
 
     def launch(self, works: list[Work], guess: bool) -> Pass:
         """Submit a pass without waiting for it. Caches commit the known tokens; drafts wait for the verdict."""
@@ -26,9 +29,11 @@ class Stepper:
 
         # 2. Run the trunk. Only the MTP layer needs the last layer's output for rows that are not sampled.
         tokens = token_array([piece for work in works for piece in work.inputs()])
-        if self.drafter:
+        if self.drafter or self.observer:
             hidden = self.runner.trunk(tokens, current.spans)
             sampled_hidden = pick(hidden, current.sampled_rows)
+            if self.observer:
+                self.observer(current, hidden)
         else:
             sampled_hidden = self.runner.trunk(tokens, current.spans, current.sampled_rows)
         for work in works:

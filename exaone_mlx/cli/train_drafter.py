@@ -1,0 +1,66 @@
+"""exaone-mlx train-drafter"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ..drafter.file import DEFAULT_NAME
+from ..engine.ranks import launched_rank
+from ..errors import require
+from ..training.run import DEFAULT_MINUTES, Watcher, train_drafter
+from . import flags
+from .display import note
+
+SECONDS_BETWEEN_LINES = 60  # where there is no terminal to draw a bar on
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="FILE", help='JSON lines of "prompt" or "messages", or plain text (default: bundled prompts)')
+    add("--minutes", type=float, default=DEFAULT_MINUTES, help="for the whole run (default: %(default)s)")
+    add("--output", metavar="FILE", help=f"(default: {DEFAULT_NAME} in the model's folder, which is then used)")
+    add("--decode-concurrency", type=int, help="the most replies generated at once (default: 16)")
+    flags.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    require(launched_rank() is None, "train-drafter runs on one Mac, without mlx.launch")
+    try:
+        with _watcher() as watch:
+            report = train_drafter(args.model, args.data, args.minutes, args.output, watch, **flags.settings(args))
+    except KeyboardInterrupt:
+        note("\nStopped. The same command resumes.")
+        raise
+    print(f"Trained on {report.training_tokens} tokens. Drafts accepted, before -> after:\n")
+    print(report.table(), end="\n\n")
+    if report.path is None:
+        print("The trained layer was no better, so nothing was written. More --minutes or more data may help.")
+    elif args.output:
+        print(f"Wrote {report.path}. Use it with --drafter {report.path}")
+    else:
+        print(f"Wrote {report.path}, which this model now uses. Deleting it undoes that.")
+
+
+@contextmanager
+def _watcher() -> Iterator[Watcher]:
+    columns = (TextColumn("{task.description}"), BarColumn())
+    next_line = 0.0
+
+    def watch(doing: str, seconds: float, limit: float) -> None:
+        nonlocal next_line
+        text = f"{seconds / 60:.0f} of {limit / 60:g} minutes: {doing}"
+        bar.update(task, description=text, completed=seconds, total=limit)
+        if bar.disable and seconds >= next_line:
+            note(text)
+            next_line = seconds + SECONDS_BETWEEN_LINES
+
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("Starting", total=None)
+        yield watch

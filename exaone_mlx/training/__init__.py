@@ -1,0 +1,1 @@
+"""Trains the MTP layer on the model's own replies."""

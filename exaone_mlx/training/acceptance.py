@@ -1,0 +1,81 @@
+"""How often the engine would accept a layer's drafts on held-out text."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from ..engine.request import Sampling
+from ..engine.sampling import noise_keys, noise_origin, sample
+from ..model.network import MTP
+from .teacher import Part, Teacher
+from .unroll import DEPTH, unroll
+
+ALL = "all"
+SAMPLED_ROWS = 32  # at once: the sampler holds many copies of their logits
+
+
+@dataclass
+class Acceptance:
+    """At each depth: the chains that reached it with every earlier draft right, and those that were right there too."""
+
+    drafted: list[int]
+    accepted: list[int]
+
+    @property
+    def rates(self) -> list[float]:
+        return [accepted / max(1, drafted) for accepted, drafted in zip(self.accepted, self.drafted, strict=True)]
+
+    @property
+    def tokens_per_pass(self) -> float:
+        """With `DEPTH` drafts in each."""
+        return 1 + float(np.cumprod(self.rates).sum())
+
+
+class Judge:
+    """Samples as the engine does, so the layer and the trunk meet the same noise at each position."""
+
+    def __init__(self, teacher: Teacher, parts: list[Part], sampling: Sampling, window: int | None) -> None:
+        self._teacher, self._parts, self._sampling, self._window = teacher, parts, sampling, window
+        self._own_tokens: dict[Part, np.ndarray] = {}
+
+    def by_group(self, mtp: MTP) -> dict[str, Acceptance]:
+        """For all the text, for each thinking mode, and for each language."""
+        groups: dict[str, Acceptance] = defaultdict(lambda: Acceptance([0] * DEPTH, [0] * DEPTH))
+        for part in self._parts:
+            example, hits = part.example, self.hits(mtp, part)
+            mode = "thinking on" if example.thinking else "thinking off"
+            alive = np.ones(part.chains, bool)
+            for depth in range(DEPTH):
+                drafted = alive & part.is_within_text(depth)
+                alive = drafted & hits[depth]
+                for name in filter(None, (ALL, mode, example.language)):
+                    groups[name].drafted[depth] += int(drafted.sum())
+                    groups[name].accepted[depth] += int(alive.sum())
+        return dict(groups)
+
+    def hits(self, mtp: MTP, part: Part) -> list[np.ndarray]:
+        """At each depth, whether each chain's draft is the token that the trunk samples."""
+        piece = self._teacher.piece(part)
+        # The state of the row after a chain's start gives the token after that.
+        first_position = piece.position + piece.context + 2
+        first_key = noise_origin(part.example.seed) + first_position
+        if part not in self._own_tokens:
+            self._own_tokens[part] = self._sample(piece.states[piece.context + 1 :], first_key)
+        own = self._own_tokens[part]
+        outputs = unroll(mtp, [piece], self._window)
+        return [
+            self._sample(output, first_key + depth) == own[depth : depth + part.chains]
+            for depth, output in enumerate(outputs)
+        ]
+
+    def _sample(self, states: mx.array, first_key: int) -> np.ndarray:
+        logits = self._teacher.logits(states)
+        keys = noise_keys(list(range(first_key, first_key + len(states))))
+        tokens = []
+        for start in range(0, len(states), SAMPLED_ROWS):
+            rows = slice(start, start + SAMPLED_ROWS)
+            sampled, _ = sample(logits[rows], keys[rows], self._sampling)
+            tokens.append(np.array(sampled))
+        return np.concatenate(tokens)

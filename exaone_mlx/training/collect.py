@@ -1,0 +1,171 @@
+"""Runs tasks through the batched engine, and keeps the hidden states that it computes on the way."""
+
+import itertools
+import logging
+import queue
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from ..chat.messages import normalize_messages
+from ..chat.prompter import Prompter
+from ..engine.request import Request, Update
+from ..engine.work import Pass
+from ..errors import ContextError, InputError
+from ..llm import LLM
+from .examples import STATE_TYPE, Example, Examples
+from .prompts import Task, is_held_out
+from .unroll import CONTEXT_ROWS, DEPTH
+
+log = logging.getLogger(__name__)
+REPLY_TOKENS = 1024  # many short replies teach more than a few long ones
+THINKING_TOKENS = 640  # so that the answer after the reasoning is seen too
+REPLIES_PER_PROMPT = 4  # at most, when prompts run out before the time does
+GIVEN_TOKENS = 8192  # of a conversation that is already answered, only this many are kept, from its end
+POLL_SECONDS = 0.5
+
+
+@dataclass
+class Recording:
+    """A request that is running, and its states so far."""
+
+    number: int
+    task: Task
+    held_out: bool
+    request: Request
+    first: int  # the first position that is drafted from
+    states: np.ndarray
+    job: int = 0
+    computed: int = 0  # positions whose states are final
+    reply: list[int] = field(default_factory=list)
+
+    @property
+    def kept_from(self) -> int:
+        return max(0, self.first - CONTEXT_ROWS)
+
+    def write(self, position: int, states: np.ndarray) -> None:
+        """The rows of rejected drafts are overwritten by the next pass."""
+        start = position - self.kept_from
+        kept = states[max(0, -start) :]
+        room = self.states[max(0, start) :]
+        room[: len(kept)] = kept[: len(room)]
+
+
+class Collector:
+    """The model must have been loaded with no prefix cache, so that every row is computed."""
+
+    def __init__(self, llm: LLM, examples: Examples) -> None:
+        self._llm, self._examples = llm, examples
+        self._running: dict[int, Recording] = {}  # by number, which is also the request's seed
+        self._updates: queue.SimpleQueue[tuple[Recording, Update | Exception]] = queue.SimpleQueue()
+        self.tokens = sum(example.drafted_rows for example in examples.all)  # that can be drafted from
+        llm.worker.engine.stepper.observer = self._observe
+
+    def run(self, tasks: list[Task], max_bytes: int, should_stop: Callable[[], bool]) -> None:
+        """Until the tasks or the room run out, or it is told to stop. Unfinished replies are kept too."""
+        waiting = self._recordings(tasks)
+        try:
+            while not should_stop():
+                self._fill_batch(waiting, max_bytes)
+                if not self._running:
+                    break
+                self._take_updates()
+        finally:
+            for recording in list(self._running.values()):
+                self._llm.worker.cancel(recording.job)
+                self._keep(recording)
+
+    def _recordings(self, tasks: list[Task]) -> Generator[Recording, None, None]:
+        done = {example.number for example in self._examples.all}
+        samples_differ = self._llm.prompter.sampling.get("temperature") != 0
+        for round, (index, task) in itertools.product(range(REPLIES_PER_PROMPT), enumerate(tasks)):
+            number = round * len(tasks) + index
+            if number in done or (round and not (task.wants_reply and samples_differ)):
+                continue
+            if task.thinking is None:
+                task = replace(task, thinking=(index // 2 + round) % 2 == 0)
+            try:
+                request = make_request(self._llm.prompter, task, seed=number)
+            except ContextError as error:
+                if not round:
+                    log.warning("Leaving out %s: %s", task.origin, error)
+                continue
+            length = len(request.prompt)
+            first = length - 1 if task.wants_reply else max(0, length - GIVEN_TOKENS)
+            rows = length + request.max_tokens - max(0, first - CONTEXT_ROWS)
+            states = np.empty((rows, self._llm.config.hidden_size), STATE_TYPE)
+            yield Recording(number, task, is_held_out(index), request, first, states)
+
+    def _fill_batch(self, waiting: Generator[Recording, None, None], max_bytes: int) -> None:
+        while len(self._running) < self._llm.settings.decode_concurrency and (recording := next(waiting, None)):
+            promised = sum(running.states.nbytes for running in self._running.values())
+            if self._examples.nbytes + promised + recording.states.nbytes > max_bytes:
+                waiting.close()
+                return
+            self._running[recording.number] = recording
+            recording.job = self._llm.worker.submit(recording.request, partial(self._deliver, recording))
+
+    def _deliver(self, recording: Recording, update: Update | Exception) -> None:
+        self._updates.put((recording, update))
+
+    def _take_updates(self) -> None:
+        try:
+            recording, update = self._updates.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            return
+        if isinstance(update, Exception):
+            del self._running[recording.number]
+            raise update
+        if update.tokens:
+            # Every earlier token has been run, and so have the drafts that stood.
+            computed = len(recording.request.prompt) + len(recording.reply) + update.accepted
+            self.tokens += computed - max(recording.computed, recording.first + 1)
+            recording.computed = computed
+        recording.reply += update.tokens
+        if update.finish_reason:
+            self._keep(recording)
+
+    def _observe(self, current: Pass, hidden: mx.array) -> None:
+        """On the engine's thread, with the trunk's output for every row of a pass."""
+        states = np.array(hidden.astype(mx.float16))
+        row = 0
+        for work in current.works:
+            if recording := self._running.get(work.sequence.request.seed):
+                recording.write(work.span.position, states[row : row + work.span.rows])
+            row += work.span.rows
+
+    def _keep(self, recording: Recording) -> None:
+        del self._running[recording.number]
+        task, start = recording.task, recording.kept_from
+        tokens = (recording.request.prompt + recording.reply)[start : recording.computed]
+        example = Example(
+            number=recording.number,
+            rows=len(tokens),
+            first=recording.first - start,
+            position=start,
+            seed=recording.request.seed,
+            held_out=recording.held_out,
+            language=task.language,
+            thinking=recording.request.budget is not None,
+        )
+        if example.drafted_rows >= DEPTH:
+            self._examples.add(example, tokens, recording.states[: example.rows])
+
+
+def make_request(prompter: Prompter, task: Task, seed: int) -> Request:
+    try:
+        if task.wants_reply:
+            options = {"max_tokens": REPLY_TOKENS, "thinking": task.thinking, "thinking_budget": THINKING_TOKENS}
+            return prompter.prepare(task.prompt, options | {"tools": task.tools or None, "seed": seed}).request
+        if isinstance(task.prompt, str):
+            markup = prompter.tokenizer.shield(task.prompt)
+        else:
+            markup = prompter.template.render(normalize_messages(task.prompt), task.tools, {}, reply=False)
+        return prompter.prepare(markup, {"max_tokens": 1, "seed": seed}).request
+    except ContextError:
+        raise
+    except InputError as error:
+        raise InputError(f"{task.origin}: {error}") from None

@@ -1,0 +1,181 @@
+"""`train-drafter` from start to end: collect, free the trunk, train, judge."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .. import memory
+from ..checkpoint.files import DEMO
+from ..checkpoint.hub import download, local_path
+from ..checks import check_number
+from ..drafter.file import DEFAULT_NAME, DrafterFile
+from ..errors import InputError, require
+from ..llm import LLM, load
+from ..startup import Settings
+from ..units import parse_bytes
+from . import layer, needs
+from .acceptance import ALL, Acceptance, Judge
+from .collect import Collector
+from .examples import Examples
+from .prompts import Task, bundled_tasks, tasks_from_file
+from .report import Report
+from .subject import Subject
+from .teacher import Part, Teacher, parts_of
+from .trainer import FINE_TUNING, FROM_SCRATCH, Trainer
+from .workspace import Workspace, open_workspace
+
+DEFAULT_MINUTES = 60
+COLLECTING_SHARE = 0.6  # of the time
+SPARE_SHARE = 0.03  # for the last checkpoint
+CHECKPOINTS = 8  # in a run. Each is scored, and the best is kept.
+CLOCK_SECONDS = 5  # how often the time spent is written down while collecting
+SCORED_PARTS = 16
+JUDGED_PARTS = 160
+NO_PREFIX_CACHE = {"prompt_cache_bytes": 0, "prompt_cache_dir": None}
+
+# Is told what the run is doing, the seconds that it has spent, and the seconds that it has.
+Watcher = Callable[[str, float, float], None]
+
+
+def train_drafter(
+    model: str | Path | None,
+    data: str | Path | None = None,
+    minutes: float = DEFAULT_MINUTES,
+    output: str | Path | None = None,
+    progress: Watcher | None = None,
+    **settings: Any,
+) -> Report:
+    """Train the MTP layer, and write it if it is better. `settings` are those of `load`."""
+    started = time.monotonic()
+    check_number("minutes", minutes, 0.01, 7 * 24 * 60)
+    tasks = tasks_from_file(Path(data)) if data else bundled_tasks()
+    destination = _destination(model, output)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if destination.exists():  # it is replaced only by a better one
+        require("drafter" not in settings, f"{destination} exists; delete it, or go on from it without --drafter")
+        settings["drafter"] = destination
+    checked = Settings(**settings)
+    subject = Subject(download(model), checked)
+    limit = parse_bytes(checked.memory_limit) if checked.memory_limit else memory.device_memory()
+    needs.require_memory(subject.config, subject.table_bytes, limit)
+    job = {
+        "model or drafter": subject.folder.version(),
+        "data": hashlib.sha256(repr([replace(task, origin="") for task in tasks]).encode()).hexdigest(),
+        "adapter": str(settings.get("adapter_path")),
+        "MTP attention": repr(subject.config.mtp),
+    }
+    with open_workspace(destination, job, started) as workspace:
+        run = Run(subject, workspace, 60 * minutes, progress or (lambda *_: None))
+        if not workspace.progress.collected:
+            run.collect(partial(load, model, **settings | NO_PREFIX_CACHE), tasks)
+        with memory.few_freed_buffers():
+            return run.train(destination)
+
+
+def _destination(model: str | Path | None, output: str | Path | None) -> Path:
+    if output:
+        path = Path(output).expanduser()
+        require(not path.is_dir(), f"--output names a file, but {path} is a folder")
+        require(not path.name.startswith("model"), f"{path.name} would be taken for part of a checkpoint")
+    else:
+        folder = local_path(model)
+        if folder is None or folder == DEMO:
+            raise InputError(f"{model or 'the bundled model'} is not a folder of yours, so give --output FILE")
+        path = folder / DEFAULT_NAME
+    require(path.parent.is_dir(), f"there is no folder {path.parent}")
+    require(os.access(path.parent, os.W_OK), f"cannot write to {path.parent}; give another --output")
+    if path.exists():
+        DrafterFile(path)  # any other file is refused, and left alone
+    return path
+
+
+class Run:
+    def __init__(self, subject: Subject, workspace: Workspace, seconds: float, watcher: Watcher) -> None:
+        self._subject, self._workspace, self._seconds, self._watcher = subject, workspace, seconds, watcher
+        self._examples = Examples(workspace.folder)
+
+    def collect(self, load_model: Callable[[], LLM], tasks: list[Task]) -> None:
+        workspace, examples = self._workspace, self._examples
+        room = needs.room_for_states(self._subject.config, workspace.folder, examples.nbytes)
+
+        def should_stop() -> bool:
+            self._tell(f"Collecting replies ({collector.tokens} tokens)")
+            if workspace.seconds > workspace.progress.seconds + CLOCK_SECONDS:
+                workspace.save()
+            return workspace.seconds > COLLECTING_SHARE * self._seconds
+
+        self._tell("Loading the model")
+        with load_model() as llm:
+            collector = Collector(llm, examples)
+            collector.run(tasks, room, should_stop)
+        is_enough = examples.training and examples.held_out
+        require(is_enough, "too little text was collected to train on and to hold out; raise --minutes, or add data")
+        workspace.progress.collected = True
+        workspace.save()
+
+    def train(self, destination: Path) -> Report:
+        subject, workspace, examples = self._subject, self._workspace, self._examples
+        teacher = Teacher(*subject.tables(), examples)
+        held_out = list(parts_of(examples.held_out))
+        judge = Judge(teacher, held_out[:JUDGED_PARTS], subject.sampling, subject.config.mtp.window)
+
+        before = self._acceptance_before(judge)
+        self._optimize(teacher, held_out[:SCORED_PARTS])
+        after = self._acceptance(judge, subject.read(workspace.best))
+
+        is_better = after[ALL].tokens_per_pass > before[ALL].tokens_per_pass
+        if is_better:
+            workspace.best.replace(destination)
+        tokens = sum(example.drafted_rows for example in examples.training)
+        return Report(before, after, tokens, destination if is_better else None)
+
+    def _acceptance(self, judge: Judge, parameters: layer.Parameters) -> dict[str, Acceptance]:
+        self._tell("Measuring acceptance")
+        return judge.by_group(layer.build(self._subject.config, parameters))
+
+    def _acceptance_before(self, judge: Judge) -> dict[str, Acceptance]:
+        workspace, progress = self._workspace, self._workspace.progress
+        if progress.before is None:
+            began = workspace.seconds
+            groups = self._acceptance(judge, self._subject.starting_parameters())
+            progress.before = {name: asdict(acceptance) for name, acceptance in groups.items()}
+            progress.training_began = workspace.seconds
+            progress.judging_seconds = workspace.seconds - began
+            workspace.save()
+        return {name: Acceptance(**counts) for name, counts in progress.before.items()}
+
+    def _optimize(self, teacher: Teacher, scored: list[Part]) -> None:
+        """Until the epochs or the time run out. It leaves the best layer in the workspace."""
+        subject, workspace, progress = self._subject, self._workspace, self._workspace.progress
+        recipe = FINE_TUNING if subject.has_layer else FROM_SCRATCH
+        parts = list(parts_of(self._examples.training))
+        trainer = Trainer(subject.config, subject.starting_parameters(), teacher, parts, recipe)
+        trainer.restore(workspace.checkpoint())
+
+        while self._share_done(trainer) < 1 or not workspace.best.exists():
+            next_checkpoint = min(1, (int(self._share_done(trainer) * CHECKPOINTS) + 1) / CHECKPOINTS)
+            while (share := self._share_done(trainer)) < next_checkpoint:
+                self._tell(f"Training (step {trainer.steps + 1})")
+                trainer.step(share)
+            score = trainer.score(scored)
+            if score > progress.best_score or not workspace.best.exists():
+                progress.best_score = score
+                subject.write(trainer.parameters, workspace.best)
+            workspace.save_checkpoint(trainer.state())
+
+    def _share_done(self, trainer: Trainer) -> float:
+        """Of the steps, or of the time that training has, whichever is further on."""
+        progress = self._workspace.progress
+        ends = (1 - SPARE_SHARE) * self._seconds - progress.judging_seconds
+        if self._workspace.seconds >= ends:
+            return 1.0
+        share_of_time = (self._workspace.seconds - progress.training_began) / (ends - progress.training_began)
+        return max(trainer.share_done, share_of_time)
+
+    def _tell(self, doing: str) -> None:
+        self._watcher(doing, self._workspace.seconds, self._seconds)

@@ -1,0 +1,62 @@
+"""The model whose drafter is trained, as seen from its files."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..chat.prompter import Prompter
+from ..checkpoint.files import Folder
+from ..checkpoint.loader import StoredWeights, folder_layout, stored_dtype
+from ..drafter.attach import attach_drafter, final_norm
+from ..drafter.file import Record, write_drafter
+from ..engine.request import Sampling
+from ..model.linear import Linear
+from ..startup import Settings
+from . import layer
+from .layer import Parameters
+
+TABLES = ("model.embed_tokens", "lm_head")
+
+
+class Subject:
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        self._checkpoint = folder
+        self.folder = attach_drafter(folder, settings.drafter)
+        self.sampling = Sampling(**Prompter(folder).sampling)
+        self.has_layer = "mtp.norm.weight" in self.folder.entries
+        config = self.folder.config
+        if not self.has_layer:
+            config = replace(config, mtp=replace(config.mtp, window=layer.NEW_LAYER_WINDOW))
+        self.config = settings.configure(config)
+
+    @property
+    def table_bytes(self) -> int:
+        return sum(entry.nbytes for name, entry in self.folder.entries.items() if name.startswith(TABLES))
+
+    def tables(self) -> tuple[Linear, Linear]:
+        """The embedding and the head."""
+        weights = _weights(self.folder)
+        paths = TABLES[:1] if self.config.tied_head else TABLES
+        tables = [weights.linear(path, self.config.vocab_size, self.config.hidden_size) for path in paths]
+        mx.synchronize(mx.cpu)  # the reads: the GPU's watchdog would not let it wait for the disk
+        return tables[0], tables[-1]
+
+    def starting_parameters(self) -> Parameters:
+        read = layer.stored_parameters if self.has_layer else layer.new_parameters
+        return read(self.config, _weights(self.folder))
+
+    def write(self, parameters: Parameters, path: Path) -> None:
+        """Quantized if the model is."""
+        quantized = any(name.endswith(".scales") for name in self._checkpoint.entries)
+        tensors = layer.stored_tensors(self.config, parameters, _weights(self.folder).dtype, quantized)
+        write_drafter(path, tensors, Record.of(self.folder.name, self.config), final_norm(self._checkpoint))
+
+    def read(self, path: Path) -> Parameters:
+        """A drafter file, as `load` will see it."""
+        return layer.stored_parameters(self.config, _weights(attach_drafter(self._checkpoint, path)))
+
+
+def _weights(folder: Folder) -> StoredWeights:
+    layout = folder_layout(folder)
+    return StoredWeights(layout, stored_dtype(layout))

@@ -1,0 +1,109 @@
+"""The MTP layer run as the engine runs it when it drafts, but from every row of some text at once.
+
+A chain that starts at row p first reads the trunk's state there, and then its own output. Each of its drafts
+attends to the first-depth entries of rows up to p, and to the chain's own. FastMTP and EAGLE-3 train this way.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..model.cache import Arrays
+from ..model.network import MTP
+from ..model.spans import split_rows
+
+DEPTH = 3
+PIECE_ROWS = 256
+CONTEXT_ROWS = 768  # before a piece, in training
+MASKED = -1e30
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of an example: `context` of them, `chains` that drafts start from, and `DEPTH` more."""
+
+    embedded: mx.array
+    states: mx.array
+    position: int  # of the first
+    context: int
+    chains: int
+
+    def following(self, array: mx.array, depth: int) -> mx.array:
+        """For each chain, the row whose token it reads at `depth`, and whose state it should then predict."""
+        first = self.context + 1 + depth
+        return array[first : first + self.chains]
+
+
+class ChainAttention:
+    """The keys and values that one piece's chains have seen, each [KV heads, 1, rows, width]."""
+
+    def __init__(self, context: Arrays | None, window: int | None) -> None:
+        self._shared = context and [_by_kv_head(array, array.shape[1]) for array in context]
+        self._own: list[Arrays] = []
+        self._window = window
+        self._depth = 0
+
+    def __call__(self, qkv: Arrays) -> mx.array:
+        output_shape, kv_heads = qkv[0].shape, qkv[1].shape[1]
+        queries, *new = (_by_kv_head(array, kv_heads) for array in qkv)
+        queries = queries * queries.shape[-1] ** -0.5
+        if self._depth:
+            self._own.append(new)
+        elif self._shared:
+            self._shared = [mx.concatenate(pair, axis=2) for pair in zip(self._shared, new, strict=True)]
+        else:
+            self._shared = new
+        assert self._shared
+        keys, values = self._shared
+        own = self._own[-self._window :] if self._window else self._own
+
+        shared_scores = mx.where(self._visible(queries.shape[2], keys.shape[2]), queries @ keys.swapaxes(2, 3), MASKED)
+        own_scores = [(queries * key).sum(axis=-1, keepdims=True) for key, _ in own]
+        weights = mx.softmax(mx.concatenate([*own_scores, shared_scores], axis=-1), axis=-1)
+        output = weights[..., len(own) :] @ values
+        for index, (_, value) in enumerate(own):
+            output = output + weights[..., index : index + 1] * value
+        self._depth += 1
+        return output.transpose(2, 0, 1, 3).reshape(output_shape)
+
+    def _visible(self, chains: int, rows: int) -> mx.array:
+        distance = mx.arange(rows - chains, rows)[:, None] - mx.arange(rows)
+        if self._window is None:
+            return distance >= 0
+        return (distance >= 0) & (distance + self._depth < self._window)
+
+
+def unroll(mtp: MTP, pieces: Sequence[Piece], window: int | None, depth: int = DEPTH) -> list[mx.array]:
+    """The layer's output at each depth, with a row for each chain of each piece.
+
+    A chain is fed the text's own tokens, since the engine drops it at its first wrong draft.
+    """
+    attentions = [ChainAttention(_context_entries(mtp, piece), window) for piece in pieces]
+    attend = partial(_attend_each, attentions, [piece.chains for piece in pieces])
+    starts = mx.concatenate([piece.position + piece.context + mx.arange(piece.chains) for piece in pieces])
+    hidden = mx.concatenate([piece.following(piece.states, -1) for piece in pieces])
+    outputs = []
+    for step in range(depth):
+        embedded = mx.concatenate([piece.following(piece.embedded, step) for piece in pieces])
+        hidden = mtp(embedded, hidden, starts + step, attend)
+        outputs.append(hidden)
+    return outputs
+
+
+def _context_entries(mtp: MTP, piece: Piece) -> Arrays | None:
+    rows = piece.context
+    if not rows:
+        return None
+    return mtp.keys_and_values(piece.embedded[1 : rows + 1], piece.states[:rows], piece.position + mx.arange(rows))
+
+
+def _attend_each(attentions: list[ChainAttention], counts: list[int], qkv: Arrays) -> mx.array:
+    parts = split_rows(qkv, counts)
+    return mx.concatenate([attention(part) for attention, part in zip(attentions, parts, strict=True)])
+
+
+def _by_kv_head(array: mx.array, kv_heads: int) -> mx.array:
+    """[rows, heads, 1, width] to [KV heads, heads for each, rows, width]."""
+    rows, _, _, width = array.shape
+    return array.reshape(rows, kv_heads, -1, width).transpose(1, 2, 0, 3)
