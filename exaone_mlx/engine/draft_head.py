@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import mlx.core as mx
 import numpy as np
 
-from ..model.linear import Linear
+from ..model.linear import Matrix
 
 STATES_KEPT = 64
 STATES_NEEDED = 16  # with fewer, the whole head is used
@@ -45,11 +45,11 @@ class Topic:
 
 
 class DraftHead:
-    def __init__(self, head: Linear, size: int) -> None:
+    def __init__(self, head: Matrix, size: int) -> None:
         self._head, self._size = head, size
-        self._vocab_size = head.arrays[0].shape[0]
+        self._vocab_size = head.outputs
         self._topics: WeakKeyDictionary[Conversation, Topic] = WeakKeyDictionary()
-        self._shortlist: tuple[mx.array, Linear] | None = None  # token ids, and their rows of the head
+        self._shortlist: tuple[mx.array, Matrix] | None = None  # token ids, and their rows of the head
         self._passes_since_list = 0
 
     def observe(self, conversation: Conversation, states: mx.array, row: int) -> None:
@@ -88,7 +88,7 @@ class DraftHead:
         used = np.any([topic.used(conversation.tokens) for conversation, topic in topics.items()], axis=0)
         merit = mx.where(mx.array(used), mx.inf, merit)
         ids = mx.argpartition(merit, -self._size)[-self._size :]
-        self._shortlist = (ids, self._head.map(lambda array: array[ids]))
+        self._shortlist = (ids, self._head.select(ids))
         self._passes_since_list = 0
         for topic in topics.values():
             topic.listed = True

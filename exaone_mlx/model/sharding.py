@@ -10,16 +10,24 @@ import mlx.nn as nn
 
 from ..config import Config
 from ..errors import require
-from .linear import Linear, Weights
+from .linear import INPUTS, OUTPUTS, Matrix, Weights, base_of
 from .network import Model
 
 SPLIT_SIZES = ("heads", "kv_heads", "dense_width", "expert_width")
-SPLIT_AXIS = {"q_proj": -2, "k_proj": -2, "v_proj": -2, "gate_proj": -2, "up_proj": -2, "o_proj": -1, "down_proj": -1}
+SPLIT_AXIS = {
+    "q_proj": OUTPUTS,
+    "k_proj": OUTPUTS,
+    "v_proj": OUTPUTS,
+    "o_proj": INPUTS,
+    "gate_proj": OUTPUTS,
+    "up_proj": OUTPUTS,
+    "down_proj": INPUTS,
+}
 
 
 def group_counts(model: Model) -> list[int]:
     """How many quantization groups lie along each axis that is split. A rank must get whole ones."""
-    split = [module for name, module in model.named_modules() if name.endswith((".out", ".down"))]
+    split = [base_of(module) for name, module in model.named_modules() if name.endswith((".out", ".down"))]
     return [module.arrays[1].shape[-1] for module in split if module.format]
 
 
@@ -41,14 +49,13 @@ class Slice:
     def __contains__(self, name: str) -> bool:
         return name in self.whole
 
-    def linear(self, path: str, *shape: int) -> Linear:
+    def linear(self, path: str, *shape: int) -> Matrix:
         axis = SPLIT_AXIS.get(path.rpartition(".")[2])
         if axis is None:
             return self.whole.linear(path, *shape)
         full = list(shape)
         full[axis] *= self.ranks
-        # Without the copy, the slice would keep the whole matrix alive.
-        return self.whole.linear(path, *full).map(lambda a: mx.contiguous(mx.split(a, self.ranks, axis)[self.rank]))
+        return self.whole.linear(path, *full).shard(axis, self.rank, self.ranks)
 
 
 class Summed(nn.Module):
