@@ -1,0 +1,171 @@
+"""A LoRA adapter as `mlx_lm.lora` writes it, and the `Weights` that add it to a checkpoint's."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..checks import check_number
+from ..config import Config
+from ..errors import CheckpointError, InputError, require
+from ..model.linear import Adapted, Linear, Matrix, Weights
+from ..model.network import Model
+from .files import DTYPES, Folder, SingleFile
+from .loader import StoredWeights
+
+CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapters.safetensors"
+FACTOR = re.compile(r"(.+)\.lora_[ab]")
+LAYER = re.compile(r"model\.layers\.(\d+)\..+")
+EMBEDDING = "model.embed_tokens"
+OTHER_KINDS = {"dora": "a DoRA adapter", "full": "a full fine-tune"}
+
+
+class Factors(NamedTuple):
+    """The term of one matrix is `b @ a`. The adapter's scale is already in `b`."""
+
+    a: mx.array
+    b: mx.array
+
+
+class Adapter:
+    """Opening one checks its config and its header, and keeps no tensor."""
+
+    def __init__(self, path: str | Path) -> None:
+        require(isinstance(path, str | Path) and path, f"adapter_path must name a folder, not {path!r}")
+        folder = Folder(Path(path).expanduser())
+        self.name = folder.name
+        self._read_config(folder)
+
+        self._path = folder.path / TENSOR_FILE
+        require(TENSOR_FILE in folder.sizes, f"{self.name} has no {TENSOR_FILE}", CheckpointError)
+        self._written_at = self._path.stat().st_mtime_ns
+        self._file = SingleFile(self._path)
+        self.paths = self._adapted_paths()
+        self.fingerprint = self._fingerprint()
+
+    def _read_config(self, folder: Folder) -> None:
+        config = folder.read_json(CONFIG_FILE)
+        require("peft_type" not in config, f"{self.name} is a PEFT adapter; only mlx-lm's are read", CheckpointError)
+        kind = str(config.get("fine_tune_type", "lora"))
+        if kind in OTHER_KINDS:
+            raise CheckpointError(
+                f"{self.name} is {OTHER_KINDS[kind]}, and only LoRA runs unfused; make a model of it with `mlx_lm.fuse`"
+            )
+        try:
+            require(kind == "lora", f"fine_tune_type {kind!r} is not implemented")
+            require(isinstance(config.get("lora_parameters"), dict), "lora_parameters must be an object")
+            given = config["lora_parameters"]
+            self.rank, self.scale = given.get("rank"), given.get("scale")
+            self._keys, self._layer_count = given.get("keys") or [], config.get("num_layers", -1)
+            check_number("rank", self.rank, 1, whole=True)
+            require(isinstance(self.scale, int | float), f"scale must be a number, not {self.scale!r}")
+            require(isinstance(self._layer_count, int), "num_layers must be an integer")
+            require(isinstance(self._keys, list), "keys must be a list")
+        except InputError as error:
+            raise CheckpointError(f"{self.name}/{CONFIG_FILE}: {error}") from None
+
+    def _adapted_paths(self) -> set[str]:
+        entries, paths = self._file.entries, set()
+        require(entries, f"{self._path} holds no tensors", CheckpointError)
+        for name, entry in entries.items():
+            match = FACTOR.fullmatch(name)
+            if not match or not mx.issubdtype(DTYPES[entry.dtype], mx.floating):
+                raise CheckpointError(f"{self._path} holds {name}, which is not a LoRA factor")
+            for factor in (f"{match[1]}.lora_a", f"{match[1]}.lora_b"):
+                require(factor in entries, f"{self._path} lacks {factor}", CheckpointError)
+            paths.add(match[1])
+        return paths
+
+    @property
+    def adapts_experts(self) -> bool:
+        return any(_is_stack(path) for path in self.paths)
+
+    def _fingerprint(self) -> str:
+        """Of all that decides its effect, and not of where it is kept. Training rewrites the file in place."""
+        with open(self._path, "rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256")
+        digest.update(repr(float(self.scale)).encode())
+        return digest.hexdigest()
+
+    def build(self, build: Callable[[Config, Weights], Model], config: Config, weights: StoredWeights) -> Model:
+        """The model that `build` makes, adapted. With lazy weights nothing is read, and only the fit is checked."""
+        self._check_layers(config)
+        if weights.lazy:
+            factors = {path: self._factors(path, self._placeholder, weights.dtype) for path in self.paths}
+        else:
+            factors = self._read(weights.dtype)
+        model = build(config, AdaptedWeights(weights, self, factors))
+        if factors:
+            raise self.misfit(f"this one has no {min(factors)} to adapt")
+        return model
+
+    def misfit(self, reason: str) -> CheckpointError:
+        return CheckpointError(f"the adapter {self.name} is for another model: {reason}")
+
+    def _check_layers(self, config: Config) -> None:
+        """mlx-lm adapts the last `num_layers` layers, and what `keys` names in full. So the depth must match."""
+        depth = len(config.layers)
+        first = depth - self._layer_count if self._layer_count > 0 else 0
+        for path in sorted(self.paths):
+            match = LAYER.fullmatch(path)
+            if match and int(match[1]) < first and path not in self._keys:
+                raise self.misfit(f"layer {match[1]} is not among the last {self._layer_count} of this one's {depth}")
+
+    def _read(self, dtype: mx.Dtype) -> dict[str, Factors]:
+        """All of it, so that damage is found before the minutes that the model takes."""
+        factors = {}
+        for path in sorted(self.paths):
+            a, b = factors[path] = self._factors(path, self._file.tensor, dtype)
+            is_finite = mx.isfinite(a).all() & mx.isfinite(b).all()
+            require(is_finite.item(), f"{self._path} has NaN or infinite values in {path}", CheckpointError)
+        is_unchanged = self._path.stat().st_mtime_ns == self._written_at  # or the fingerprint would be another's
+        require(is_unchanged, f"{self._path} changed while it was being read; load it again", CheckpointError)
+        return factors
+
+    def _placeholder(self, name: str) -> mx.array:
+        return mx.zeros(self._file.entries[name].shape)
+
+    def _factors(self, path: str, read: Callable[[str], mx.array], dtype: mx.Dtype) -> Factors:
+        """mlx-lm lays out the factors of stacks, embeddings and other matrices in three different ways."""
+        lora_a, lora_b = read(f"{path}.lora_a"), read(f"{path}.lora_b")
+        if _is_stack(path):
+            a, b = lora_a, lora_b
+            if mx.default_device() == mx.cpu:  # which multiplies unquantized stacks only in float32
+                dtype = mx.float32
+        elif path == EMBEDDING:
+            a, b = lora_b, lora_a
+        else:
+            a, b = lora_a.T, lora_b.T
+        b = self.scale * b.astype(mx.float32)
+        return Factors(mx.contiguous(a.astype(dtype)), mx.contiguous(b.astype(dtype)))
+
+
+class AdaptedWeights:
+    """`Weights` whose matrices carry their terms. Each is taken out of `factors`, so that fusing frees it."""
+
+    def __init__(self, base: StoredWeights, adapter: Adapter, factors: dict[str, Factors]) -> None:
+        self.base, self.adapter, self.factors = base, adapter, factors
+        self.array, self.settle = base.array, base.settle
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.base
+
+    def linear(self, path: str, *shape: int) -> Matrix:
+        matrix = self.base.linear(path, *shape)
+        if path not in self.factors:
+            return matrix
+        a, b = self.factors.pop(path)
+        *stack, outputs, inputs = shape
+        rank = self.adapter.rank
+        if a.shape != (*stack, rank, inputs) or b.shape != (*stack, outputs, rank):
+            raise self.adapter.misfit(
+                f"{path} is {shape} here, which at rank {rank} is no product of its factors {b.shape} and {a.shape}"
+            )
+        return Adapted(matrix, Linear([a]), Linear([b]))
+
+
+def _is_stack(path: str) -> bool:
+    return ".switch_mlp." in path
