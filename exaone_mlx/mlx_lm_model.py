@@ -4,7 +4,7 @@ A conversion that mlx-lm's own exaone_moe would compute wrongly names this in it
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,6 +16,7 @@ from .checkpoint.files import TYPE_NAMES, Entry
 from .checkpoint.layout import Layout
 from .checkpoint.loader import StoredWeights, build_model, start_reading, stored_dtype
 from .config import Config, Json
+from .errors import ExaoneError
 from .model.cache import Arrays
 
 
@@ -47,6 +48,10 @@ class Model(nn.Module):
     @property
     def layers(self) -> list[Any]:
         return self.network.blocks
+
+    def freeze(self, **options: Any) -> NoReturn:
+        """mlx-lm's trainers begin with this. They would find no module of theirs to train, and not say so."""
+        raise ExaoneError("mlx-lm can generate with this conversion, but cannot train it")
 
     def make_cache(self) -> list[Any]:
         return [RotatingKVCache(spec.window, keep=0) if spec.window else KVCache() for spec in self.args.config.layers]
