@@ -34,6 +34,7 @@ class MemoryPlan:
     concurrency: int = CONCURRENCY
     on_gpu: bool = True
     uses_disk: bool = False
+    adapted_experts: bool = False
 
     def needed(self, context: int) -> int:
         """The least limit at which one sequence can reach `context` tokens."""
@@ -77,6 +78,8 @@ class MemoryPlan:
     def layer_activations(self, rows: int) -> int:
         config = self.layout.config
         width = config.experts_per_token * (3 * config.hidden_size + 3 * config.expert_width)
+        if self.adapted_experts:  # a LoRA term is as large as the output that it is added to
+            width += config.experts_per_token * (config.hidden_size + 2 * config.expert_width)
         return rows * self.layout.itemsize * width
 
     def _pass_bytes(self, rows: int) -> int:

@@ -27,7 +27,7 @@ from .llm import LLM, Job
 from .server.access import Access, parse_body
 from .server.activity import Activity
 from .server.app import model_card
-from .server.fields import answer_formats, common_options
+from .server.fields import answer_formats, common_options, refuse_other_adapter
 from .server.protocol import openai_message, status_of
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
@@ -164,6 +164,7 @@ class Handler(mlx_lm.APIHandler):
         """Read the body by our rules, and leave the handler only what it can be trusted with."""
         body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
         _refuse_what_the_handler_cannot_do(body)
+        refuse_other_adapter(body, self.llm.settings.adapter_path)
         chat = self.path.endswith("/chat/completions")
         self.response_generator.options = common_options(body, chat)
         if chat:

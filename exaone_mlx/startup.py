@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from . import memory
 from .chat.tokenizer import Tokenizer
+from .checkpoint.adapter import Adapter
 from .checkpoint.files import Files, Folder
 from .checkpoint.loader import (
     StoredWeights,
@@ -58,6 +59,7 @@ class Settings:
     mtp_rope: bool = True
     kernels: str = "auto"
     drafter: str | Path | None = None
+    adapter_path: str | Path | None = None
 
     def __post_init__(self) -> None:
         require(self.kv_bits in (None, 4, 8), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
@@ -85,6 +87,8 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     if ranks:
         _require_alike(ranks, folder, settings)
     outline = outline_model(folder, settings, ranks)
+    if ranks:
+        ranks.require_same(int(outline.adapter.fingerprint[:15], 16) if outline.adapter else 0, "adapters")
     limit = memory_limit(outline.plan, settings, ranks)
     memory.require_room(outline.plan, limit, given=bool(settings.memory_limit))
 
@@ -98,7 +102,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
 
     # 3. Give the rest of the memory to the caches.
     plan = replace(outline.plan, layout=model.cache_layout(settings.kv_bits))  # it may have lost its MTP layer
-    disk = _open_disk(folder, settings, plan, outline.dtype)
+    disk = _open_disk(folder, settings, plan, outline)
     caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
     return Engine(model, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
@@ -111,6 +115,7 @@ class Outline(NamedTuple):
     dtype: mx.Dtype
     build: Callable[..., Model]
     plan: MemoryPlan
+    adapter: Adapter | None
 
 
 def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) -> Outline:
@@ -122,6 +127,10 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
     if ranks:
         build = partial(sharded_model, group=ranks.group, groups=group_counts(model))
         model = build(config, StoredWeights(headers, dtype, lazy=True))
+    adapter = None if settings.adapter_path is None else Adapter(settings.adapter_path)
+    if adapter:
+        build = partial(adapter.build, build)
+        model = build(config, StoredWeights(headers, dtype, lazy=True))
     plan = MemoryPlan(
         model.cache_layout(settings.kv_bits),
         resident_bytes(model),
@@ -129,8 +138,9 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
         settings.decode_concurrency,
         on_gpu=language.backend() is not None,
         uses_disk=bool(settings.prompt_cache_dir),
+        adapted_experts=adapter is not None and adapter.adapts_experts,
     )
-    return Outline(config, dtype, build, plan)
+    return Outline(config, dtype, build, plan, adapter)
 
 
 def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = None) -> int:
@@ -146,7 +156,8 @@ def resident_bytes(model: Model) -> int:
 def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
     require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
     ranks.require_same(int(folder.fingerprint()[:15], 16), "checkpoints")
-    ranks.require_same(zlib.crc32(repr(replace(settings, read_ahead=True, drafter=None)).encode()), "settings")
+    shared = replace(settings, read_ahead=True, drafter=None, adapter_path=None)  # these two are compared by content
+    ranks.require_same(zlib.crc32(repr(shared).encode()), "settings")
     # Ranks stay in step only while they round alike, and so sample the same tokens.
     this = ", ".join(machine().values())
     ranks.require_same(zlib.crc32(this.encode()), f"chips, systems or MLX versions (this is {this})")
@@ -163,13 +174,16 @@ def _load_model(folder: Folder, outline: Outline) -> Model:
     return model
 
 
-def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, dtype: mx.Dtype) -> DiskTier | None:
+def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, outline: Outline) -> DiskTier | None:
     if not settings.prompt_cache_dir:
         return None
     directory = Path(settings.prompt_cache_dir).expanduser()
     capacity = parse_bytes(settings.prompt_cache_dir_bytes)
     require(not directory.is_file(), f"cannot use {directory} as a prompt cache: it is not a folder", ExaoneError)
+    identity = f"{folder.version()}/{outline.dtype}"
+    if outline.adapter:
+        identity += f"/{outline.adapter.fingerprint}"
     try:
-        return DiskTier(DiskTree(directory, plan.layout, capacity, f"{folder.version()}/{dtype}"), plan)
+        return DiskTier(DiskTree(directory, plan.layout, capacity, identity), plan)
     except OSError as error:
         raise ExaoneError(f"cannot use {directory} as a prompt cache: {error.strerror}") from None

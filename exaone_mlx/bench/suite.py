@@ -33,7 +33,11 @@ def hardware() -> Json:
 
 
 def measure(
-    workloads: list[Workload], locate: Callable[[str], str], repeats: int, tell: Callable[[str], None]
+    workloads: list[Workload],
+    locate: Callable[[str], str],
+    repeats: int,
+    tell: Callable[[str], None],
+    adapter_path: str | None = None,
 ) -> list[Json]:
     """Only one process holds weights at a time. Rounds alternate their order, so that drift favours neither engine."""
     groups: dict[str, dict[str, Run]] = defaultdict(dict)
@@ -44,7 +48,12 @@ def measure(
         for group in sorted(groups, reverse=repeat % 2 == 1):
             runs = list(groups[group].values())
             tell(f"round {repeat + 1} of {repeats}: {runs[0].engine} on {runs[0].model} ({runs[0].interface})")
-            job = json.dumps({"seed": repeat + 1, "runs": [asdict(run) | {"model": locate(run.model)} for run in runs]})
+            job = json.dumps(
+                {
+                    "seed": repeat + 1,
+                    "runs": [asdict(run) | {"model": locate(run.model), "adapter_path": adapter_path} for run in runs],
+                }
+            )
             done = subprocess.run(
                 [sys.executable, "-m", f"{__package__}.timing"], input=job, capture_output=True, text=True
             )

@@ -85,7 +85,7 @@ def ours(first: Run) -> Iterator[Timer]:
         return figures
 
     # Runs share prompts, and must each read theirs.
-    with load(first.model, prompt_cache_bytes=0, **first.settings) as llm:
+    with load(first.model, prompt_cache_bytes=0, adapter_path=first.adapter_path, **first.settings) as llm:
         yield timer
 
 
@@ -94,7 +94,7 @@ def theirs(first: Run) -> Iterator[Timer]:
     import mlx_lm
     from mlx_lm.sample_utils import make_sampler
 
-    model, tokenizer, *_ = mlx_lm.load(first.model)
+    model, tokenizer, *_ = mlx_lm.load(first.model, adapter_path=first.adapter_path)
     if mx.default_device() == mx.cpu and not any(hasattr(module, "bits") for module in model.modules()):
         model.set_dtype(mx.float32)  # as we do: the CPU has no other type for experts
     sampler = make_sampler(SAMPLING["temperature"], SAMPLING["top_p"])
@@ -144,6 +144,11 @@ def server(command: list[str]) -> Iterator[str]:
 open_url = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 
+def _model_flags(run: Run) -> list[str]:
+    adapter = ["--adapter-path", run.adapter_path] if run.adapter_path else []
+    return ["--model", run.model, *adapter]
+
+
 @contextmanager
 def over_http(first: Run) -> Iterator[Timer]:
     def ask(run: Run, prompt: str, seed: int) -> tuple[float, Json]:
@@ -170,7 +175,7 @@ def over_http(first: Run) -> Iterator[Timer]:
         return rates(prompt, replies, max(firsts) - started, time.perf_counter() - started)
 
     module = ["exaone_mlx", "serve", "--prompt-cache-bytes", "0"] if first.engine == OURS else ["mlx_lm", "server"]
-    with server(["-m", *module, "--model", first.model]) as url:
+    with server(["-m", *module, *_model_flags(first)]) as url:
         yield timer
 
 
@@ -181,7 +186,7 @@ def as_command(first: Run) -> Iterator[Timer]:
     def timer(run: Run, seed: int) -> Json:
         (prompt,) = run.prompts
         flags = ["-p", prompt[-1]["content"]] if is_conversation(prompt) else ["-p", prompt, "--ignore-chat-template"]
-        flags += ["--model", run.model, "-m", run.max_tokens, "--seed", seed]
+        flags += [*_model_flags(run), "-m", run.max_tokens, "--seed", seed]
         flags += ["--temp", SAMPLING["temperature"], "--top-p", SAMPLING["top_p"]]
         command = [sys.executable, "-m", run.engine.replace("-", "_"), "generate", *map(str, flags)]
         started = time.perf_counter()

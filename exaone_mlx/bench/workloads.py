@@ -28,6 +28,7 @@ class Run:
     interface: str = "Python"  # or "HTTP", or "command"
     settings: Json = field(default_factory=dict)
     streams: int = 0  # other replies that are being generated meanwhile
+    adapter_path: str | None = None
 
 
 @dataclass(frozen=True)

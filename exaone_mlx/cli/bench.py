@@ -17,6 +17,7 @@ from .display import note
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a folder or a Hugging Face id (default: random scale models of 4.8 GB, built on the spot)")
+    add("--adapter-path", metavar="DIR", help="with --model, a LoRA adapter for both engines")
     add("--repeats", type=int, default=3)
     add("--max-tokens", type=int, default=192)
     add(
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     for name, low in (("repeats", 1), ("max_tokens", 6), ("layers", 2)):
         check_number(f"--{name.replace('_', '-')}", getattr(args, name), low, whole=True)
     require(args.model or not args.mtp_variants, "--mtp-variants needs --model")
+    require(args.model or args.adapter_path is None, "--adapter-path needs --model")
     require(not (args.model and args.real_width), "--real-width is for the scale model, not for --model")
 
     def wanted(name: str) -> bool:
@@ -60,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         def locate(variant: str) -> str:
             return str(folder or (DEMO if variant == workloads.DEMO_VARIANT else root / variant))
 
-        measured = suite.measure(chosen, locate, args.repeats, note)
+        measured = suite.measure(chosen, locate, args.repeats, note, args.adapter_path)
     counted, projected = {}, []
     if wanted("counts"):
         counted = counts.count()

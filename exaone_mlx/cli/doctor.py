@@ -8,18 +8,21 @@ from dataclasses import asdict
 
 from ..doctor.examine import examine
 from ..doctor.report import markdown
+from ..errors import require
 from ..kernels import selection
 from .display import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="load this conversion, and try the kernels anew on its own weights")
+    parser.add_argument("--adapter-path", metavar="DIR", help="with --model, load it with this LoRA adapter")
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
+    require(args.model or args.adapter_path is None, "--adapter-path needs --model")
     selection.log.setLevel(logging.ERROR)  # the report says the same
-    findings = examine(args.model, note)
+    findings = examine(args.model, note, args.adapter_path)
     if args.json:
         report = asdict(findings)
         for name, outcome in findings.kernels.items():

@@ -21,7 +21,7 @@ from .display import note
 # mlx-lm's flags: those that this engine has no need of, and those whose effect it cannot give.
 NEEDLESS = ("prompt-concurrency", "prompt-cache-size", "kv-group-size", "quantized-kv-start")
 NEEDLESS_SWITCHES = ("trust-remote-code", "use-default-chat-template", "pipeline")
-UNSUPPORTED = ("adapter-path", "draft-model", "chat-template")
+UNSUPPORTED = ("draft-model", "chat-template")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

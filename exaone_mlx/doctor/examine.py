@@ -55,11 +55,11 @@ class SampleLayers(nn.Module):
             self.layers.append(layer)
 
 
-def examine(model: str | None, tell: Callable[[str], None]) -> Findings:
+def examine(model: str | None, tell: Callable[[str], None], adapter_path: str | None = None) -> Findings:
     findings = Findings()
     if model:  # first, since loading sets limits that Metal reads only once
         tell("Loading the model")
-        _try_on_model(model, findings)
+        _try_on_model(model, adapter_path, findings)
     _describe_system(findings)
     if not language.backend():
         findings.advice.append("MLX has no GPU here, so none was checked or timed. Use a Mac with Apple Silicon.")
@@ -87,10 +87,10 @@ def examine(model: str | None, tell: Callable[[str], None]) -> Findings:
     return findings
 
 
-def _try_on_model(model: str, findings: Findings) -> None:
+def _try_on_model(model: str, adapter_path: str | None, findings: Findings) -> None:
     """The outcomes replace those that `load` had kept for it."""
     try:
-        with load(model, kernels="off") as llm:
+        with load(model, kernels="off", adapter_path=adapter_path) as llm:
             findings.system["model"] = f"{llm.name} loads"
             if language.backend():
                 findings.timed_on = llm.name

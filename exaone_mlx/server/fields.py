@@ -1,5 +1,7 @@
 """Reading the fields of a request that mean the same on every protocol."""
 
+import os
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -25,6 +27,8 @@ UNSUPPORTED = (
     "grammar",
     "guided_grammar",
     "include_stop_str_in_output",
+    "lora",
+    "lora_path",
     "min_tokens",
     "mirostat",
     "stop_token_ids",
@@ -106,6 +110,16 @@ def common_options(body: Json, chat: bool) -> Json:
     if options["repetition_penalty"] == 0:  # mlx-lm's clients mean "off"
         options["repetition_penalty"] = None
     return options | _thinking_options(_extensions(body)) | _format_option(body)
+
+
+def refuse_other_adapter(body: Json, served: str | Path | None) -> None:
+    """mlx-lm's clients name an adapter by its path. Paths are compared as text, so a request cannot probe the disk."""
+    asked = body.get("adapters")
+    if asked is None:
+        return
+    require(served, "adapters: this server has no adapter; start it with --adapter-path")
+    is_served = isinstance(asked, str) and os.path.abspath(asked) == os.path.abspath(str(served))
+    require(is_served, "adapters: this server has only the adapter of its --adapter-path; leave the field out")
 
 
 def _refuse_unsupported(body: Json, chat: bool) -> None:

@@ -13,7 +13,7 @@ from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
 from ..llm import LLM
 from .access import Refusal
-from .fields import common_options
+from .fields import common_options, refuse_other_adapter
 
 
 def status_of(error: BaseException) -> int:
@@ -57,6 +57,7 @@ class Exchange(ABC):
         self.llm, self.created, self.stream = llm, int(time.time()), body.get("stream", False)
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
+        refuse_other_adapter(body, llm.settings.adapter_path)
         self.options = common_options(body, self.chat)
 
     def prefer(self, **options: Any) -> None:
