@@ -51,6 +51,13 @@ def test_a_drafter_file_drafts_as_the_checkpoints_own_layer_does(tiny, tiny_fold
     assert own.stats.accepted
 
 
+def test_it_replaces_the_checkpoints_own_layer(tiny, tiny_folder, tmp_path):
+    tensors = checkpoints.tensors_of(tiny_folder)
+    damaged = checkpoints.write(tmp_path / "damaged", tensors=tensors | {"mtp.fc.weight": -tensors["mtp.fc.weight"]})
+    attached = reply(damaged, drafter=drafter_file(tiny_folder, tmp_path / "d.safetensors"))
+    assert attached.stats.accepted == tiny.generate(PROMPT, **OPTIONS).stats.accepted > reply(damaged).stats.accepted
+
+
 def test_one_in_the_models_folder_is_used_until_it_is_deleted(tiny_folder, bare, caplog):
     path = drafter_file(tiny_folder, bare / "drafter.safetensors", window=8)
     with exaone_mlx.load(bare) as llm:

@@ -108,7 +108,11 @@ def _reader(folder: Folder) -> Reader:
 
     def read(name: str, rows: slice) -> mx.array:
         if name not in unread:
-            unread.update(mx.load(str(folder.path / folder.entries[name].file), format="safetensors"))
+            file = folder.entries[name].file
+            # A name can be in two files, as when a drafter replaces the checkpoint's own MTP layer.
+            for other, tensor in mx.load(str(folder.path / file), format="safetensors").items():
+                if other in folder.entries and folder.entries[other].file == file:
+                    unread[other] = tensor
         values = start_reading(unread, name)
         return values if rows == ALL else values[rows]
 
