@@ -37,6 +37,7 @@ PROTOCOLS: dict[str, type[Exchange]] = {
 
 
 def model_card(llm: LLM) -> Json:
+    """OpenAI's and Anthropic's clients ask at the same path, so this has the fields of both."""
     return {
         "id": llm.name,
         "object": "model",
@@ -44,6 +45,12 @@ def model_card(llm: LLM) -> Json:
         "owned_by": "local",
         "context_length": llm.context_length,
         "max_model_len": llm.context_length,  # vLLM's name for it
+        "type": "model",
+        "display_name": llm.name,
+        "created_at": "1970-01-01T00:00:00Z",  # what Anthropic's API gives for an unknown date
+        "lifecycle": "active",
+        "max_input_tokens": llm.context_length,
+        "max_tokens": llm.context_length,
     }
 
 
@@ -119,7 +126,8 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card(llm)]})
+        paging = {"has_more": False, "first_id": llm.name, "last_id": llm.name}
+        return json_response({"object": "list", "data": [model_card(llm)], **paging})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
