@@ -37,6 +37,7 @@ class Access:
     host: str = "127.0.0.1"
     api_key: str | None = None
     allowed_origins: tuple[str, ...] = ()
+    page_paths: frozenset[str] = frozenset()  # the files of the server's own page, if it has one
 
     def __post_init__(self) -> None:
         require(self.api_key or is_loopback(self.host), f"listening on {self.host or 'all addresses'} needs --api-key")
@@ -44,14 +45,28 @@ class Access:
     def allows(self, origin: str) -> bool:
         return origin in self.allowed_origins or "*" in self.allowed_origins
 
+    def _is_own_page(self, origin: str, host: str) -> bool:
+        """Browsers send an Origin with every POST, even to the server that the page came from.
+
+        A site that points its own name at us also matches, but the Host rule stops it on loopback and the key
+        stops it elsewhere.
+        """
+        return bool(self.page_paths) and origin == f"http://{host}"
+
+    def _needs_key(self, method: str, path: str) -> bool:
+        if method in ("GET", "HEAD") and path in self.page_paths:
+            return False  # a browser can offer no key until it has the page, which is the same on every server
+        return method != "OPTIONS" and path != "/health"
+
     def check(self, method: str, path: str, headers: Mapping[str, str] | Any) -> None:
         host = headers.get("host", "")
         # A web page can point its own name at 127.0.0.1, but it cannot hide that name.
         if is_loopback(self.host) and not (is_loopback(host) or is_loopback(host.rpartition(":")[0])):
             raise Refusal(403, "this server answers only to a loopback Host")
-        if (origin := headers.get("origin")) is not None and not self.allows(origin):
+        origin = headers.get("origin")
+        if origin is not None and not (self.allows(origin) or self._is_own_page(origin, host)):
             raise Refusal(403, "cross-origin requests are refused; see --allowed-origins")
-        if self.api_key and method != "OPTIONS" and path != "/health":
+        if self.api_key and self._needs_key(method, path):
             scheme, _, token = headers.get("authorization", "").partition(" ")
             offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
             if not any(secrets.compare_digest(key.encode(), self.api_key.encode()) for key in offered):

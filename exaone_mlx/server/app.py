@@ -3,6 +3,7 @@
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 
@@ -18,13 +19,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..config import Json
 from ..errors import ContextError
 from ..llm import LLM
-from . import anthropic
+from . import anthropic, page_files
 from .access import Access, Refusal
 from .activity import CLIENT_LEFT, Activity
 from .completions import ChatCompletion, Completion
 from .protocol import Exchange, sse, status_of
 from .responses import Response as ResponsesExchange
 from .service import LiveResponse, Service, json_response
+from .status import server_status
 
 log = logging.getLogger(__name__)
 PROTOCOLS: dict[str, type[Exchange]] = {
@@ -104,7 +106,8 @@ def _count(service: Service, body: Json) -> Response:
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app, llm = FastAPI(openapi_url=None), service.llm
-    app.add_middleware(Gate, access=access, service=service)
+    page = page_files.load()
+    app.add_middleware(Gate, access=replace(access, page_paths=frozenset(page)), service=service)
     app.add_middleware(CORSMiddleware, allow_origins=access.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(HTTPException)
@@ -138,9 +141,19 @@ def create_app(service: Service, access: Access) -> FastAPI:
         alive = llm.worker.thread.is_alive()
         return json_response({"status": "ok" if alive else "unavailable"}, 200 if alive else 503)
 
+    @app.get("/status")
+    async def status() -> Response:
+        return json_response(server_status(service, access))
+
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def page_file(request: Request) -> Response:
+        return page[request.scope["path"]].response()
+
+    for path in page:
+        app.add_route(path, page_file, methods=["GET"])
 
     return app
 

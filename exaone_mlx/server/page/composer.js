@@ -1,0 +1,66 @@
+// The box that messages are typed in.
+
+import { byId } from "./dom.js";
+
+const IME_KEY_CODE = 229;
+
+/** Safari ends a composition before the keydown that ended it, so there only the key code tells. */
+export function belongsToInputMethod(event) {
+  return event.isComposing || event.keyCode === IME_KEY_CODE;
+}
+
+export class Composer {
+  #form = byId("composer");
+  #field = byId("message");
+  #send = byId("send");
+  #stop = byId("stop");
+  #running = false;
+
+  constructor({ onSend, onStop }) {
+    this.#stop.addEventListener("click", onStop);
+    this.#field.addEventListener("input", () => this.#fit());
+    this.#field.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" || event.shiftKey || belongsToInputMethod(event)) return;
+      event.preventDefault();
+      this.#form.requestSubmit();
+    });
+    this.#form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      const text = this.text;
+      if (this.#running || !text.trim()) return;
+      this.text = "";
+      onSend(text);
+    });
+  }
+
+  get text() {
+    return this.#field.value;
+  }
+
+  set text(value) {
+    this.#field.value = value;
+    this.#fit();
+  }
+
+  /** Puts a message back, ahead of anything that has been typed since. */
+  giveBack(message) {
+    this.text = this.text ? `${message}\n\n${this.text}` : message;
+    this.focus();
+  }
+
+  focus() {
+    this.#field.focus();
+  }
+
+  setRunning(running) {
+    if (running || document.activeElement === this.#stop) this.focus(); // the button that was pressed is about to go
+    this.#running = running;
+    this.#send.hidden = running;
+    this.#stop.hidden = !running;
+  }
+
+  #fit() {
+    this.#field.style.height = "auto";
+    if (this.text) this.#field.style.height = `${this.#field.scrollHeight}px`;
+  }
+}

@@ -1,0 +1,13 @@
+// How numbers are written.
+
+export function count(number) {
+  return number.toLocaleString("en");
+}
+
+export function percent(part, whole) {
+  return whole ? `${Math.round((100 * part) / whole)}%` : "–";
+}
+
+export function bytes(number) {
+  return number >= 2 ** 30 ? `${(number / 2 ** 30).toFixed(1)} GiB` : `${Math.round(number / 2 ** 20)} MiB`;
+}

@@ -1,0 +1,81 @@
+// The server's live state: asking for it, and showing it.
+
+import { getStatus, KeyError } from "./api.js";
+import { byId, element } from "./dom.js";
+import { bytes, count, percent } from "./format.js";
+
+const POLL_MILLISECONDS = 1000;
+
+export class Monitor {
+  #listeners;
+  #previous = null; // the last sample, from which the speed follows
+  #locked = false; // a wrong key is not tried again, since each refusal is a line in the server's log
+  #waiting = false;
+
+  constructor({ onStatus, onLocked }) {
+    this.#listeners = { onStatus, onLocked };
+    setInterval(() => {
+      if (!document.hidden && !this.#locked && !this.#waiting) this.refresh();
+    }, POLL_MILLISECONDS);
+  }
+
+  /** Returns the error, if there was one. */
+  async refresh() {
+    this.#waiting = true;
+    try {
+      const status = await getStatus();
+      this.#locked = false;
+      showStatus(status, this.#speed(status.tokens.generated));
+      this.#listeners.onStatus(status);
+      return null;
+    } catch (error) {
+      this.#locked = error instanceof KeyError;
+      this.#previous = null;
+      showCondition("down", this.#locked ? "Needs a key" : "Offline");
+      showFigures({ State: this.#locked ? "Needs a key" : "Cannot be reached" });
+      if (this.#locked) this.#listeners.onLocked();
+      return error;
+    } finally {
+      this.#waiting = false;
+    }
+  }
+
+  #speed(generated) {
+    const previous = this.#previous;
+    const now = performance.now();
+    this.#previous = { generated, at: now };
+    if (!previous) return 0;
+    return (1000 * Math.max(0, generated - previous.generated)) / (now - previous.at);
+  }
+}
+
+function showStatus(status, speed) {
+  const { prefill, tokens } = status;
+  if (!status.alive) showCondition("down", "Engine stopped");
+  else if (prefill.total) showCondition("busy", `Prefill ${percent(prefill.processed, prefill.total)}`);
+  else if (status.active_replies) showCondition("busy", "Generating");
+  else showCondition("ready", "Ready");
+
+  showFigures({
+    "Active replies": count(status.active_replies),
+    "Tokens a second": status.active_replies ? speed.toFixed(1) : "–",
+    "Context length": count(status.context_length),
+    "Memory in use": bytes(status.memory_bytes),
+    "Prompt tokens": count(tokens.prompt),
+    "Tokens generated": count(tokens.generated),
+    "Prompts from cache": percent(tokens.cached, tokens.prompt),
+    "Drafts accepted": percent(tokens.accepted, tokens.drafted),
+  });
+}
+
+function showCondition(className, textContent) {
+  Object.assign(byId("condition"), { className, textContent });
+}
+
+function showFigures(figures) {
+  const list = byId("figures");
+  const entries = Object.entries(figures);
+  if (list.textContent === entries.flat().join("")) return; // so that a selection in it lasts
+  const figure = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+  list.replaceChildren(...entries.map(figure));
+}
