@@ -1,0 +1,43 @@
+import pytest
+
+from tests.page.driver import KEY
+from tests.processes import serving
+from tools.browser import chromium
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def server():
+    with serving("--temp", 0) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def locked_server():
+    with serving("--temp", 0, "--api-key", KEY, "--no-think") as server:
+        yield server
+
+
+@pytest.fixture
+def tab(browser):
+    """An empty tab. Its test fails if a script throws, or the page tries something that its policy forbids."""
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    tab = context.new_page()
+    faults = []
+    tab.on("pageerror", lambda error: faults.append(error))
+    tab.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    yield tab
+    context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def page(tab, server):
+    tab.goto(server.url)
+    tab.wait_for_selector("#clients details", state="attached")
+    return tab

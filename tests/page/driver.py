@@ -1,0 +1,44 @@
+"""Using the page as a person does."""
+
+import json
+
+from playwright.sync_api import expect
+
+QUESTION, ANSWER = "Which one is bigger, 3.9 vs 3.12?", "3.9 is bigger than 3.12."
+KEY = "open-sesame"
+CHAT = "**/v1/chat/completions"
+
+expect.set_options(timeout=60_000)
+
+
+def send(page, text):
+    page.fill("#message", text)
+    page.press("#message", "Enter")
+
+
+def ask(page, text):
+    """Sends `text`, waits for the reply to end, and returns the body that the page posted."""
+    with page.expect_request(CHAT) as posted:
+        send(page, text)
+    expect(page.locator("#send")).to_be_visible()
+    return posted.value.post_data_json
+
+
+def script_reply(page, text, ending="data: [DONE]\n\n"):
+    """The next request is answered with `text`, without reaching the server."""
+    chunk = json.dumps({"choices": [{"delta": {"content": text}}]})
+    page.route(CHAT, lambda route: route.fulfill(body=f"data: {chunk}\n\n{ending}"), times=1)
+
+
+def make_endless(page):
+    """The server's next reply never ends: the token that ends a turn is banned."""
+    endless = {"max_tokens": 200_000, "thinking": False, "logit_bias": {"53": -100}}
+
+    def forward(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | endless))
+
+    page.route(CHAT, forward, times=1)
+
+
+def clipboard(page):
+    return page.evaluate("navigator.clipboard.readText()")
