@@ -3,6 +3,7 @@
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 
@@ -18,13 +19,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..config import Json
 from ..errors import ContextError
 from ..llm import LLM
-from . import anthropic
+from . import anthropic, page_files
 from .access import Access, Refusal
 from .activity import CLIENT_LEFT, Activity
 from .completions import ChatCompletion, Completion
 from .protocol import Exchange, sse, status_of
 from .responses import Response as ResponsesExchange
 from .service import LiveResponse, Service, json_response
+from .status import server_status
 
 log = logging.getLogger(__name__)
 PROTOCOLS: dict[str, type[Exchange]] = {
@@ -37,6 +39,7 @@ PROTOCOLS: dict[str, type[Exchange]] = {
 
 
 def model_card(llm: LLM) -> Json:
+    """OpenAI's and Anthropic's clients ask at the same path, so this has the fields of both."""
     return {
         "id": llm.name,
         "object": "model",
@@ -44,6 +47,12 @@ def model_card(llm: LLM) -> Json:
         "owned_by": "local",
         "context_length": llm.context_length,
         "max_model_len": llm.context_length,  # vLLM's name for it
+        "type": "model",
+        "display_name": llm.name,
+        "created_at": "1970-01-01T00:00:00Z",  # what Anthropic's API gives for an unknown date
+        "lifecycle": "active",
+        "max_input_tokens": llm.context_length,
+        "max_tokens": llm.context_length,
     }
 
 
@@ -97,7 +106,8 @@ def _count(service: Service, body: Json) -> Response:
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app, llm = FastAPI(openapi_url=None), service.llm
-    app.add_middleware(Gate, access=access, service=service)
+    page = page_files.load()
+    app.add_middleware(Gate, access=replace(access, page_paths=frozenset(page)), service=service)
     app.add_middleware(CORSMiddleware, allow_origins=access.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(HTTPException)
@@ -119,7 +129,8 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card(llm)]})
+        paging = {"has_more": False, "first_id": llm.name, "last_id": llm.name}
+        return json_response({"object": "list", "data": [model_card(llm)], **paging})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -130,9 +141,19 @@ def create_app(service: Service, access: Access) -> FastAPI:
         alive = llm.worker.thread.is_alive()
         return json_response({"status": "ok" if alive else "unavailable"}, 200 if alive else 503)
 
+    @app.get("/status")
+    async def status() -> Response:
+        return json_response(server_status(service, access))
+
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def page_file(request: Request) -> Response:
+        return page[request.scope["path"]].response()
+
+    for path in page:
+        app.add_route(path, page_file, methods=["GET"])
 
     return app
 
