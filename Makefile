@@ -4,7 +4,7 @@ BIN := .venv/bin
 DEMO := build/K-EXAONE-demo
 PIP_INSTALL := $(if $(shell command -v uv),uv pip install --python $(BIN)/python,$(BIN)/pip install) --quiet
 
-.PHONY: install demo test kernels lint reference
+.PHONY: install demo test page kernels lint reference
 
 install: .venv/installed
 
@@ -25,6 +25,14 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest -q
+
+.venv/page-installed: .venv/installed
+	$(PIP_INSTALL) -e '.[page]'
+	touch $@
+
+# The server's page, in a browser: chromium on PATH, or the program that CHROMIUM names.
+page: .venv/page-installed
+	$(BIN)/python -m pytest -q -o addopts= tests/page
 
 .venv/kernels-installed: .venv/installed
 	$(PIP_INSTALL) -e '.[kernels]'

@@ -21,6 +21,8 @@ def main() -> None:
             answer = run("env/bin/exaone-mlx", "generate", "--temp", "0", "-p", "Which one is bigger, 3.9 vs 3.12?")
             if answer != "3.9 is bigger than 3.12.\n":
                 sys.exit(f"installed from {source}, it answered {answer!r}")
+            page = "from exaone_mlx.server import page_files; page_files.load()['/page/main.js']"
+            run("env/bin/python", "-c", page)
             run("env/bin/pip", "uninstall", "--quiet", "--yes", "exaone-mlx")
             print(f"installs and runs from {source}")
 
