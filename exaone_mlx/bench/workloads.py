@@ -29,6 +29,7 @@ class Run:
     settings: Json = field(default_factory=dict)
     streams: int = 0  # other replies that are being generated meanwhile
     adapter_path: str | None = None
+    thinking: bool | None = None  # None leaves it to the chat template
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,13 @@ def real(model: str, tokens: int, mtp_variants: bool, context_length: int) -> li
         _against_mlx_lm("prefill", Run(OURS, model, [document], 1, "auto"), "prefill"),
         _against_mlx_lm("batch of 8", Run(OURS, model, batch, tokens // 3, "auto"), "throughput"),
     ]
+    for mode, thinking in (("on", True), ("off", False)):
+        run = Run(OURS, model, prompts, tokens, 3, thinking=thinking)
+        workloads.append(Workload(f"acceptance at depth 3, thinking {mode}", run, None))
+    for name in ("chat", "code editing"):
+        workloads += [
+            _against_mlx_lm(f"depth {depth}, {name}", replace(runs[name], depth=depth)) for depth in (1, 2, 3)
+        ]
     if context_length > LONG_PROMPT:
         workloads.append(_long_prompt(model))
     variants: dict[str, Json] = {
