@@ -8,7 +8,7 @@ import mlx.nn as nn
 from ..checkpoint.loader import StoredWeights
 from ..config import Config
 from ..drafter.file import FINAL_NORM
-from ..model.linear import Format, Linear
+from ..model.linear import Format, Linear, Weights
 from ..model.network import MTP
 from ..quantize.plan import fitted, mtp_units
 from ..quantize.tensors import PARTS, quantize, restored
@@ -56,7 +56,7 @@ def stored_parameters(config: Config, weights: StoredWeights) -> Parameters:
     return _gather(config, read)
 
 
-def new_parameters(config: Config, weights: StoredWeights) -> Parameters:
+def new_parameters(config: Config, weights: Weights) -> Parameters:
     keys = iter(mx.random.split(mx.random.key(0), 16))
 
     def initial(name: str, shape: tuple[int, ...]) -> mx.array:

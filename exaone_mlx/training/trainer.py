@@ -52,7 +52,7 @@ class Trainer:
         self._optimizer.init(parameters)
         rng = np.random.default_rng(0)
         orders = [rng.permutation(len(parts)) for _ in range(recipe.epochs)]
-        self._schedule = list(batches_of([parts[index] for order in orders for index in order]))
+        self.schedule = list(batches_of([parts[index] for order in orders for index in order]))
 
     @property
     def steps(self) -> int:
@@ -60,12 +60,12 @@ class Trainer:
 
     @property
     def share_done(self) -> float:
-        return self.steps / len(self._schedule)
+        return self.steps / len(self.schedule)
 
     def step(self, progress: float) -> None:
         """The learning rate falls to 0 as `progress` reaches 1."""
         steps, recipe = self.steps, self._recipe
-        batch = make_batch(self._teacher, self._schedule[steps], np.random.default_rng(steps), recipe.depth)
+        batch = make_batch(self._teacher, self.schedule[steps], np.random.default_rng(steps), recipe.depth)
         gradients = mx.grad(loss)(self.parameters, self._config, batch)
         gradients, _ = optim.clip_grad_norm(gradients, MAX_GRADIENT_NORM)
         mx.eval(gradients)  # so that the activations are freed before the update
