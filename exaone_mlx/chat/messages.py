@@ -85,21 +85,39 @@ def _without_billing_lines(messages: list[Json]) -> Iterator[Json]:
 
 def _message(given: Any, where: str) -> Json:
     require(isinstance(given, dict), f"{where} must be an object with a role and content")
-    role, content = given.get("role"), given.get("content")
+    role = given.get("role")
     require(isinstance(role, str) and role in ROLES, f"{where} has role {role!r}, not one of {', '.join(ROLES)}")
-    parts = isinstance(content, list) and content and any(map(_is_part, content))
-    role = ROLES[role]
-    if role == "tool" and not parts and not isinstance(content, str | None):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    message: Json = {"role": role, "content": flatten(content, f"{where}.content")}
-    if role != "assistant":
-        return message | ({"tool_call_id": str(given.get("tool_call_id") or "")} if role == "tool" else {})
+    if ROLES[role] == "assistant":
+        return _assistant_message(given, where)
+    if ROLES[role] == "tool":
+        return _tool_result(given, where)
+    return {"role": ROLES[role], "content": flatten(given.get("content"), f"{where}.content")}
+
+
+def _assistant_message(given: Json, where: str) -> Json:
+    content = flatten(given.get("content"), f"{where}.content")
     reasoning = flatten(given.get("reasoning_content") or given.get("reasoning"), f"{where}.reasoning_content")
-    if not reasoning and message["content"].startswith(THINK) and END_THINK in message["content"]:
-        reasoning, message["content"] = message["content"].removeprefix(THINK).split(END_THINK, 1)
+    # Some clients keep the reasoning in the content, between its tags.
+    if not reasoning and content.startswith(THINK) and END_THINK in content:
+        reasoning, content = content.removeprefix(THINK).split(END_THINK, 1)
     calls = given.get("tool_calls") or []
     require(isinstance(calls, list), f"{where}.tool_calls must be a list")
-    return message | {"reasoning_content": reasoning, "tool_calls": [_call(call, where) for call in calls]}
+    return {
+        "role": "assistant",
+        "content": content,
+        "reasoning_content": reasoning,
+        "tool_calls": [_call(call, where) for call in calls],
+    }
+
+
+def _tool_result(given: Json, where: str) -> Json:
+    content = given.get("content")
+    has_parts = isinstance(content, list) and any(map(_is_part, content))
+    if has_parts or isinstance(content, str | None):
+        text = flatten(content, f"{where}.content")
+    else:  # whatever a function returned
+        text = json.dumps(content, ensure_ascii=False, default=str)
+    return {"role": "tool", "content": text, "tool_call_id": str(given.get("tool_call_id") or "")}
 
 
 def _is_part(item: Any) -> bool:
