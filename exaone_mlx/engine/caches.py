@@ -1,11 +1,12 @@
 """Owns the memory for keys and values: the running sequences' caches, and the prefixes that are kept."""
 
+import bisect
 from concurrent.futures import Future, wait
 
 import mlx.core as mx
 
 from ..memory_plan import MemoryPlan
-from ..model.cache import Cache
+from ..model.cache import Arrays, Cache
 from .disk.tier import DiskTier
 from .prefixes import PrefixTree
 from .sequence import Phase, Sequence
@@ -14,6 +15,7 @@ MIN_GROWTH = 256  # tokens. A cache grows by this or a sixteenth, so that copyin
 MIN_DIVERGENCE = 32  # a snapshot where prompts diverge must save this many tokens
 LAST_BOUNDARIES = 2  # the last message and the reply: where an edit or the next turn diverges
 BOUNDARY_IS_NEAR = 8  # tokens from a prompt's end
+MAX_ANSWER = 128  # a scored prompt can be resumed at any of its last so many tokens, where an answer may begin
 
 
 class CacheManager:
@@ -32,8 +34,8 @@ class CacheManager:
 
     def look_up(self, sequence: Sequence) -> None:
         """Ask the disk what it has for a sequence that has begun to wait."""
-        if self.disk:
-            sequence.disk_lookup = self.disk.find(list(sequence.tokens))
+        if disk := self._disk_for(sequence):
+            sequence.disk_lookup = disk.find(list(sequence.tokens))
 
     def would_keep(self, tokens: int) -> bool:
         return self.layout.bytes_for(tokens) <= self.prefix_capacity
@@ -48,18 +50,18 @@ class CacheManager:
         """Give a sequence its cache, filled as far as any tier can. From the disk that takes a while."""
         cache = sequence.cache = Cache(self.layout, _roomy(sequence))
         self.reserved += self.layout.bytes_for(cache.capacity)
-        match = self.tree.match(sequence.tokens)
+        match = self.tree.match(self._reusable_tokens(sequence))
         sequence.diverges_at = match.diverges_at
         sequence.on_disk = _result(sequence.disk_lookup)
-        if self.disk and sequence.on_disk > match.node.end:
+        if self.disk and sequence.on_disk > match.resumes_at:
             self.evict()
             sequence.loading = self.disk.restore(list(sequence.tokens), cache)
             sequence.phase = Phase.LOADING
             return
-        if match.node.end:
-            self.tree.claim(match.node, cache)
+        if match.resumes_at:
+            self.tree.claim(match, cache)
         self.evict()
-        if match.node.end:
+        if match.resumes_at:
             self.tree.move_entries(cache)
         self.begin_prefill(sequence)
 
@@ -70,6 +72,10 @@ class CacheManager:
         sequence.last_snapshot = sequence.cache.length
         sequence.snapshot_points = self._snapshot_points(sequence)
         sequence.phase = Phase.PREFILL
+
+    def expect_forks(self, sequence: Sequence, positions: set[int]) -> None:
+        """Other prompts wait to resume from this one at these positions, which it has yet to compute."""
+        sequence.snapshot_points = sorted({*sequence.snapshot_points, *positions})
 
     def needs_to_grow(self, sequence: Sequence) -> bool:
         return sequence.cache.capacity < sequence.next_length
@@ -85,11 +91,18 @@ class CacheManager:
         cache.grow(_roomy(sequence))
         return True
 
-    def after_prefill(self, sequence: Sequence) -> None:
+    def after_prefill(self, sequence: Sequence, chunk_start: int) -> None:
         """Take the snapshots that lie in the chunk just launched, and then keep only its last window."""
         cache, points = sequence.cache, sequence.snapshot_points
+        answer = _possible_answer(sequence, chunk_start)
+        if answer and answer.stop not in points:
+            bisect.insort(points, answer.stop)
         while points and points[0] <= cache.length:
-            self._snapshot(sequence, points.pop(0))
+            position = points.pop(0)
+            rewind = 0
+            if answer and answer.start < position <= answer.stop:
+                rewind = position - max(answer.start, sequence.last_snapshot)
+            self._snapshot(sequence, position, rewind)
         if sequence.pending is None:  # it may wait many passes for its next chunk
             windows = cache.windows_at(cache.length)
             cache.hold_windows(windows, cache.length)
@@ -118,20 +131,33 @@ class CacheManager:
         while self.tree.size > room and self.tree.evict():
             pass
 
-    def _snapshot(self, sequence: Sequence, position: int, evict: bool = True) -> None:
+    def _disk_for(self, sequence: Sequence) -> DiskTier | None:
+        """The folder holds no log-probabilities, and a benchmark's prompts would push the conversations out of it."""
+        return None if sequence.request.scores_prompt else self.disk
+
+    def _reusable_tokens(self, sequence: Sequence) -> list[int]:
+        """A prompt that is scored takes what log-probabilities the tree has, and can skip only those tokens."""
+        if sequence.unscored:
+            known = self.tree.known_logprobs(sequence.request.prompt, sequence.request.top_logprobs or 0)
+            sequence.add_prompt_logprobs(known[sequence.unscored.start :])
+        if sequence.unscored:
+            return sequence.tokens[: sequence.unscored.start + 1]
+        return sequence.tokens
+
+    def _snapshot(self, sequence: Sequence, position: int, rewind: int = 0, evict: bool = True) -> None:
         cache, tokens = sequence.cache, sequence.tokens[: position + 1]
         sequence.last_snapshot = position
-        in_memory = self.would_keep(position)
-        if not in_memory and not self.disk:
+        in_memory, disk = self.would_keep(position), self._disk_for(sequence)
+        if not in_memory and not disk:
             return
-        windows = cache.windows_at(position)
+        windows = _longer_windows(cache, position, rewind) if rewind else cache.windows_at(position)
         if in_memory:
-            self.tree.snapshot(tokens, cache, windows)
+            self.tree.snapshot(tokens, cache, windows, rewind)
         if evict:
             self.evict()
         mx.async_eval(windows)
-        if self.disk:
-            self.disk.save(tokens, cache, min(sequence.on_disk, position), windows)
+        if disk:
+            disk.save(tokens, cache, min(sequence.on_disk, position), windows)
             sequence.on_disk = position
 
     def _snapshot_points(self, sequence: Sequence) -> list[int]:
@@ -146,6 +172,24 @@ class CacheManager:
         if sequence.diverges_at >= start + MIN_DIVERGENCE:
             points.append(sequence.diverges_at)
         return sorted({point for point in points if point > start})
+
+
+def _possible_answer(sequence: Sequence, chunk_start: int) -> range:
+    """The part of the chunk just launched that lies near the end of a scored prompt."""
+    if not sequence.request.scores_prompt:
+        return range(0)
+    last = len(sequence.request.prompt) - 1
+    return range(max(chunk_start, last - MAX_ANSWER), min(sequence.cache.length, last))
+
+
+def _longer_windows(cache: Cache, position: int, rewind: int) -> list[Arrays]:
+    """As `Cache.windows_at`, with what the `rewind` positions before `position` can see as well."""
+    windows = []
+    for layer in cache.window_layers:
+        first = max(0, position - rewind - layer.window + 1)
+        span = slice(first - layer.start, position - layer.start)
+        windows.append([mx.contiguous(array[:, :, span]) for array in layer.arrays])
+    return windows
 
 
 def _roomy(sequence: Sequence) -> int:

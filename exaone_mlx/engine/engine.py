@@ -14,12 +14,15 @@ from ..model.spans import Span
 from .costs import Shape
 from .drafter import guess_at
 from .request import Kind, Logprob, Request
+from .sampling import read_logprobs
 from .scheduler import Scheduler
+from .scoring import score_prompts
 from .sequence import Listener, Phase, Sequence
 from .step import Stepper
 from .work import Pass, Work
 
 DISK_POLL_SECONDS = 0.002
+NOT_A_NUMBER = "the model produced NaN: its weights are damaged, or too large for float16"
 
 
 class Engine:
@@ -44,7 +47,7 @@ class Engine:
 
     def submit(self, id: int, request: Request, listener: Listener) -> None:
         sequence = Sequence(id, request, listener)
-        if request.kind is Kind.REPLY:
+        if request.kind is not Kind.READ_AHEAD:
             assert sequence.max_length <= self.context_length, "a sequence alone always has room"
             self._sequences[id] = sequence
             self.scheduler.add(sequence)
@@ -90,7 +93,7 @@ class Engine:
             self._settle(earlier)
         for work in works:
             if work.is_prefill:
-                self.caches.after_prefill(work.sequence)
+                self.caches.after_prefill(work.sequence, work.span.position)
         if only_decodes and not guess and all(map(self._can_run_ahead, works)):
             self._in_flight = current
         else:
@@ -160,18 +163,21 @@ class Engine:
         self._after_chunk(sequence)
 
     def _after_chunk(self, sequence: Sequence) -> None:
-        if not sequence.generated:  # after a pause, the caller sees nothing but a gap
-            sequence.report()
-        if not sequence.uncomputed:  # only reading ahead ends without a sample
+        if not sequence.uncomputed:  # only scoring and reading ahead end without a sample
+            sequence.report(finish_reason="length")
             self._finish(sequence)
+        elif not sequence.generated:  # after a pause, the caller sees nothing but a gap
+            sequence.report()
 
     def _can_run_ahead(self, work: Work) -> bool:
         sequence = work.sequence
         return not work.draft.length and sequence.can_run_ahead and not self.scheduler.policy.would_copy(sequence)
 
     def _settle(self, done: Pass) -> None:
-        """The step's one read-back."""
+        """The step's one read-back. Scoring comes after it, when the pass has given its memory back."""
         mx.eval(done.results)
+        if done.hidden is not None:
+            self._score(done.hidden, done.works)
         sampled = done.samples.tokens.tolist() if done.samples else []
         confidence = done.samples.confidence.tolist() if done.samples else []
         first = 0
@@ -194,6 +200,17 @@ class Engine:
                 if done.guesses and sequence.uncomputed == 1:  # not if more tokens were written for the model
                     sequence.guess = guess_at(done.guesses, rows.start + accepted)
 
+    def _score(self, hidden: mx.array, works: list[Work]) -> None:
+        score_prompts(self.model.head, hidden, works)
+        for work in works:
+            if not work.scored:
+                continue
+            sequence = work.sequence
+            if any(math.isnan(entry.logprob) for entry in sequence.prompt_logprobs[work.scored.start :]):
+                self._fail(sequence, ExaoneError(NOT_A_NUMBER))
+            else:
+                self.caches.tree.keep_logprobs(sequence.request.prompt, sequence.prompt_logprobs)
+
     def _accept(self, work: Work, sampled: list[int], confidence: list[float]) -> int:
         """Drafts stand while they equal the samples; the first sample that differs replaces its draft."""
         sequence = work.sequence
@@ -201,7 +218,7 @@ class Engine:
         accepted = next((i for i, draft in enumerate(drafts) if draft != sampled[i]), len(drafts))
         sampled = sampled[: accepted + 1]
         if any(map(math.isnan, confidence[: accepted + 1])):
-            raise ExaoneError("the model produced NaN: its weights are damaged, or too large for float16")
+            raise ExaoneError(NOT_A_NUMBER)
 
         self.scheduler.policy.score(sequence, work.draft, sampled)
         if sequence.guess and self.stepper.drafter:
@@ -229,18 +246,13 @@ class Engine:
 
     def _finish(self, sequence: Sequence, keep: bool = True) -> None:
         self._sequences.pop(sequence.id, None)
-        self.scheduler.finish(sequence, keep)
+        # A scored prompt has its snapshots already, and nobody continues the token that a benchmark samples after it.
+        self.scheduler.finish(sequence, keep and not sequence.request.scores_prompt)
 
 
 def _logprobs(work: Work, added: list[int], sampled: int) -> list[Logprob]:
     if not work.logprobs:
         return []
-    ids, values = (array.tolist() for array in work.logprobs)
-    found = []
-    for row, token in enumerate(added):
-        if row < sampled:
-            top = sorted(zip(ids[row][1:], values[row][1:], strict=True), key=lambda pair: -pair[1])
-            found.append(Logprob(token, values[row][0], top))
-        else:  # it was written for the model, and so was certain
-            found.append(Logprob(token, 0.0, []))
-    return found
+    drawn = read_logprobs(work.logprobs)[: min(sampled, len(added))]
+    certain = [Logprob(token, 0.0, []) for token in added[sampled:]]  # these were written for the model
+    return drawn + certain

@@ -4,6 +4,9 @@ A node covers the global layers' entries since its parent, and may have a snapsh
 Windows cannot be rewound, so a prompt resumes only at a snapshot. A node that ends at n stands for n + 1
 tokens: the MTP layer's last entry saw token n.
 
+A scored prompt leaves two more things. Its nodes keep their tokens' log-probabilities. And the snapshot at its end is
+longer than a window, so that another answer to the same question can resume wherever the two turn out to part.
+
 Entries are never held twice. While a running sequence has them in its buffers, the node has none of its own and
 only names that cache as a holder. It takes them back when its last holder ends.
 """
@@ -11,12 +14,14 @@ only names that cache as a holder. It takes them back when its last holder ends.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ..model.cache import Arrays, Cache, CacheLayout, buffer_of
+from .request import Logprob
 
 RECENT_SNAPSHOTS = 4  # on a path, these are kept however close together they are
 
@@ -30,11 +35,16 @@ class Node:
     entries: list[Arrays] = field(default_factory=list)  # by global layer; none while it has holders
     holders: list[Cache] = field(default_factory=list)
     windows: list[Arrays] | None = None
+    rewind: int = 0  # its windows also serve this many positions before its end
+    logprobs: list[Logprob] = field(default_factory=list)  # of the tokens after its first, as far as they are known
     nbytes: int = 0  # as last counted
 
     @property
     def start(self) -> int:
         return self.end + 1 - len(self.tokens)
+
+    def resumes_at(self, position: int) -> bool:
+        return self.windows is not None and position >= self.end - self.rewind
 
     def adopt(self, child: "Node") -> None:
         child.parent = self
@@ -56,6 +66,7 @@ def _branch(tokens: np.ndarray) -> bytes:
 
 class Match(NamedTuple):
     node: Node  # the last snapshot on the way; the root if there is none
+    resumes_at: int  # its end, or earlier if it can be rewound
     diverges_at: int  # the last position that the prompt has in common with any path
 
 
@@ -68,14 +79,33 @@ class PrefixTree:
         self._tips: dict[Cache, Node] = {}  # the last node that each running cache holds
 
     def match(self, tokens: list[int]) -> Match:
-        match = Match(self.root, 0)
+        match = Match(self.root, 0, 0)
         for node, common_end in self._follow(np.array(tokens, np.uint32)):
-            is_resumable = common_end == node.end and node.windows is not None
-            match = Match(node if is_resumable else match.node, common_end)
+            if node.resumes_at(common_end):
+                match = Match(node, common_end, common_end)
+            else:
+                match = match._replace(diverges_at=common_end)
         return match
 
-    def claim(self, node: Node, cache: Cache) -> None:
+    def known_logprobs(self, tokens: list[int], top: int) -> list[Logprob]:
+        """From the second of `tokens` on, as far as they are kept with at least `top` alternatives."""
+        known: list[Logprob] = []
+        for node, common_end in self._follow(np.array(tokens, np.uint32)):
+            known += takewhile(lambda entry: len(entry.top) >= top, node.logprobs[: common_end - node.start])
+            if len(known) < common_end:
+                break
+        return known
+
+    def keep_logprobs(self, tokens: list[int], logprobs: list[Logprob]) -> None:
+        """`logprobs` begin at the second of `tokens`. Only those that lie in a node are kept."""
+        for node, common_end in self._follow(np.array(tokens[: len(logprobs) + 1], np.uint32)):
+            node.logprobs[: common_end - node.start] = logprobs[node.start : common_end]
+
+    def claim(self, match: Match, cache: Cache) -> None:
         """Start an empty cache at a snapshot. Its path is then safe from eviction, and `move_entries` must follow."""
+        node = match.node
+        if match.resumes_at < node.end:
+            node = self._split(node, match.resumes_at, keep_entries=True)
         assert node.windows is not None
         cache.hold_windows(node.windows, node.end)
         cache.length = node.end
@@ -90,10 +120,11 @@ class PrefixTree:
         for node in path:
             node.entries = []
 
-    def snapshot(self, tokens: list[int], cache: Cache, windows: list[Arrays]) -> None:
-        """Let prompts resume at the last of `tokens`, whose entries `cache` has."""
+    def snapshot(self, tokens: list[int], cache: Cache, windows: list[Arrays], rewind: int = 0) -> None:
+        """Let prompts resume at the last of `tokens`, whose entries `cache` has, or up to `rewind` before it."""
         node = self._node_for(np.array(tokens, np.uint32))
-        node.windows = windows
+        if node.windows is None or rewind >= node.rewind:
+            node.windows, node.rewind = windows, rewind
         self._hold(node, cache)
         path = node.path()
         for each in path:
@@ -148,25 +179,36 @@ class PrefixTree:
         for entered in self._follow(tokens):
             node, common_end = entered
         if common_end < node.end:
-            node = self._split(node, common_end)
+            node = self._split(node, common_end, keep_entries=False)  # the caller's cache has them
         if node.end == len(tokens) - 1:
             return node
         child = Node(tokens[node.end :].copy(), len(tokens) - 1)
         node.adopt(child)
         return child
 
-    def _split(self, node: Node, position: int) -> Node:
-        """Returns a new parent that ends at `position`. Its entries are dropped: the caller's cache has them."""
+    def _split(self, node: Node, position: int, keep_entries: bool) -> Node:
+        """Returns a new parent that ends at `position`. It has a snapshot if the node's can be rewound that far."""
         assert node.parent
         length = position - node.start
         upper = Node(node.tokens[: length + 1].copy(), position, holders=list(node.holders))
         node.parent.adopt(upper)
         node.tokens = node.tokens[length:].copy()
         upper.adopt(node)
+        upper.logprobs, node.logprobs = node.logprobs[:length], node.logprobs[length:]
+        if node.windows is not None and node.resumes_at(position):
+            back = node.end - position
+            upper.windows = [[mx.contiguous(array[:, :, :-back]) for array in layer] for layer in node.windows]
+            upper.rewind = node.rewind - back
+            mx.async_eval(upper.windows)
         for arrays in node.entries:
+            kept: Arrays = []
             for part in range(len(arrays)):
+                if keep_entries:
+                    kept.append(mx.contiguous(arrays[part][:, :, :length]))
                 arrays[part] = mx.contiguous(arrays[part][:, :, length:])
-                mx.eval(arrays[part])
+                mx.eval(arrays[part], kept)
+            if keep_entries:
+                upper.entries.append(kept)
         self._count(node)
         return upper
 
@@ -204,6 +246,8 @@ class PrefixTree:
                 kept.append(node)
                 continue
             assert node.parent
+            is_fully_scored = len(node.logprobs) == node.end - node.start
+            child.logprobs = node.logprobs + child.logprobs if is_fully_scored else node.logprobs
             child.tokens = np.concatenate([node.tokens[:-1], child.tokens])
             node.parent.adopt(child)
             del self._by_use[node]
@@ -232,7 +276,7 @@ class PrefixTree:
             self.size -= member.nbytes
             del self._by_use[member]
             # Nodes refer to each other, so their arrays would otherwise last until a garbage collection.
-            member.entries, member.windows = [], None
+            member.entries, member.windows, member.logprobs = [], None, []
         del node.parent.children[_branch(node.tokens)]
         self._prune(node.parent)
 
@@ -241,7 +285,12 @@ class PrefixTree:
             self._remove(node)
 
     def _count(self, node: Node) -> None:
-        nbytes = 0 if node.windows is None else self.layout.window_bytes
+        if node.windows is None:
+            nbytes = 0
+        elif node.rewind:
+            nbytes = sum(array.nbytes for layer in node.windows for array in layer)
+        else:
+            nbytes = self.layout.window_bytes
         if not node.holders:
             nbytes += (node.end - node.start) * self.layout.bytes_per_token
         self.size += nbytes - node.nbytes

@@ -42,6 +42,7 @@ class ThinkingBudget(NamedTuple):
 
 class Kind(StrEnum):
     REPLY = "reply"
+    SCORE = "score"  # ends with its prompt, and samples nothing
     READ_AHEAD = "read ahead"  # only puts its prompt in the prefix cache, when nothing else is running
 
 
@@ -55,6 +56,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     logit_bias: dict[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
+    scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
     budget: ThinkingBudget | None = None
     grammar: str | None = None
     kind: Kind = Kind.REPLY
@@ -91,6 +93,7 @@ class Update:
     cached: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # the next ones; the first token has none
     drafted: int = 0
     accepted: int = 0
     finish_reason: str | None = None  # "stop", "length" or "cancelled"

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import mlx.core as mx
 
-from .request import Sampling
+from .request import Logprob, Sampling
 
 GREEDY_BELOW = 1e-4
 MAX_CANDIDATES = 16
@@ -103,3 +103,13 @@ def log_probabilities(logits: mx.array, tokens: mx.array, top: int) -> list[mx.a
     logits = logits.astype(mx.float32)
     ids = mx.concatenate([tokens[:, None], largest(logits, top)], axis=-1) if top else tokens[:, None]
     return [ids, mx.take_along_axis(logits, ids, -1) - mx.logsumexp(logits, axis=-1, keepdims=True)]
+
+
+def read_logprobs(arrays: list[mx.array]) -> list[Logprob]:
+    """The result of `log_probabilities`, on the host. The likeliest alternative comes first."""
+    mx.eval(arrays)
+    logprobs = []
+    for ids, values in zip(*(array.tolist() for array in arrays), strict=True):
+        top = sorted(zip(ids[1:], values[1:], strict=True), key=lambda pair: -pair[1])
+        logprobs.append(Logprob(ids[0], values[0], top))
+    return logprobs

@@ -16,6 +16,7 @@ from .work import Work
 STEPS_BETWEEN_CHUNKS = 8  # of a long prompt, while replies are streaming
 READ_AHEAD_CHUNK = 128  # short, because a real request waits for the pass to end
 MAX_READ_AHEAD = 16
+MIN_SHARED = 8  # a scored prompt waits for another if that saves it this many tokens
 ARRIVAL = attrgetter("id")
 
 
@@ -85,6 +86,8 @@ class Scheduler:
         self._turns[sequence.request.client] = next(self._tickets)
         self.running.append(sequence)
         self.caches.admit(sequence)
+        if sequence.unscored:
+            self.caches.expect_forks(sequence, self._forks_from(sequence))
 
     def _dequeue(self, sequence: Sequence) -> None:
         if sequence.request.kind is Kind.READ_AHEAD:
@@ -100,16 +103,42 @@ class Scheduler:
 
     def _next_in_line(self) -> Sequence | None:
         """Of the clients with the fewest running, the one that has waited longest; and its oldest request."""
-        if clients := [client for client, queue in self.waiting.items() if not self._awaits_twin(queue[0])]:
+        ready = {client: head for client, queue in self.waiting.items() if (head := self._first_ready(queue))}
+        if ready:
             held = Counter(sequence.request.client for sequence in self.running)
-            client = min(clients, key=lambda client: (held[client], self._turns[client]))
-            first = self.waiting[client][0]
+            client = min(ready, key=lambda client: (held[client], self._turns[client]))
+            first = ready[client]
         elif self.read_ahead and not self.running:
             first = self.read_ahead[-1]
         else:
             return None
         is_being_looked_up = first.disk_lookup and not first.disk_lookup.done()
         return None if is_being_looked_up else first
+
+    def _first_ready(self, queue: list[Sequence]) -> Sequence | None:
+        """While the answers to one question wait for it, the next questions go ahead, and share its pass."""
+        for sequence in queue:
+            if not any(self._can_follow(sequence, leader) for leader in self.running):
+                return None if self._awaits_twin(sequence) else sequence
+        return None
+
+    def _can_follow(self, sequence: Sequence, leader: Sequence) -> bool:
+        """Whether a running prompt is about to score enough of this one's tokens to be worth waiting for."""
+        if not (sequence.request.scores_prompt and leader.unscored):
+            return False
+        own, other = sequence.request.prompt, leader.request.prompt
+        position = max(leader.last_snapshot + MIN_SHARED, leader.cache.length + 1)
+        if position >= min(len(own), len(other)) or own[position] != other[position]:
+            return False
+        return own[:position] == other[:position] and self.caches.would_keep(len(other))
+
+    def _forks_from(self, leader: Sequence) -> set[int]:
+        """The last position that each of its followers has in common with it."""
+        forks = set()
+        for sequence in itertools.chain.from_iterable(self.waiting.values()):
+            if self._can_follow(sequence, leader):
+                forks.add(_common_length(sequence.request.prompt, leader.request.prompt) - 1)
+        return forks
 
     def _awaits_twin(self, sequence: Sequence) -> bool:
         """The choices of one prompt let the first compute it, and then start from its prefix."""
@@ -193,3 +222,8 @@ class Scheduler:
             rows -= count
             attention -= count * (position + count)
         return works
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differing = (position for position, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

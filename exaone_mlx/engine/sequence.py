@@ -11,7 +11,7 @@ import numpy as np
 from ..model.cache import Cache
 from .constraint import Constraint
 from .lookup import Lookup
-from .request import MAX_DRAFTS, Kind, Request, Update
+from .request import MAX_DRAFTS, Kind, Logprob, Request, Update
 from .sampling import noise_origin, penalize
 
 Listener = Callable[[Update | Exception], None]
@@ -45,6 +45,8 @@ class Sequence:
         self.guess: Guess | None = None
         self.noise = noise_origin(request.seed)
         self.budget = request.budget  # None once reasoning has ended
+        self.prompt_logprobs: list[Logprob] = []  # from the second token on, as far as they are known
+        self._logprobs_reported = 0
 
         # Made by `prepare`, so that a long queue costs little. They outlast a pause.
         self.is_prepared = False
@@ -85,9 +87,16 @@ class Sequence:
         known = len(self.tokens)
         if self.pending is not None:
             known += 1
-        if self.request.kind is Kind.READ_AHEAD:
-            known -= 1  # its last token is left for the request that continues it
+        if self.request.kind is not Kind.REPLY:
+            known -= 1  # nothing is sampled after its last token, which is left for a request that continues it
         return known - self.cache.length
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose rows have yet to give the next prompt token its log-probability."""
+        if not self.request.scores_prompt:
+            return range(0)
+        return range(len(self.prompt_logprobs), len(self.request.prompt) - 1)
 
     @property
     def computed(self) -> int:
@@ -163,6 +172,17 @@ class Sequence:
             self.lookup.extend(added)
         return added, None
 
+    def add_prompt_logprobs(self, logprobs: list[Logprob]) -> None:
+        """They may have more alternatives than this request asks for."""
+        top = self.request.top_logprobs or 0
+        for entry in logprobs:
+            self.prompt_logprobs.append(entry if len(entry.top) == top else entry._replace(top=entry.top[:top]))
+
     def report(self, **changes: Any) -> None:
         prefilled = 0 if self.phase in (Phase.WAITING, Phase.LOADING) else self.cache.length
-        self.listener(Update(min(prefilled, len(self.request.prompt)), self.cached or 0, **changes))
+        if self.request.kind is Kind.SCORE and prefilled:
+            prefilled += 1  # its last token needs no row
+        unreported = self.prompt_logprobs[self._logprobs_reported :]
+        self._logprobs_reported += len(unreported)
+        read = min(prefilled, len(self.request.prompt))
+        self.listener(Update(read, self.cached or 0, prompt_logprobs=unreported, **changes))

@@ -24,11 +24,13 @@ class Stepper:
         if self.drafter:
             self.drafter.propose(works)
 
-        # 2. Run the trunk. Only the MTP layer needs the last layer's output for rows that are not sampled.
+        # 2. Run the trunk. Only the MTP layer and scoring need the last layer's output for rows that are not sampled.
         tokens = token_array([piece for work in works for piece in work.inputs()])
-        if self.drafter:
+        scores = any(work.scored for work in works)
+        if self.drafter or scores:
             hidden = self.runner.trunk(tokens, current.spans)
             sampled_hidden = pick(hidden, current.sampled_rows)
+            current.hidden = hidden if scores else None
         else:
             sampled_hidden = self.runner.trunk(tokens, current.spans, current.sampled_rows)
         for work in works:

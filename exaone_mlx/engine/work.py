@@ -26,6 +26,8 @@ class Work:
         if count == sequence.uncomputed and sequence.request.kind is Kind.REPLY:
             self.sampled = 1 + draft.length
         self.logprobs: list[mx.array] = []
+        unscored = sequence.unscored
+        self.scored = range(unscored.start, min(unscored.stop, self.end))  # the positions of the rows that score
 
     @cached_property
     def drafts(self) -> mx.array:
@@ -68,6 +70,7 @@ class Pass:
     works: list[Work]
     samples: Samples | None = None
     guesses: Guesses | None = None
+    hidden: mx.array | None = None  # the trunk's output for every row, if any of them is scored
     # What the host waits for. No cache array is among them: the next pass may have written to it by then.
     results: list[mx.array] = field(default_factory=list)
 
