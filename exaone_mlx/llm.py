@@ -1,111 +1,34 @@
 """The Python API."""
 
-import queue
+import asyncio
+import copy
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, ParamSpec, Protocol, Self, Unpack
 
 import mlx.core as mx
 
-from .chat.events import Done, Event, Result
+from . import perplexity
+from .chat.events import Result
 from .chat.messages import Tool
-from .chat.options import ChatOptions, RequestOptions
+from .chat.options import ChatOptions, RequestOptions, checked, require_known
 from .chat.prompter import Prepared, Prompt, Prompter, is_conversation
-from .chat.reply import Reply
 from .checkpoint.files import DEMO
 from .checkpoint.hub import download, local_path
 from .config import Json
-from .engine.request import Update
-from .errors import require
+from .errors import InputError, require
+from .event_stream import Stream
+from .jobs import Job as Job
+from .perplexity import Score
 from .startup import Settings, start_engine
-from .worker import NextTurn, Worker
+from .worker import Worker
 
-
-class Job:
-    """A submitted request. The engine's thread only hands over updates; whoever takes them does the parsing."""
-
-    def __init__(self, llm: "LLM", prepared: Prepared, deliver: Callable[["Job", Update | Exception], None]) -> None:
-        self._llm, self._next_turn, self._prompt = llm, prepared.next_turn, prepared.request.prompt
-        self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
-        self._id = llm.worker.submit(prepared.request, partial(deliver, self))
-
-    def events(self, update: Update | Exception) -> list[Event]:
-        if self.reply.done:
-            return []
-        if isinstance(update, Exception):
-            raise update
-        events = self.reply.feed(update)
-        if self.reply.done:
-            if not update.finish_reason:
-                self._llm.worker.cancel(self._id)
-            if self._next_turn and self._llm.settings.read_ahead:
-                self._llm.worker.read_when_idle(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
-        return events
-
-    def cancel(self) -> None:
-        if not self.reply.done:
-            self._llm.worker.cancel(self._id)
-
-
-class Stream:
-    """The events of one or more replies. Closing or dropping it cancels them.
-
-    Not a generator, which Ctrl-C would end for good, and which another thread cannot close.
-    """
-
-    def __init__(self, llm: "LLM", requests: Sequence[Prepared]) -> None:
-        updates: queue.SimpleQueue[tuple[Job, Update | Exception] | None] = queue.SimpleQueue()
-        with llm.worker.together():
-            self.jobs = [Job(llm, prepared, lambda *delivery: updates.put(delivery)) for prepared in requests]
-        self.cancel = weakref.finalize(self, self._cancel, self.jobs)
-        self._updates = updates
-        self._events: deque[Event] = deque()
-        self._unfinished = len(self.jobs)
-        self._closed = False
-
-    @staticmethod
-    def _cancel(jobs: list[Job]) -> None:
-        for job in jobs:
-            job.cancel()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        while not self._closed:
-            if self._events:
-                return self._events.popleft()
-            if not self._unfinished:
-                break
-            if delivery := self._updates.get():
-                self._take(*delivery)
-        raise StopIteration
-
-    def _take(self, job: Job, update: Update | Exception) -> None:
-        try:
-            events = job.events(update)
-        except Exception:
-            self.close()
-            raise
-        self._unfinished -= sum(isinstance(event, Done) for event in events)
-        self._events += events
-
-    def close(self) -> None:
-        self._closed = True
-        self.cancel()
-        self._updates.put(None)  # wakes a thread that waits for an event
-
-    def results(self) -> list[Result]:
-        try:
-            for _ in self:
-                pass
-        finally:
-            self.close()
-        return [job.reply.result for job in self.jobs]
+SettingsKeywords = ParamSpec("SettingsKeywords")
+NOT_FOR_MESSAGES = "generate takes text or token ids; use chat for messages"
+ONLY_FOR_MESSAGES = 'chat takes a list of messages like {"role": "user", "content": "Hello"}'
 
 
 class LLM:
@@ -136,22 +59,62 @@ class LLM:
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[RequestOptions]) -> Result:
         """Continue text or token ids, with no chat template."""
-        require(not is_conversation(prompt), "generate takes text or token ids; use chat for messages")
-        return self.stream(prompt, **options).results()[0]
+        require(not is_conversation(prompt), NOT_FOR_MESSAGES)
+        return Stream(self, [self.prepare(prompt, **options)]).results()[0]
 
     def chat(
         self, messages: Sequence[Json], tools: Sequence[Tool] | None = None, **options: Unpack[ChatOptions]
     ) -> Result:
-        require(is_conversation(messages), 'chat takes a list of messages like {"role": "user", "content": "Hello"}')
-        return self.stream(messages, tools=tools, **options).results()[0]
+        require(is_conversation(messages), ONLY_FOR_MESSAGES)
+        return Stream(self, [self.prepare(messages, tools=tools, **options)]).results()[0]
+
+    async def agenerate(self, prompt: str | Sequence[int], **options: Unpack[RequestOptions]) -> Result:
+        """As `generate`. Cancelling the task stops the reply."""
+        require(not is_conversation(prompt), NOT_FOR_MESSAGES)
+        return (await self.stream(prompt, **options).aresults())[0]
+
+    async def achat(
+        self, messages: Sequence[Json], tools: Sequence[Tool] | None = None, **options: Unpack[ChatOptions]
+    ) -> Result:
+        """As `chat`. Cancelling the task stops the reply."""
+        require(is_conversation(messages), ONLY_FOR_MESSAGES)
+        return (await self.stream(messages, tools=tools, **options).aresults())[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Stream:
-        """Progress, Reasoning, Text and ToolCall events, and then Done."""
+        """Progress, Reasoning, Text and ToolCall events, and then Done, for `for` or `async for`.
+
+        Within an event loop this returns at once, and a bad prompt raises its error in the place of the first event.
+        """
+        if loop := _running_loop():
+            return Stream.beside_loop(self, partial(self.prepare, _as_it_is_now(prompt), **options), loop)
         return Stream(self, [self.prepare(prompt, **options)])
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]) -> list[Result]:
         require(isinstance(prompts, list | tuple), "generate_batch takes a list of prompts")
-        return Stream(self, [self.prepare(prompt, **options) for prompt in prompts]).results()
+        self.prompter.sampling_for(checked(options))  # a bad option is not the fault of the first prompt
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(self.prepare(prompt, **options))
+            except InputError as error:
+                error.args = (f"prompts[{index}]: {error}",)
+                raise
+        return Stream(self, requests).results()
+
+    def score(
+        self,
+        text: str | Sequence[int],
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Score:
+        """The log-probability of each token of a text or of token ids, and the perplexity.
+
+        A text longer than `window` (by default the context) is scored in windows that each add `stride` tokens
+        (by default half of one). `progress` is told how many tokens have been scored, and of how many.
+        """
+        return perplexity.score(self, text, window, stride, progress)
 
     def logits(self, token_ids: Sequence[int]) -> mx.array:
         """Float32, [tokens, vocabulary]."""
@@ -170,8 +133,34 @@ class LLM:
         self.worker.wait_until_idle()
 
 
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _as_it_is_now(prompt: Prompt) -> Any:
+    """A copy, for a caller who adds the reply to its messages while they are still being tokenized."""
+    if is_conversation(prompt):
+        return [copy.copy(message) for message in prompt]
+    return copy.copy(prompt)
+
+
+class Loader(Protocol[SettingsKeywords]):
+    def __call__(
+        self, model: str | Path | None = None, *_: SettingsKeywords.args, **settings: SettingsKeywords.kwargs
+    ) -> LLM: ...
+
+
+def _keywords_of(_: Callable[SettingsKeywords, Settings]) -> Callable[[Callable[..., LLM]], Loader[SettingsKeywords]]:
+    """Shows editors and type checkers the fields of `Settings` as a function's keywords, with no second list."""
+    return lambda function: function
+
+
+@_keywords_of(Settings)
 def load(model: str | Path | None = None, **settings: Any) -> LLM:
     """Load a folder or a Hugging Face id; with neither, the bundled toy model. See `Settings`."""
-    unknown = settings.keys() - {field.name for field in fields(Settings)}
-    require(not unknown, f"unknown setting: {', '.join(sorted(unknown))}")
+    for name in settings:
+        require_known("setting", name, [field.name for field in fields(Settings)])
     return LLM(model, Settings(**{name: value for name, value in settings.items() if value is not None}))

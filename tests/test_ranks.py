@@ -76,6 +76,11 @@ def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
         message = server.call(CHAT, {"messages": [user(PROMPT)], **options})[1]["choices"][0]["message"]
         assert message["content"] == alone.chat([user(PROMPT)], **options).text
         assert server.metric('tokens_total{kind="accepted"}') > 0
+        choices = [f"{PROMPT[:40]} yes", f"{PROMPT[:40]} or no"]
+        _, body = server.call(TEXT, {"prompt": choices, "echo": True, "logprobs": 1, "max_tokens": 0})
+        for text, choice in zip(choices, body["choices"], strict=True):
+            tolerance = 1e-4 if model.dtype.size == 4 else 0.1
+            assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(alone.score(text).logprobs, abs=tolerance)
         processes[0].send_signal(signal.SIGTERM)
         assert [process.wait(60) for process in processes] == [0] * count
     assert not any((tmp_path / f"{rank}.log").read_text() for rank in range(1, count))

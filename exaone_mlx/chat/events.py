@@ -1,8 +1,9 @@
 """What a reply is made of: the events of a stream, and the result that ends it."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from ..engine.request import Logprob
 
@@ -11,7 +12,7 @@ from ..engine.request import Logprob
 class Progress:
     """Of reading the prompt."""
 
-    type: ClassVar[str] = "progress"
+    type: ClassVar[Literal["progress"]] = "progress"
     read: int
     total: int
     cached: int
@@ -19,19 +20,19 @@ class Progress:
 
 @dataclass(frozen=True)
 class Reasoning:
-    type: ClassVar[str] = "reasoning"
+    type: ClassVar[Literal["reasoning"]] = "reasoning"
     text: str
 
 
 @dataclass(frozen=True)
 class Text:
-    type: ClassVar[str] = "text"
+    type: ClassVar[Literal["text"]] = "text"
     text: str
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    type: ClassVar[str] = "tool_call"
+    type: ClassVar[Literal["tool_call"]] = "tool_call"
     name: str
     arguments: dict[str, Any]
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
@@ -77,6 +78,21 @@ class Result:
     stop_string: str | None = None
     context_full: bool = False  # with "length": it was the context that cut the reply, not max_tokens
 
+    def __post_init__(self) -> None:
+        # Not fields, so that a result stays plain data for `asdict`.
+        self.read_answer: Callable[[str], Any] | None = None
+        self.prompt_logprobs: list[Logprob] = []  # of a prompt that is scored, from its second token on
+
+    @property
+    def parsed(self) -> Any:
+        """The answer under `json_schema`: an instance of its pydantic model, or else plain data.
+
+        None if the reply was cut short, or called a tool.
+        """
+        if self.read_answer is None or self.finish_reason != "stop":
+            return None
+        return self.read_answer(self.text)
+
     @property
     def message(self) -> dict[str, Any]:
         """The reply as a message, to append to the conversation."""
@@ -93,7 +109,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Done:
-    type: ClassVar[str] = "done"
+    type: ClassVar[Literal["done"]] = "done"
     result: Result
 
 

@@ -6,7 +6,7 @@ from ..config import Json
 from ..engine.constraint import Grammar, first_problem
 from ..errors import InputError, require
 from . import lark
-from .options import ANSWER_FORMATS, RequestOptions
+from .options import ANSWER_FORMATS, RequestOptions, answer_schema
 from .schema import listed, properties, referenced
 from .template import Template
 from .tokenizer import AFTER_REASONING, CALL, END_CALL, END_THINK, Tokenizer
@@ -86,7 +86,7 @@ class _Writer:
         self.vocabulary = self.tokenizer.grammar_vocabulary
 
     def answer(self, options: RequestOptions) -> str:
-        if (schema := options.get("json_schema")) is not None:
+        if (schema := answer_schema(options)) is not None:
             schema = lark.enforceable(schema, "the schema", True, self.vocabulary)
             return lark.json_value(schema, lark.ANSWER_STYLE, strict=True)
         if (pattern := options.get("regex")) is not None:

@@ -1,9 +1,11 @@
 """The options of a request, declared once. Checks, flags and the server's fields follow from this."""
 
+import copy
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
+from typing import Annotated, Any, Literal, Protocol, TypedDict, cast, get_args, get_type_hints
 
 from ..checks import check_number
 from ..config import Json
@@ -17,6 +19,16 @@ SAMPLING_OPTIONS = [field.name for field in fields(Sampling)]
 ANSWER_FORMATS = ("json_schema", "regex", "choice")
 
 Check = Callable[[str, Any], None]
+
+
+class PydanticModel(Protocol):
+    """What `json_schema` needs of one. Importing pydantic itself would slow every start."""
+
+    @classmethod
+    def model_json_schema(cls) -> Json: ...
+
+    @classmethod
+    def model_validate_json(cls, json_data: str, /) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,11 @@ def _choice(name: str, value: Any) -> None:
     require(_is_list_of_strings(value) and value, f"{name} must be a list with at least one string")
 
 
+def _schema(name: str, value: Any) -> None:
+    is_model = isinstance(value, type) and hasattr(value, "model_json_schema")
+    require(is_model or isinstance(value, dict), f"{name} must be a JSON object, or the class of a pydantic model")
+
+
 _object = _instance(dict, "a JSON object")
 
 
@@ -101,7 +118,8 @@ class ChatOptions(TypedDict, total=False):
     ]
     parallel_tool_calls: Annotated[bool | None, Option("if false, the reply ends at its first call", _switch, ())]
     json_schema: Annotated[
-        Json | None, Option("a schema that the answer must follow, or a file with one", _object, per_request=True)
+        Json | type[PydanticModel] | None,
+        Option("a schema that the answer must follow, or a file with one", _schema, per_request=True),
     ]
     regex: Annotated[
         str | None,
@@ -137,19 +155,48 @@ def _declared() -> dict[str, Option]:
 OPTIONS = _declared()
 
 
+def require_known(what: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        similar = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+        hint = f"; did you mean {similar[0]}?" if similar else ""
+        raise InputError(f"unknown {what}: {name}{hint}")
+
+
 def checked(given: Mapping[str, Any]) -> RequestOptions:
     """The options that are not None, once each has passed its check."""
     options = {name: value for name, value in given.items() if value is not None}
     for name, value in options.items():
-        if name not in OPTIONS:
-            similar = difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0.5)
-            hint = f"; did you mean {similar[0]}?" if similar else ""
-            raise InputError(f"unknown option: {name}{hint}")
+        require_known("option", name, OPTIONS)
         if check := OPTIONS[name].check:
             check(name, value)
     formats = [name for name in ANSWER_FORMATS if name in options]
     require(len(formats) <= 1, f"{' and '.join(formats)} cannot be used together")
     return cast(RequestOptions, options)
+
+
+def answer_schema(options: RequestOptions) -> Json | None:
+    given = options.get("json_schema")
+    if given is None or isinstance(given, dict):
+        return given
+    from pydantic import PydanticUserError
+
+    try:
+        schema = copy.deepcopy(given.model_json_schema())
+    except PydanticUserError as error:
+        raise InputError(f"{given.__name__} has no JSON schema: {str(error).splitlines()[0]}") from None
+    # Unless a model says that it keeps other properties, writing them would be a waste.
+    for model in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in model:
+            model.setdefault("additionalProperties", False)
+    return schema
+
+
+def answer_reader(options: RequestOptions) -> Callable[[str], Any] | None:
+    """From an answer that follows `json_schema` to `Result.parsed`."""
+    given = options.get("json_schema")
+    if given is None:
+        return None
+    return json.loads if isinstance(given, dict) else given.model_validate_json
 
 
 def stop_strings(options: RequestOptions) -> list[str]:

@@ -10,12 +10,20 @@ from typing import Any
 from ..checkpoint.files import Files
 from ..checks import check_number
 from ..config import Json
-from ..engine.request import Request, Sampling, ThinkingBudget
+from ..engine.request import Kind, Request, Sampling, ThinkingBudget
 from ..errors import CheckpointError, ContextError, InputError, require
 from .conversation import Conversation
 from .events import Result
 from .grammar import forces_call, has_answer_format, reply_grammar
-from .options import ANSWER_FORMATS, DEFAULT_MAX_TOKENS, SAMPLING_OPTIONS, RequestOptions, checked, stop_strings
+from .options import (
+    ANSWER_FORMATS,
+    DEFAULT_MAX_TOKENS,
+    SAMPLING_OPTIONS,
+    RequestOptions,
+    answer_reader,
+    checked,
+    stop_strings,
+)
 from .options import with_defaults as with_defaults
 from .parser import Parser
 from .template import Template
@@ -25,6 +33,7 @@ Prompt = str | Sequence[int] | Sequence[Json]
 MAX_COUNTED_TOKENS = 2**20
 MIN_TOKENS_PER_MESSAGE = 3  # an empty one still has an opening mark, a closing mark and a line break
 MANY_CHARACTERS = 2**22
+MAX_SCORED_CHARACTERS = 2**23  # tokenizing takes some hundred bytes for each
 NEVER = -1e9  # as a logit's bias
 
 
@@ -33,6 +42,7 @@ class Prepared:
     request: Request
     parser: Callable[[], Parser]
     next_turn: Callable[[Result], list[int]] | None  # how the conversation's next prompt will begin
+    read_answer: Callable[[str], Any] | None = None  # for `Result.parsed`
 
 
 def is_conversation(prompt: Prompt) -> bool:
@@ -54,7 +64,7 @@ class Prompter:
         except InputError as error:
             raise CheckpointError(f"generation_config.json: {error}") from None
 
-    def token_ids(self, prompt: Any) -> list[int]:
+    def token_ids(self, prompt: Any, needs_reply: bool = True) -> list[int]:
         tokens: Sequence[Any]
         if isinstance(prompt, str):
             self._estimate(prompt, self.context)
@@ -62,8 +72,21 @@ class Prompter:
         else:
             tokens = _as_list(prompt)
         require(tokens, "the prompt is empty")
-        if len(tokens) >= self.context:
+        longest = self.context - 1 if needs_reply else self.context
+        if len(tokens) > longest:
             raise self._too_long(len(tokens))
+        return self._valid_ids(tokens)
+
+    def tokens_to_score(self, text: Any) -> list[int]:
+        """They may be more than the context holds."""
+        if not isinstance(text, str):
+            require(not is_conversation(text), "score takes text or token ids, not messages")
+            return self._valid_ids(_as_list(text))
+        message = f"at most {MAX_SCORED_CHARACTERS} characters can be scored at once, not {len(text)}"
+        require(len(text) <= MAX_SCORED_CHARACTERS, message)
+        return self.tokenizer.encode(text)
+
+    def _valid_ids(self, tokens: Sequence[Any]) -> list[int]:
         size = self.tokenizer.vocab_size
         valid = all(isinstance(token, int | numbers.Integral) and 0 <= int(token) < size for token in tokens)
         require(valid, f"token ids must be integers from 0 to {size - 1}")
@@ -82,10 +105,19 @@ class Prompter:
         estimate = self._estimate(prompt, limit)
         return estimate if estimate > 2 * self.context else len(self.tokenizer.encode(prompt))
 
+    def sampling_for(self, options: RequestOptions) -> Sampling:
+        own: Json = {name: value for name, value in options.items() if name in SAMPLING_OPTIONS}
+        return Sampling(**self.sampling | own)
+
+    def prepare_scoring(self, tokens: list[int], logprobs: int | bool = True) -> Prepared:
+        """A request that has no reply, for tokens that have been checked."""
+        top = _alternatives(logprobs)
+        request = Request(tokens, max_tokens=0, top_logprobs=top, scores_prompt=top is not None, kind=Kind.SCORE)
+        return Prepared(request, partial(Parser, self.tokenizer, chat=False, thinking=False, tools=[], stop=[]), None)
+
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Prepared:
         options, tokenizer = checked(given), self.tokenizer
-        own_sampling: Json = {name: value for name, value in options.items() if name in SAMPLING_OPTIONS}
-        sampling = Sampling(**self.sampling | own_sampling)
+        sampling = self.sampling_for(options)
         conversation = self._conversation(prompt, options, self.context)
         thinking, continuing, tools = False, False, []
         if conversation:
@@ -126,7 +158,7 @@ class Prompter:
             calls_only=forces_call(options),
             limited_by_context=room < max_tokens,
         )
-        return Prepared(request, parser, conversation.next_turn if conversation else None)
+        return Prepared(request, parser, conversation.next_turn if conversation else None, answer_reader(options))
 
     def _conversation(self, prompt: Prompt, options: RequestOptions, limit: int) -> Conversation | None:
         """None for a plain prompt."""

@@ -27,6 +27,7 @@ class Reply:
         if not result.tokens:
             stats.cached_tokens, stats.time_to_first_token = update.cached, time.perf_counter() - self._started
             events.append(Progress(update.prompt_read, stats.prompt_tokens, update.cached))
+        result.prompt_logprobs += update.prompt_logprobs
         pieces: list[Piece] = []
         taken = 0
         for token in update.tokens:

@@ -2,20 +2,27 @@
 
 import json
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, cast
 
 from pydantic import Field
 
-from ..chat.events import Done, Event, Reasoning, Result, Text, ToolCall
+from ..chat.events import Done, Event, Progress, Reasoning, Result, Text, ToolCall
+from ..chat.options import checked
+from ..chat.prompter import Prepared, Prompt
 from ..config import Json
-from ..engine.request import Logprob
+from ..engine.request import MAX_TOP_LOGPROBS, Logprob
 from ..errors import require
 from ..llm import LLM
 from .access import MAX_CHOICES
 from .fields import Fields, validated
 from .protocol import Exchange, new_id, sse
+from .text_logprobs import TextOffsets, columns
+
+MAX_ECHOED_CHOICES = 128  # a benchmark sends many at once, and none of them runs for long
+MAX_ECHOED_LOGPROBS = 2**21
 
 
 class StreamOptions(Fields):
@@ -36,6 +43,7 @@ class ChatFields(CommonFields):
 class TextFields(CommonFields):
     prompt: Any
     logprobs: int | bool = False
+    echo: bool = False
 
 
 class Choices(Exchange):
@@ -53,10 +61,10 @@ class Choices(Exchange):
     def delta(self, index: int, event: Event) -> Json | None: ...
 
     @abstractmethod
-    def choice(self, result: Result) -> Json: ...
+    def choice(self, index: int, result: Result) -> Json: ...
 
     @abstractmethod
-    def spell_logprobs(self, logprobs: list[Logprob]) -> Json: ...
+    def spell_logprobs(self, index: int, logprobs: list[Logprob]) -> Json: ...
 
     def envelope(self, choices: list[Json], **more: Any) -> Json:
         kind = self.objects[self.stream]
@@ -75,7 +83,10 @@ class Choices(Exchange):
             return None
         first, self._logprobs_sent[index] = self._logprobs_sent[index], len(result.logprobs)
         unsent = result.logprobs[max(first, result.stats.reasoning_tokens) :]
-        return self.spell_logprobs([entry for entry in unsent if entry.token not in self.llm.tokenizer.stop_tokens])
+        return self.spell_logprobs(index, unsent)
+
+    def without_stop_tokens(self, logprobs: list[Logprob]) -> list[Logprob]:
+        return [entry for entry in logprobs if entry.token not in self.llm.tokenizer.stop_tokens]
 
     def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
         if self.stream and (delta := self.delta(index, event)) is not None:
@@ -86,12 +97,7 @@ class Choices(Exchange):
 
     def whole(self, results: list[Result]) -> Json:
         choices = [
-            {
-                "index": i,
-                **self.choice(result),
-                "logprobs": self.logprobs(i, result),
-                "finish_reason": result.finish_reason,
-            }
+            {"index": i, **self.choice(i, result), "finish_reason": result.finish_reason}
             for i, result in enumerate(results)
         ]
         return self.envelope(choices, usage=self.usage(results))
@@ -149,20 +155,21 @@ class ChatCompletion(Choices):
             return {"delta": {"tool_calls": [{"index": self._calls[index] - 1, **_tool_call(event)}]}}
         return {"delta": {}} if isinstance(event, Done) else None
 
-    def choice(self, result: Result) -> Json:
+    def choice(self, index: int, result: Result) -> Json:
         message = {"role": "assistant", "content": result.text, "refusal": None, **_reasoning(result.reasoning)}
         if result.tool_calls:
             message |= {"content": result.text or None, "tool_calls": [_tool_call(call) for call in result.tool_calls]}
-        return {"message": message}
+        return {"message": message, "logprobs": self.logprobs(index, result)}
 
-    def spell_logprobs(self, logprobs: list[Logprob]) -> Json:
+    def spell_logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
         def spell(token: int, logprob: float) -> Json:
             tokenizer = self.llm.tokenizer
             return {"token": tokenizer.decode([token]), "logprob": logprob, "bytes": list(tokenizer.bytes_of(token))}
 
-        return {
-            "content": [spell(*entry[:2]) | {"top_logprobs": [spell(*top) for top in entry.top]} for entry in logprobs]
-        }
+        content = []
+        for entry in self.without_stop_tokens(logprobs):
+            content.append(spell(entry.token, entry.logprob) | {"top_logprobs": [spell(*top) for top in entry.top]})
+        return {"content": content}
 
 
 class Completion(Choices):
@@ -172,25 +179,76 @@ class Completion(Choices):
     def __init__(self, body: Json, llm: LLM) -> None:
         fields = validated(TextFields, body)
         super().__init__(body, llm, fields)
-        for name in ("echo", "suffix"):
-            require(not body.get(name), f"{name} is not supported")
+        require(not body.get("suffix"), "suffix is not supported")
         require(body.get("best_of", fields.n) == fields.n, "best_of is not supported")
-        several = isinstance(fields.prompt, list) and fields.prompt and isinstance(fields.prompt[0], str | list)
-        self.prompts = fields.prompt if several else [fields.prompt]
-        require(len(self.prompts) * fields.n <= MAX_CHOICES, f"prompts times n must be at most {MAX_CHOICES}")
-        self.prompts = [llm.prompter.token_ids(prompt) for prompt in self.prompts]
         self.options["logprobs"] = fields.logprobs
+        self.echo = fields.echo
+        self.has_reply = not (self.echo and self.options["max_tokens"] == 0)
+
+        several = isinstance(fields.prompt, list) and fields.prompt and isinstance(fields.prompt[0], str | list)
+        self._given = fields.prompt if several else [fields.prompt]
+        most = MAX_ECHOED_CHOICES if self.echo else MAX_CHOICES
+        require(len(self._given) * fields.n <= most, f"prompts times n must be at most {most}")
+        self._tokens = self._tokenize(fields)
+        self.prompts = list(self._tokens)
+        self._offsets: defaultdict[int, TextOffsets] = defaultdict(lambda: TextOffsets(llm.tokenizer))
+        self._echoed: set[int] = set()
+
+    def _tokenize(self, fields: TextFields) -> list[list[int]]:
+        prompts, tokens = [], 0
+        for given in self._given:
+            prompts.append(self.llm.prompter.token_ids(given, self.has_reply))
+            tokens += len(prompts[-1])
+            if self.echo and fields.logprobs is not False:
+                alternatives = min(fields.logprobs, MAX_TOP_LOGPROBS)
+                message = f"echo gives at most {MAX_ECHOED_LOGPROBS} log-probabilities, alternatives included"
+                require(tokens * fields.n * (1 + alternatives) <= MAX_ECHOED_LOGPROBS, message)
+        return prompts
+
+    def prepare(self, prompt: Prompt, options: Json) -> Prepared:
+        if not self.has_reply:
+            checked(options | {"max_tokens": None})
+            return self.llm.prompter.prepare_scoring(cast(list[int], prompt), options["logprobs"])
+        prepared = super().prepare(prompt, options)
+        scores_prompt = self.echo and options["logprobs"] is not False
+        return replace(prepared, request=replace(prepared.request, scores_prompt=scores_prompt))
+
+    def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
+        """An echo is a chunk of its own, once the whole prompt has been scored."""
+        if self.stream and self.echo and index not in self._echoed and not isinstance(event, Progress):
+            self._echoed.add(index)
+            echo = {"text": self._prompt_text(index), "logprobs": self._prompt_logprobs(index, result)}
+            yield self.envelope([{"index": index, **echo, "finish_reason": None}])
+        yield from super().chunks(index, event, result)
 
     def delta(self, index: int, event: Event) -> Json | None:
-        return {"text": event.text} if isinstance(event, Text) else {"text": ""} if isinstance(event, Done) else None
+        if isinstance(event, Text):
+            return {"text": event.text}
+        return {"text": ""} if isinstance(event, Done) else None
 
-    def choice(self, result: Result) -> Json:
-        return {"text": result.text}
+    def choice(self, index: int, result: Result) -> Json:
+        if not self.echo:
+            return {"text": result.text, "logprobs": self.logprobs(index, result)}
+        logprobs = self._prompt_logprobs(index, result)
+        of_reply = self.logprobs(index, result)
+        if logprobs and of_reply:
+            logprobs = {name: logprobs[name] + of_reply[name] for name in logprobs}
+        return {"text": self._prompt_text(index) + result.text, "logprobs": logprobs}
 
-    def spell_logprobs(self, logprobs: list[Logprob]) -> Json:
-        decode = self.llm.tokenizer.decode
-        return {
-            "tokens": [decode([entry.token]) for entry in logprobs],
-            "token_logprobs": [entry.logprob for entry in logprobs],
-            "top_logprobs": [{decode([token]): value for token, value in entry.top} for entry in logprobs],
-        }
+    def spell_logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
+        # Clients find the end of an echo by counting back the tokens that were generated, so there all of them count.
+        shown = logprobs if self.echo else self.without_stop_tokens(logprobs)
+        return columns(shown, self.llm.tokenizer, self._offsets[index])
+
+    def _prompt_text(self, index: int) -> str:
+        given = self._given[index // self.copies]
+        return given if isinstance(given, str) else self.llm.tokenizer.decode(given)
+
+    def _prompt_logprobs(self, index: int, result: Result) -> Json | None:
+        if self.options["logprobs"] is False:
+            return None
+        first = Logprob(self._tokens[index // self.copies][0], 0.0, [])
+        spelled = self.spell_logprobs(index, [first, *result.prompt_logprobs])
+        spelled["token_logprobs"][0] = spelled["top_logprobs"][0] = None  # nothing predicts the first token
+        self._offsets[index].restart_at(len(self._prompt_text(index)))
+        return spelled

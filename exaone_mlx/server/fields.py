@@ -27,6 +27,7 @@ UNSUPPORTED = (
     "include_stop_str_in_output",
     "min_tokens",
     "mirostat",
+    "prompt_logprobs",
     "stop_token_ids",
     "structural_tag",
     "truncate_prompt_tokens",
@@ -202,7 +203,7 @@ def answer_formats(body: Json) -> list[AnswerFormat]:
             f"guided_{option}": body.get(f"guided_{option}"),
             f"structured_outputs.{option}": structured.get(option),
         }
-        formats += [AnswerFormat(field, option, value) for field, value in spellings.items() if value]
+        formats += [AnswerFormat(field, option, value) for field, value in spellings.items() if value is not None]
     return formats
 
 

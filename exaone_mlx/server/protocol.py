@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from ..chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
-from ..chat.prompter import Prompt
+from ..chat.prompter import Prepared, Prompt
 from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
 from ..llm import LLM
@@ -62,6 +62,10 @@ class Exchange(ABC):
     def prefer(self, **options: Any) -> None:
         """Options as this protocol spells them win over fields of the options' own names."""
         self.options |= {name: value for name, value in options.items() if value is not None}
+
+    def prepare(self, prompt: Prompt, options: Json) -> Prepared:
+        """`options` are this request's, over the server's defaults."""
+        return self.llm.prepare(prompt, **options)
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return iter(())

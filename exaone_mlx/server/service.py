@@ -4,10 +4,8 @@ import asyncio
 import json
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 import mlx.core as mx
 from starlette.concurrency import run_in_threadpool
@@ -19,8 +17,8 @@ from ..chat.events import Progress
 from ..chat.options import with_defaults
 from ..chat.prompter import Prepared
 from ..config import Json
-from ..engine.request import Update
-from ..llm import LLM, Job
+from ..jobs import Delivery, JobGroup
+from ..llm import LLM
 from .access import MAX_QUEUE, Refusal, check_body_size, parse_body
 from .activity import Activity
 from .metrics import Metrics
@@ -31,11 +29,6 @@ KEEP_ALIVE_SECONDS = 5
 LARGE_BODY_BYTES = 2**20
 SHUTTING_DOWN = "the server is shutting down"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-
-
-class Delivery(NamedTuple):
-    choice: int
-    update: Update | Exception
 
 
 def json_response(content: Json, status: int = 200) -> Response:
@@ -81,7 +74,7 @@ class Service:
         """One for each choice of each prompt."""
         choices = []
         for prompt in exchange.prompts:
-            first = self.llm.prepare(prompt, **self.options_of(exchange))
+            first = exchange.prepare(prompt, self.options_of(exchange))
             for i in range(exchange.copies):
                 choices.append(replace(first, request=replace(first.request, seed=first.request.seed + i)))
         return choices
@@ -95,7 +88,7 @@ class Service:
     def stop(self) -> None:
         self.stopping = True
         for response in self.live:
-            response.inbox.put_nowait(Refusal(503, SHUTTING_DOWN))
+            response.group.inbox.put(Refusal(503, SHUTTING_DOWN))
 
 
 class LiveResponse(Response):
@@ -104,49 +97,37 @@ class LiveResponse(Response):
     def __init__(self, service: Service, exchange: Exchange, prepared: list[Prepared], activity: Activity) -> None:
         super().__init__()
         self.service, self.exchange, self.prepared, self.activity = service, exchange, prepared, activity
-        self.inbox: asyncio.Queue[Delivery | Exception] = asyncio.Queue()
-        self.jobs: list[Job] = []
+        self.group = JobGroup(service.llm)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.service.check_queue(len(self.prepared))
         self.service.live.add(self)
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            self._submit()
+            self.group.submit(self.prepared)
+            self.activity.results = self.group.results
             if self.exchange.stream:
                 await self._stream(send)
             else:
                 while not self._done:
-                    self._take(await self._next_delivery())
+                    self._take(await self.group.inbox.aget())
                 response = await run_in_threadpool(lambda: json_response(self.exchange.whole(self.activity.results)))
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
             self.service.live.remove(self)
-            for job in self.jobs:
-                job.cancel()
-                self.service.metrics.record(job.reply.result.stats)
+            self.group.cancel()
+            for result in self.group.results:
+                self.service.metrics.record(result.stats)
 
     @property
     def _done(self) -> bool:
-        return all(job.reply.done for job in self.jobs)
-
-    def _submit(self) -> None:
-        loop, inbox, llm = asyncio.get_running_loop(), self.inbox, self.service.llm
-
-        def deliver(choice: int, job: Job, update: Update | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(inbox.put_nowait, Delivery(choice, update))
-
-        with llm.worker.together():  # so that the engine treats them as one client
-            for choice, prepared in enumerate(self.prepared):
-                self.jobs.append(Job(llm, prepared, partial(deliver, choice)))
-        self.activity.results = [job.reply.result for job in self.jobs]
+        return all(job.reply.done for job in self.group.jobs)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self.inbox.put_nowait(ClientDisconnect())
+        self.group.inbox.put(ClientDisconnect())
 
     async def _stream(self, send: Send) -> None:
         exchange, clock = self.exchange, asyncio.get_running_loop().time
@@ -161,7 +142,7 @@ class LiveResponse(Response):
             while not self._done:
                 try:
                     async with asyncio.timeout_at(last_write + KEEP_ALIVE_SECONDS):
-                        delivery = await self._next_delivery()
+                        delivery = await self.group.inbox.aget()
                     text = "".join(map(sse, self._take(delivery)))
                 except TimeoutError:
                     text = exchange.keep_alive(self.activity.prefill)
@@ -177,16 +158,9 @@ class LiveResponse(Response):
                 log.exception("a reply failed")
             await write(sse(exchange.stream_error(error)), more=False)
 
-    async def _next_delivery(self) -> Delivery:
-        await asyncio.sleep(0)  # with a backlog, `get` would never give other requests a turn
-        delivery = await self.inbox.get()
-        if isinstance(delivery, Exception):
-            raise delivery
-        return delivery
-
     def _take(self, delivery: Delivery) -> list[Json]:
         """The chunks that an update adds to the stream."""
-        job = self.jobs[delivery.choice]
+        job = delivery.job
         chunks: list[Json] = []
         for event in job.events(delivery.update):
             if isinstance(event, Progress):

@@ -1,0 +1,113 @@
+"""Submitted requests, and the way of their updates from the engine's thread to a caller's thread or event loop."""
+
+import asyncio
+import queue
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from .chat.events import Event, Result
+from .chat.prompter import Prepared
+from .chat.reply import Reply
+from .engine.request import Update
+from .worker import NextTurn
+
+if TYPE_CHECKING:
+    from .llm import LLM
+
+
+class Job:
+    """A submitted request. The engine's thread only hands over updates; whoever takes them does the parsing."""
+
+    def __init__(self, llm: "LLM", prepared: Prepared, deliver: Callable[["Job", Update | Exception], None]) -> None:
+        self._llm, self._next_turn, self._prompt = llm, prepared.next_turn, prepared.request.prompt
+        self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
+        self.reply.result.read_answer = prepared.read_answer
+        self._id = llm.worker.submit(prepared.request, partial(deliver, self))
+
+    def events(self, update: Update | Exception) -> list[Event]:
+        if self.reply.done:
+            return []
+        if isinstance(update, Exception):
+            raise update
+        events = self.reply.feed(update)
+        if self.reply.done:
+            if not update.finish_reason:
+                self._llm.worker.cancel(self._id)
+            if self._next_turn and self._llm.settings.read_ahead:
+                self._llm.worker.read_when_idle(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
+        return events
+
+    def cancel(self) -> None:
+        if not self.reply.done:
+            self._llm.worker.cancel(self._id)
+
+
+class Delivery(NamedTuple):
+    choice: int  # the job's place in its group
+    job: Job
+    update: Update | Exception
+
+
+class Inbox:
+    """A queue that any thread fills, and that one thread or one task waits on. An exception in it is raised."""
+
+    def __init__(self) -> None:
+        self._items: queue.SimpleQueue[Delivery | Exception] = queue.SimpleQueue()
+        self._wake: Callable[[], object] | None = None  # while a task waits
+
+    def put(self, item: Delivery | Exception) -> None:
+        self._items.put(item)
+        if wake := self._wake:
+            with suppress(RuntimeError):  # the task's loop has closed
+                wake()
+
+    def get(self) -> Delivery:
+        item = self._items.get()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    async def aget(self) -> Delivery:
+        await asyncio.sleep(0)  # with a backlog, other tasks would otherwise never get a turn
+        arrived = asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+        try:
+            while self._items.empty():
+                await arrived.wait()
+                arrived.clear()
+        finally:
+            self._wake = None
+        return self.get()
+
+
+class JobGroup:
+    """Requests that the engine treats as one client's, and whose updates come to one inbox."""
+
+    def __init__(self, llm: "LLM") -> None:
+        self._llm = llm
+        self.jobs: list[Job] = []
+        self.inbox = Inbox()
+        self._cancelled = False
+
+    def submit(self, requests: Sequence[Prepared]) -> None:
+        with self._llm.worker.together():
+            for choice, prepared in enumerate(requests):
+                self.jobs.append(Job(self._llm, prepared, partial(_deliver, self.inbox, choice)))
+            if self._cancelled:  # by another thread, while the requests were being prepared
+                self.cancel()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for job in self.jobs:
+            job.cancel()
+
+    @property
+    def results(self) -> list[Result]:
+        """As far as their updates have been taken."""
+        return [job.reply.result for job in self.jobs]
+
+
+def _deliver(inbox: Inbox, choice: int, job: Job, update: Update | Exception) -> None:
+    inbox.put(Delivery(choice, job, update))

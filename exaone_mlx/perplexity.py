@@ -1,0 +1,92 @@
+"""Scores a text of any length, in windows that each fit the context."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from .checks import check_number
+from .errors import ExaoneError, require
+from .event_stream import Stream
+
+if TYPE_CHECKING:
+    from .llm import LLM
+
+TOKENS_AT_ONCE = 2**14  # short windows are submitted together, so that they share passes
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely the model finds a text. Nothing comes before the first token, so it has no log-probability."""
+
+    tokens: list[int] = field(repr=False)
+    logprobs: list[float] = field(repr=False)  # natural logarithms, of `tokens[1:]`
+    logprob: float  # their sum
+    perplexity: float
+    window: int
+    stride: int
+
+
+class Window(NamedTuple):
+    start: int
+    first_new: int  # the tokens before this were scored in an earlier window, and are only context here
+    end: int
+
+
+def windows_over(length: int, window: int, stride: int) -> Iterator[Window]:
+    """Each token but the first is new in exactly one. The last window reaches back, so that it is as long as any."""
+    end = min(window, length)
+    yield Window(0, 1, end)
+    while end < length:
+        first_new, end = end, min(end + stride, length)
+        yield Window(end - window, first_new, end)
+
+
+def score(
+    llm: "LLM",
+    text: object,
+    window: int | None,
+    stride: int | None,
+    progress: Callable[[int, int], object] | None,
+) -> Score:
+    window = llm.context_length if window is None else window
+    check_number("window", window, 2, llm.context_length, whole=True)
+    stride = window // 2 if stride is None else stride
+    check_number("stride", stride, 1, window, whole=True)
+    stride = min(stride, window - 1)  # a window's first token is only context
+    tokens = llm.prompter.tokens_to_score(text)
+    require(len(tokens) > 1, "scoring needs at least two tokens, since the first has no log-probability")
+
+    windows = list(windows_over(len(tokens), window, stride))
+    at_once = max(1, TOKENS_AT_ONCE // window)
+    logprobs: list[float] = []
+
+    def report(scored: int) -> None:
+        if progress:
+            progress(len(logprobs) + scored, len(tokens) - 1)
+
+    for first in range(0, len(windows), at_once):
+        logprobs += _score_together(llm, tokens, windows[first : first + at_once], report)
+    total = math.fsum(logprobs)
+    return Score(tokens, logprobs, total, _perplexity(total / len(logprobs)), window, stride)
+
+
+def _score_together(llm: "LLM", tokens: list[int], windows: list[Window], report: Callable[[int], None]) -> list[float]:
+    stream = Stream(llm, [llm.prompter.prepare_scoring(tokens[window.start : window.end]) for window in windows])
+    found = [job.reply.result.prompt_logprobs for job in stream.jobs]
+    overlaps = [window.first_new - window.start - 1 for window in windows]
+    try:
+        for _ in stream:
+            report(sum(max(0, len(own) - overlap) for own, overlap in zip(found, overlaps, strict=True)))
+    finally:
+        stream.close()
+    was_cancelled = any(job.reply.result.finish_reason == "cancelled" for job in stream.jobs)
+    require(not was_cancelled, "the model was closed before the text had been scored", ExaoneError)
+    return [entry.logprob for own, overlap in zip(found, overlaps, strict=True) for entry in own[overlap:]]
+
+
+def _perplexity(mean_logprob: float) -> float:
+    try:
+        return math.exp(-mean_logprob)
+    except OverflowError:  # only a broken model is that bad
+        return math.inf
