@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 from collections.abc import Callable
 from typing import Literal
@@ -12,7 +13,7 @@ import pytest
 from exaone_mlx import ContextError, Done, InputError, Text, load
 from exaone_mlx.server.fields import common_options
 from tests.checkpoints import tokens
-from tests.processes import run
+from tests.processes import ROOT, run
 from tools.demo_conversations import user
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -126,8 +127,8 @@ def test_errors_say_which_prompt_or_name_is_wrong(tiny):
 def test_empty_formats_in_a_request_are_not_dropped(tiny):
     with pytest.raises(InputError, match="at least one string"):
         tiny.generate("a", **common_options({"choice": []}, chat=False))
-    result = tiny.generate("a", **common_options({"guided_regex": "", "max_tokens": 5}, chat=False))
-    assert (result.text, result.finish_reason) == ("", "stop")
+    with pytest.raises(InputError, match="regex must be a string that is not empty"):
+        tiny.generate("a", **common_options({"guided_regex": ""}, chat=False))
 
 
 def test_the_converter_is_imported_at_its_first_use():
@@ -137,3 +138,11 @@ print(any(name.startswith(("exaone_mlx.quantize", "pydantic")) for name in sys.m
 from exaone_mlx import add_mtp, convert
 print(convert.__name__)"""
     assert run("-c", program).stdout == "False\nconvert\n"
+
+
+def test_the_manuals_examples(capsys):
+    _, *examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    for example in examples:
+        exec(compile(example, "python.md", "exec", dont_inherit=True), {"__name__": "__main__"})
+    answer = re.escape("3.9 is bigger than 3.12.")
+    assert re.fullmatch(rf"{answer}\n{answer}[\d.e+]+ -[\d.]+\nbigger='3\.\d+'\n", capsys.readouterr().out)

@@ -73,6 +73,10 @@ def _stop(name: str, value: Any) -> None:
     require(all(len(string) <= MAX_STOP_LENGTH for string in strings), message)
 
 
+def _regex(name: str, value: Any) -> None:
+    require(isinstance(value, str) and value, f"{name} must be a string that is not empty")
+
+
 def _choice(name: str, value: Any) -> None:
     require(_is_list_of_strings(value) and value, f"{name} must be a list with at least one string")
 
@@ -123,7 +127,7 @@ class ChatOptions(TypedDict, total=False):
     ]
     regex: Annotated[
         str | None,
-        Option("a regular expression that the whole answer must match", _instance(str, "a string"), per_request=True),
+        Option("a regular expression that the whole answer must match", _regex, per_request=True),
     ]
     choice: Annotated[Sequence[str] | None, Option("the answer must be one of these", _choice, per_request=True)]
     continue_final_message: Annotated[
