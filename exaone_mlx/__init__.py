@@ -1,14 +1,34 @@
 """K-EXAONE on MLX, with MTP self-speculation."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .chat.events import Done, Event, Progress, Reasoning, Result, Stats, Text, ToolCall
+from .chat.options import ChatOptions, RequestOptions
 from .errors import CapacityError, CheckpointError, ContextError, ExaoneError, InputError
+from .event_stream import Stream
 from .llm import LLM, load
-from .quantize.conversion import convert
-from .quantize.mtp import add_mtp
+from .perplexity import Score
+
+# These are imported at their first use, since most programs only run a model.
+_LAZY = {"add_mtp": ".quantize.mtp", "convert": ".quantize.conversion", "train_drafter": ".training.run"}
+
+if TYPE_CHECKING:
+    from .quantize.conversion import convert
+    from .quantize.mtp import add_mtp
+    from .training.run import train_drafter
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name], __name__), name)
+
 
 __all__ = [
     "LLM",
     "CapacityError",
+    "ChatOptions",
     "CheckpointError",
     "ContextError",
     "Done",
@@ -17,11 +37,15 @@ __all__ = [
     "InputError",
     "Progress",
     "Reasoning",
+    "RequestOptions",
     "Result",
+    "Score",
     "Stats",
+    "Stream",
     "Text",
     "ToolCall",
     "add_mtp",
     "convert",
     "load",
+    "train_drafter",
 ]

@@ -31,6 +31,7 @@ UNSUPPORTED = (
     "lora_path",
     "min_tokens",
     "mirostat",
+    "prompt_logprobs",
     "stop_token_ids",
     "structural_tag",
     "truncate_prompt_tokens",
@@ -216,7 +217,7 @@ def answer_formats(body: Json) -> list[AnswerFormat]:
             f"guided_{option}": body.get(f"guided_{option}"),
             f"structured_outputs.{option}": structured.get(option),
         }
-        formats += [AnswerFormat(field, option, value) for field, value in spellings.items() if value]
+        formats += [AnswerFormat(field, option, value) for field, value in spellings.items() if value is not None]
     return formats
 
 
