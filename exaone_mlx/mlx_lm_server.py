@@ -119,7 +119,8 @@ class Generator:
 def _refuse_what_the_handler_cannot_do(body: Json) -> None:
     """It writes one choice, and has no way to report a grammar that fails midway."""
     names = [format.field for format in answer_formats(body)]
-    names += [name for name, default in (("tool_choice", "auto"), ("n", 1)) if body.get(name, default) != default]
+    defaults = {"tool_choice": "auto", "n": 1, "echo": False}
+    names += [name for name, default in defaults.items() if body.get(name, default) != default]
     require(not names, f"mlx-lm's handler would ignore {', '.join(names)}; use `exaone-mlx serve`")
 
 

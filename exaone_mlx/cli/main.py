@@ -13,6 +13,7 @@ from ..errors import ExaoneError
 
 COMMANDS = {
     "generate": "answer a prompt, or chat in the terminal",
+    "score": "measure a text's perplexity",
     "convert": "quantize a Hugging Face checkpoint",
     "serve": "serve the OpenAI and Anthropic APIs",
     "train-drafter": "train the MTP layer on the model's own replies",
