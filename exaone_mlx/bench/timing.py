@@ -71,8 +71,8 @@ def ours(first: Run) -> Iterator[Timer]:
     def timer(run: Run, seed: int) -> Json:
         with streaming(llm, run.streams) as gaps:
             started = time.perf_counter()
-            options = SAMPLING | {"max_tokens": run.max_tokens, "num_draft_tokens": run.depth, "thinking": run.thinking}
-            results = llm.generate_batch(run.prompts, seed=seed, **options)
+            options: Json = {"max_tokens": run.max_tokens, "num_draft_tokens": run.depth, "thinking": run.thinking}
+            results = llm.generate_batch(run.prompts, seed=seed, **options, **SAMPLING)
             total = time.perf_counter() - started
         stats = [result.stats for result in results]
         first_token = total - max(s.total_time for s in stats) + max(s.time_to_first_token for s in stats)

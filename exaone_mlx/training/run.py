@@ -36,7 +36,7 @@ CHECKPOINTS = 8  # in a run. Each is scored, and the best is kept.
 CLOCK_SECONDS = 5  # how often the time spent is written down while collecting
 SCORED_PARTS = 16
 JUDGED_PARTS = 160
-NO_PREFIX_CACHE = {"prompt_cache_bytes": 0, "prompt_cache_dir": None}
+NO_PREFIX_CACHE: dict[str, Any] = {"prompt_cache_bytes": 0, "prompt_cache_dir": None}
 
 # Is told what the run is doing, the seconds that it has spent, and the seconds that it has.
 Watcher = Callable[[str, float, float], None]
