@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Sizes, counts and durations as people write them."""
 
 import re
 
@@ -18,3 +18,18 @@ def parse_bytes(size: str | int) -> int:
 
 def format_bytes(count: float) -> str:
     return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / 2**20:.1f} MiB"
+
+
+def parse_tokens(count: str) -> int:
+    """ "128K" is 131072, as model cards count context."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?= *[KM])|\d+) *([KM]?)", count.strip().upper())
+    if not match:
+        raise InputError(f"{count!r} is not a number of tokens; write it like 65536 or 128K")
+    return int(float(match[1]) * SUFFIXES[match[2]])
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
-from exaone_mlx.checkpoint.files import DEMO, Folder
+from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.model.linear import Format, Linear
 from exaone_mlx.quantize import corpus, report, tensors
@@ -21,8 +21,7 @@ from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedba
 from exaone_mlx.quantize.tensors import restored
 from tests import checkpoints
 from tests.checkpoints import TINY, tensors_of, tokens
-from tests.conversions import contents, write_calibration_text
-from tests.hub_mock import REPO, hub
+from tests.conversions import CONVERT_ON_LITTLE_TEXT, contents, little_bundled_text, write_calibration_text
 from tests.processes import ROOT, run, wait_for
 from tests.test_loading import fused
 
@@ -41,9 +40,10 @@ def kl(llm, original, documents):
     return (mx.exp(p) * (p - q)).sum(-1).mean().item()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def calibration_text(tmp_path_factory):
-    return write_calibration_text(tmp_path_factory.mktemp("text"))
+    with little_bundled_text():
+        yield write_calibration_text(tmp_path_factory.mktemp("text"))
 
 
 def test_the_uncalibrated_default_is_five_bit_experts_and_six_for_the_rest(tiny_folder, tmp_path):
@@ -56,14 +56,18 @@ def test_the_uncalibrated_default_is_five_bit_experts_and_six_for_the_rest(tiny_
     assert both_agree(tmp_path / "out")
 
 
-@pytest.mark.parametrize("options", [{"quantize": False}, {"q_bits": 3, "q_group_size": 32}, {"bpw": 5.0}])
-def test_mlx_lm_loads_our_conversions_and_agrees(tiny_folder, tmp_path, options):
+@pytest.mark.parametrize(
+    "options, bits",  # the source is float32, so a group's scale and bias take 64 bits
+    [({"quantize": False}, 32), ({"q_bits": 3, "q_group_size": 32}, 3 + 64 / 32), ({"bpw": 5.0}, 5)],
+)
+def test_mlx_lm_loads_our_conversions_and_agrees(tiny_folder, tmp_path, options, bits):
     result = convert(tiny_folder, tmp_path / "out", calibration=False, **options)
     assert both_agree(result.path)
-    assert sum(entry.nbytes for entry in Folder(result.path).entries.values()) == pytest.approx(
-        result.summary.size, rel=0.005
-    )
-    assert result.summary.bits_per_weight == pytest.approx(options.get("bpw", result.summary.bits_per_weight), abs=0.03)
+    stored = sum(entry.nbytes for entry in Folder(result.path).entries.values())
+    parameters = sum(tensor.size for tensor in tensors_of(tiny_folder).values())
+    assert result.summary.size == pytest.approx(stored, rel=0.005)
+    assert result.summary.bits_per_weight == pytest.approx(8 * stored / parameters, rel=0.01)
+    assert 8 * stored / parameters == pytest.approx(bits, rel=0.03)
 
 
 @pytest.mark.parametrize("options", [{"q_bits": 4}, {"quant_predicate": "mixed_3_6"}, {"q_mode": "mxfp4"}])
@@ -131,8 +135,10 @@ def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted
 def test_a_killed_or_starved_conversion_resumes_to_the_same_bytes(tiny_folder, tmp_path, monkeypatch, calibration_text):
     whole = convert(tiny_folder, tmp_path / "whole", calibration_data=calibration_text)
     out = tmp_path / "out"
-    arguments = ["convert.py", "--hf-path", tiny_folder, "--mlx-path", out, "--calibration-data", calibration_text]
-    process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stderr=subprocess.DEVNULL)
+    arguments = ["--hf-path", tiny_folder, "--mlx-path", out, "--calibration-data", calibration_text]
+    process = subprocess.Popen(
+        [sys.executable, "-c", CONVERT_ON_LITTLE_TEXT, *arguments], cwd=ROOT, stderr=subprocess.DEVNULL
+    )
     wait_for((out / "model-00003-of-00006.safetensors").exists)
     process.kill()
     process.wait()
@@ -158,31 +164,6 @@ def test_a_killed_or_starved_conversion_resumes_to_the_same_bytes(tiny_folder, t
     steps = []
     convert(tiny_folder, out, calibration_data=calibration_text, progress=lambda done, total: steps.append(done))
     assert steps == [6, 7] and contents(out) == contents(whole.path)
-
-
-def test_from_a_hub_that_drops_connections(tmp_path):
-    source = checkpoints.write(tmp_path / "source", shards=3)
-    (source / "LICENSE").write_text("K-EXAONE licence, a stand-in")
-    local = convert(source, tmp_path / "local", calibration=False)
-    size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
-    with hub(source, tmp_path / "home", drop_every=9) as (environment, counts):
-        planned = run("convert.py", "--hf-path", REPO, "--dry-run", **environment)
-        assert "K-EXAONE-tiny-MLX-" in planned.stdout and counts["bytes"] < size / 20
-        done = run("convert.py", "--hf-path", REPO, "--mlx-path", tmp_path / "out", "--no-calibration", **environment)
-        assert done.returncode == 0 and "licence requires" in done.stderr
-        assert counts["dropped"] > 10 and counts["bytes"] < 1.5 * size
-        assert "cannot read mock/absent" in run("convert.py", "--hf-path", "mock/absent", **environment).stderr
-    assert contents(tmp_path / "out", "*.safetensors") == contents(local.path, "*.safetensors")
-    assert (tmp_path / "out/LICENSE").exists() and f"base_model: {REPO}" in (tmp_path / "out/README.md").read_text()
-    assert sum(file.stat().st_size for file in (tmp_path / "home").rglob("*")) < size / 20
-
-
-def test_loading_by_hub_id(tmp_path):
-    with hub(DEMO, tmp_path) as (environment, _):
-        done = run(
-            "generate.py", "--model", REPO, "--temp", 0, "-p", "Which one is bigger, 3.9 vs 3.12?", **environment
-        )
-    assert done.stdout == "3.9 is bigger than 3.12.\n"
 
 
 @pytest.mark.parametrize("declared_in", ["config.json", "tokenizer_config.json"])
@@ -267,19 +248,6 @@ def test_refusals_write_nothing(tiny_folder, converted_demo, tmp_path, monkeypat
     with pytest.raises(CapacityError, match="of disk"):
         convert(tiny_folder, out)
     assert not out.exists() and contents(tiny_folder) == before
-
-
-def test_calibration_files_as_people_save_them(demo, tmp_path):
-    def documents(name, data):
-        (tmp_path / name).write_bytes(data)
-        return corpus.from_file(demo.prompter.template, tmp_path / name)
-
-    lines = [json.dumps({"text": "one two " * 150}), json.dumps({"messages": [{"role": "user", "content": "안녕"}]})]
-    assert documents("a.jsonl", "\n".join(lines).encode()) == documents(
-        "b.jsonl", "\r\n\r\n".join(["", *lines, ""]).encode("utf-8-sig")
-    )
-    with pytest.raises(InputError, match="line 2"):
-        documents("c.jsonl", f"{lines[0]}\n{{oops".encode())
 
 
 def test_peak_memory_does_not_grow_with_depth(tmp_path, calibration_text):

@@ -8,6 +8,7 @@ import pytest
 
 from exaone_mlx import CapacityError, InputError, convert, memory
 from exaone_mlx.checkpoint.files import TYPE_NAMES, Entry, Files, Folder
+from exaone_mlx.cli.main import main
 from exaone_mlx.kernels import language
 from exaone_mlx.model.linear import Linear
 from exaone_mlx.model.network import Model
@@ -61,6 +62,7 @@ def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installe
     if choice:
         assert f"does not fit this {installed} GB Mac" in summary.note and choice in summary.note
         assert "runs on a Mac with 192 GB" in summary.note and summary.note in summary.lines()
+        assert "stream its experts from the SSD" in summary.note
     else:
         assert not summary.note
 
@@ -80,6 +82,19 @@ def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installe
 def test_small_plans_say_what_they_risk(real_config, options, small):
     lines = convert(real_config, dry_run=True, **options).summary.lines()
     assert any("Reasoning is at risk" in line for line in lines) == small
+
+
+def test_a_mac_too_small_even_to_stream_is_not_told_to(real_config, monkeypatch):
+    pretend_mac(monkeypatch, 16)
+    note = convert(real_config, dry_run=True).summary.note
+    assert "does not fit this 16 GB Mac" in note and "stream" not in note
+
+
+def test_a_context_may_be_given_in_thousands(real_config, capsys):
+    main(["convert", "--hf-path", str(real_config), "--dry-run", "--context", "128K"])
+    assert "with a 131072-token context" in capsys.readouterr().out
+    with pytest.raises(InputError, match="not a number of tokens"):
+        convert(real_config, dry_run=True, context="1.5")
 
 
 def test_a_dry_run_prints_the_risk(real_config):

@@ -4,15 +4,15 @@ import json
 import os
 import shutil
 
+import mlx.core as mx
 import pytest
 
 from exaone_mlx import CheckpointError, InputError, convert
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.quantize import tensors
 from tests import checkpoints
-from tests.conversions import contents, write_calibration_text
-from tests.hub_mock import REPO, REVISION, hub
-from tests.processes import run
+from tests.conversions import contents, interrupt, little_bundled_text, weights, write_calibration_text
+from tests.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
 
 STATE = ".unfinished/state.safetensors"
 MTP = "model-mtp.safetensors"
@@ -27,13 +27,10 @@ def cut(path):
     os.truncate(path, path.stat().st_size - 100)
 
 
-def interrupt(source, out, after, **options):
-    def stop(done, total):
-        if done == after:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        convert(source, out, progress=stop, **options)
+@pytest.fixture(scope="module", autouse=True)
+def quick_calibration():
+    with little_bundled_text():
+        yield
 
 
 @pytest.fixture(scope="module", params=["calibrated", "uncalibrated"])
@@ -109,25 +106,42 @@ def test_a_damaged_job_is_refused_untouched(tiny_folder, tmp_path):
 
 
 def test_a_hub_source_resumes_at_the_revision_it_began_with(tiny_folder, tmp_path):
-    out, history = tmp_path / "out", {REVISION: tiny_folder}
-    begin = f"from tests.test_resume import interrupt; interrupt({REPO!r}, {str(out)!r}, 3, calibration=False)"
-    resume = ["convert.py", "--hf-path", REPO, "--mlx-path", out, "--no-calibration"]
-    with hub(tiny_folder, tmp_path / "home", history=history) as (environment, _):
-        assert run("-c", begin, **environment).returncode == 0
-        before = contents(out)
-        newer = checkpoints.write(tmp_path / "newer", seed=1)
-        history.clear()
-        history["b" * 40] = newer
-        refused = run(*resume, **environment)
-        assert f"cannot resume: cannot read {REPO} at revision {REVISION}" in refused.stderr
-        assert contents(out) == before
+    out, options = tmp_path / "out", {"calibration": False, "revision": "main"}
+    newer = checkpoints.write(tmp_path / "newer", seed=1)
+    with hub_here(tiny_folder, tmp_path / "home") as hub:
+        interrupt(REPO, out, 3, **options)
+        before = weights(out)
+        hub.history = {NEXT_REVISION: newer}
+        with pytest.raises(CheckpointError, match=f"cannot resume: cannot read {REPO} at revision {REVISION}"):
+            convert(REPO, out, **options)
+        hub.history = {REVISION: tiny_folder, NEXT_REVISION: newer}
+        with pytest.raises(InputError, match="a different size and q_bits"):
+            convert(REPO, out, q_bits=8, **options)
+        with pytest.raises(InputError, match=f"a different source .*{REVISION}"):
+            convert(REPO, out, calibration=False, revision=NEXT_REVISION)
+        assert weights(out) == before
+        convert(REPO, out, **options)
+    assert weights(out) == weights(convert(tiny_folder, tmp_path / "whole", calibration=False).path)
 
-        history.clear()
-        history.update({REVISION: tiny_folder, "b" * 40: newer})
-        assert "a different size and q_bits (" in run(*resume, "--q-bits", 8, **environment).stderr
-        assert run(*resume, **environment).returncode == 0
-    whole = convert(tiny_folder, tmp_path / "whole", calibration=False)
-    assert contents(out, "*.safetensors") == contents(whole.path, "*.safetensors")
+
+def test_the_state_of_another_method_is_rebuilt_from_the_shards(tiny_folder, stopped, tmp_path, caplog):
+    options, root, whole = stopped
+    out = shutil.copytree(root / "4", tmp_path / "out")
+    arrays, metadata = mx.load(str(out / STATE), return_metadata=True)
+    state = json.loads(metadata["state"])
+    del state["method"]  # as the first release wrote it
+    meaningless = {name: mx.ones(array.shape) for name, array in arrays.items()}
+    mx.save_safetensors(str(out / STATE), meaningless, {"state": json.dumps(state)})
+    kept = {file: file.stat().st_ino for file in out.glob("model*")}
+    convert(tiny_folder, out, **options)
+    assert contents(out) == whole
+    assert {file: file.stat().st_ino for file in kept} == kept
+    assert ("calibrated differently" in caplog.text) == bool(arrays)
+
+
+def test_ctrl_c_says_how_to_resume(tiny_folder, tmp_path, caplog):
+    interrupt(tiny_folder, tmp_path, after=2, calibration=False)
+    assert f"kept in {tmp_path}; run the same command to resume" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{}, {"fit": "96GB"}])

@@ -4,11 +4,12 @@ import fnmatch
 import hashlib
 import json
 import math
+import threading
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +17,8 @@ import numpy as np
 from ..config import Config, Json
 from ..errors import CheckpointError, require
 
+T = TypeVar("T")
+R = TypeVar("R")
 DEMO = Path(__file__).parents[1] / "demo"
 INDEX = "model.safetensors.index.json"
 MTP_FILE = "model-mtp.safetensors"
@@ -31,8 +34,12 @@ DTYPES = {
 }
 TYPE_NAMES = {str(dtype): name for name, dtype in reversed(DTYPES.items())}
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
-HEADER_READERS = 8
+CONNECTIONS = 8  # to a remote checkpoint
 DSPARK_HEAD = "mtp.markov_head"  # a DSpark drafter's tensors are also named mtp.*, but it is no MTP layer
+
+
+class TransferError(CheckpointError):
+    """A checkpoint's host could not be reached, or refused."""
 
 
 class Entry(NamedTuple):
@@ -70,6 +77,10 @@ class Files(ABC):
     @property
     def has_weights(self) -> bool:
         return any(file.endswith(".safetensors") for file in self.sizes)
+
+    def read_each(self, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Where a read has to wait for a network, they run side by side."""
+        return [read(item) for item in items]
 
     def read_bytes(self, file: str) -> bytes:
         require(file in self.sizes, f"{self.name} has no {file}", CheckpointError)
@@ -126,10 +137,8 @@ class Files(ABC):
         return {name: entry for name, entry in entries.items() if name.startswith(prefix)}
 
     def _entries_in(self, shards: list[str]) -> dict[str, Entry]:
-        with ThreadPoolExecutor(HEADER_READERS) as pool:
-            headers = list(pool.map(self._header, shards))
         entries: dict[str, Entry] = {}
-        for header in headers:
+        for header in self.read_each(self._header, shards):
             if any(name.startswith(DSPARK_HEAD) for name in header):
                 header = {name: entry for name, entry in header.items() if not name.startswith("mtp.")}
             entries |= header
@@ -172,6 +181,18 @@ class Files(ABC):
         for _, entry in sorted(self.entries.items()):
             digest.update(self.read_range(entry.file, entry.offset, min(entry.nbytes, 256)))
         return digest.hexdigest()
+
+
+class RemoteFiles(Files):
+    """A checkpoint that is read over a network, except for the files that are `cached` here."""
+
+    revision: str
+    cached: dict[str, Path]
+    offline: bool  # its host did not answer, so only the cached files are known
+
+    @abstractmethod
+    def chunks(self, file: str, offset: int, size: int, stop: threading.Event | None = None) -> Iterator[bytes]:
+        """The range as it arrives. `stop` ends it early."""
 
 
 class Folder(Files):

@@ -1,19 +1,16 @@
 """Checkpoints named by a folder or a Hugging Face id: downloaded whole, or read piece by piece."""
 
-import logging
+import math
 import re
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
-from ..errors import CheckpointError, require
+from .. import memory
+from ..errors import CapacityError, CheckpointError, require
+from ..units import format_bytes
 from .files import DEMO, Files, Folder
+from .writer import check_disk
 
-T = TypeVar("T")
-log = logging.getLogger(__name__)
-ATTEMPTS = 12  # with doubling pauses, about three minutes of outage
-PIECE_BYTES = 64 * 2**20
+DOWNLOADED = ["*.json", "model*.safetensors", "*.jinja"]
 
 
 def local_path(model: str | Path | None) -> Path | None:
@@ -26,78 +23,45 @@ def local_path(model: str | Path | None) -> Path | None:
     return None
 
 
-def download(model: str | Path | None) -> Folder:
+def stream(model: str | Path | None, revision: str | None = None) -> Files:
+    if path := local_path(model):
+        require(revision is None, f"--revision is for a Hugging Face id, and {path} is a folder")
+        return Folder(path)
+    from .remote import HubRepo  # the Hub's client is slow to import
+
+    return HubRepo(str(model), revision)
+
+
+def download(model: str | Path | None, must_fit: bool = True) -> Folder:
+    """`must_fit` refuses, before downloading them, unquantized weights that are larger than this machine's memory."""
     if path := local_path(model):
         return Folder(path)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
-    patterns = ["*.json", "model*.safetensors", "*.jinja"]
-    return Folder(Path(_retry(str(model), lambda: snapshot_download(str(model), allow_patterns=patterns), attempts=2)))
+    from .remote import HubRepo
+    from .retries import Retries
 
-
-def stream(model: str | Path | None) -> Files:
-    path = local_path(model)
-    return Folder(path) if path else HubRepo(str(model))
-
-
-class HubRepo(Files):
-    """Reads byte ranges of one revision, and stores nothing."""
-
-    def __init__(self, repo: str, revision: str | None = None) -> None:
-        from huggingface_hub import HfApi
-
-        what = f"{repo} at revision {revision}" if revision else repo
-        info = _retry(what, lambda: HfApi().model_info(repo, revision=revision, files_metadata=True), attempts=4)
-        self.name, self.revision = repo, str(info.sha)
-        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
-
-    def version(self) -> str:
-        return f"{self.name}@{self.revision}"
-
-    def at(self, version: str) -> "HubRepo | None":
-        repo, _, revision = version.partition("@")
-        if repo != self.name:
-            return None
-        return self if revision == self.revision else HubRepo(repo, revision)
-
-    def read_range(self, file: str, offset: int, size: int) -> bytes:
-        from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
-
-        url, data = hf_hub_url(self.name, file, revision=self.revision), bytearray()
-
-        def read_piece() -> bytes:
-            first, count = offset + len(data), min(PIECE_BYTES, size - len(data))
-            headers = build_hf_headers() | {
-                "Range": f"bytes={first}-{first + count - 1}",
-                "Accept-Encoding": "identity",
-            }
-            with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
-                hf_raise_for_status(response)
-                ranged = response.status_code == 206 or count == self.sizes[file]
-                require(ranged, f"{url} does not serve byte ranges; download the checkpoint first", CheckpointError)
-                piece = response.read()
-            if len(piece) != count:
-                raise ConnectionError(f"got {len(piece)} of {count} bytes")
-            return piece
-
-        while len(data) < size:
-            data += _retry(f"{self.name}/{file}", read_piece)
-        return bytes(data)
+    repo = HubRepo(str(model))
+    if repo.offline:
+        return Folder(repo.cached["config.json"].parent)
+    _ = repo.config  # refuses another architecture
+    if missing := [file for file in repo.shards if file not in repo.cached]:
+        if must_fit:
+            _refuse_large_original(repo)
+        check_disk(Path(constants.HF_HUB_CACHE), sum(repo.sizes[file] for file in missing))
+    snapshot = Retries(f"download {repo.name}").call(lambda: snapshot_download(repo.name, allow_patterns=DOWNLOADED))
+    return Folder(Path(snapshot))
 
 
-def _retry(what: str, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
-    attempt = 0
-    while True:
-        try:
-            return action()
-        except CheckpointError:
-            raise
-        except Exception as error:  # the HTTP client, and so its exceptions, differ between Hub versions
-            attempt += 1
-            status = getattr(getattr(error, "response", None), "status_code", 500)
-            if attempt == attempts or status in (401, 403, 404):
-                reason = str(error).strip().splitlines() or [type(error).__name__]
-                raise CheckpointError(f"cannot read {what} from Hugging Face: {reason[0]}") from None
-            log.debug("retrying %s: %s", what, error)
-            time.sleep(min(60, 0.1 * 2**attempt))
+def _refuse_large_original(repo: Files) -> None:
+    if "quantization" in repo.raw_config:  # MLX's key. Such a model may stream its experts.
+        return
+    needed = 2 * sum(math.prod(entry.shape) for entry in repo.entries.values())  # FP8 too is loaded as 16 bits
+    installed = memory.physical_memory()
+    require(
+        needed <= installed,
+        f"{repo.name} is not quantized: it needs {format_bytes(needed)} of memory, and this machine has "
+        f"{format_bytes(installed)}. No weights were downloaded. Convert it first, with "
+        f"`exaone-mlx convert --hf-path {repo.name}`",
+        CapacityError,
+    )

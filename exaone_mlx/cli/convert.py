@@ -1,20 +1,23 @@
 """exaone-mlx convert"""
 
 import argparse
-import sys
+import shlex
 from dataclasses import fields
 
 from ..errors import require
 from ..quantize.conversion import convert
 from ..quantize.mtp import add_mtp
-from ..quantize.options import Options
+from ..quantize.options import MLX_LM_KEYWORDS, Options
+from ..quantize.upload import upload
 from ..units import format_bytes
-from .display import note, progress_bar
+from .convert_progress import conversion_progress
+from .display import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--hf-path", "--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
+    add("--revision", help="a branch, tag or commit of that id (default: the latest, as it is at the start)")
     add("--mlx-path", help="the folder to write (default: named after the source)")
     add("--dtype", help="float32, bfloat16 or float16, for scales and norms (default: as in the source)")
     add("--dry-run", action="store_true", help="print the plan, reading only the config and headers")
@@ -24,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--fit", metavar="SIZE", help="the best model that runs on a Mac with this much memory, as in 128GB")
     add("--macs", type=int, help="plan for this many Macs working as one")
-    add("--context", type=int, metavar="TOKENS", help="the context to leave room for (default: 65536)")
+    add("--context", metavar="TOKENS", help="the context to leave room for, as in 128K (default: 64K)")
     add("--kv-bits", type=int, choices=[4, 8], help="plan for running with this flag, whose cache is smaller")
     add("--bpw", type=float, help="average bits per weight, scales included")
     add("--q-bits", type=int, help="the same bits everywhere")
@@ -32,36 +35,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quantize", action="store_true", default=True, help="accepted as in mlx-lm; it is the default")
     add("--no-quantize", dest="quantize", action="store_false")
     add = parser.add_argument_group("calibration").add_argument
-    add("--calibration-data", metavar="FILE", help='text, or JSON lines with "text" or "messages"')
+    add("--calibration-data", metavar="FILE", help="text or JSON to calibrate on, beside the bundled text")
     add(
         "--no-calibration",
         dest="calibration",
         action="store_false",
         help="faster, with more error and no quality report",
     )
+    add = parser.add_argument_group("sharing").add_argument
+    add("--upload-repo", metavar="ID", help="upload the result there; without --hf-path, the conversion at --mlx-path")
+    add("--public", action="store_true", help="make that repository public (default: private)")
+    add = parser.add_argument_group("mlx-lm's other flags").add_argument
+    add("--q-mode", metavar="MODE", help="only affine, the default")
+    add("--quant-predicate", metavar="RECIPE", help="refused: use --bpw or --fit")
+    add("-d", "--dequantize", action="store_true", help="refused: convert the original with --no-quantize")
+    add("--trust-remote-code", action="store_true", help="has no effect: no code of the source is run")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.add_mtp:
-        require(args.mlx_path, "--add-mtp needs --mlx-path: the conversion that lacks the layer")
-        size = add_mtp(args.hf_path, args.mlx_path, args.q_bits, args.dry_run)
-        print(f"{'Would add' if args.dry_run else 'Added'} the MTP layer ({format_bytes(size)}) to {args.mlx_path}")
-        return
+        _add_mtp(args)
+    elif args.upload_repo and not args.hf_path:
+        _upload(args)
+    else:
+        _convert(args)
+
+
+def _add_mtp(args: argparse.Namespace) -> None:
+    require(args.mlx_path, "--add-mtp needs --mlx-path: the conversion that lacks the layer")
+    size = add_mtp(args.hf_path, args.mlx_path, args.q_bits, args.dry_run, args.revision)
+    print(f"{'Would add' if args.dry_run else 'Added'} the MTP layer ({format_bytes(size)}) to {args.mlx_path}")
+    if args.upload_repo:
+        _upload(args)
+
+
+def _upload(args: argparse.Namespace) -> None:
+    require(args.mlx_path, "--upload-repo needs --hf-path to convert, or --mlx-path of a finished conversion")
+    files = upload(args.mlx_path, args.upload_repo, public=args.public, dry_run=args.dry_run)
+    if args.dry_run:
+        print(f"Would upload to {args.upload_repo}:", *files, sep="\n")
+    else:
+        print(f"Uploaded {args.mlx_path} to {args.upload_repo}.")
+
+
+def _convert(args: argparse.Namespace) -> None:
     if not args.hf_path:
         note("Converting the bundled demo model, a toy. Give --hf-path for the real K-EXAONE.")
-    options = {field.name: getattr(args, field.name) for field in fields(Options)}
-    with progress_bar("Converting") as advance:
+    names = [
+        "revision",
+        "upload_repo",
+        "public",
+        "dry_run",
+        *MLX_LM_KEYWORDS,
+        *(field.name for field in fields(Options)),
+    ]
+    keywords = {name: getattr(args, name) for name in names}
+    with conversion_progress() as progress:
+        result = convert(args.hf_path, args.mlx_path, progress=progress, **keywords)
 
-        def progress(done: int, total: int) -> None:
-            advance(done, total)
-            if done and not sys.stderr.isatty():
-                note(f"{done}/{total} shards")
-
-        result = convert(args.hf_path, args.mlx_path, dry_run=args.dry_run, progress=progress, **options)
     print(*result.summary.lines(), *(result.report.lines() if result.report else []), sep="\n")
     if args.dry_run:
         print(f"{'disk needed':<18}{format_bytes(result.disk_needed)} in {result.path}")
         if args.quantize and args.calibration and not args.q_bits:
             print("Calibration moves bits between layers, within this size.")
-    else:
-        print(f"Wrote {result.path}. Run it with: exaone-mlx generate --model {result.path}")
+        return
+    print(f"Wrote {result.path}. Run it with: exaone-mlx generate --model {shlex.quote(str(result.path))}")
+    if args.upload_repo:
+        print(f"Uploaded it to {args.upload_repo}.")

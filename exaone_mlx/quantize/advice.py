@@ -39,15 +39,27 @@ def advise(
 
 def choice_on_mac(default: Summary, advice: MacAdvice, installed: int) -> str:
     """What someone whose Mac cannot hold the default size may do."""
-    keep = f"It runs on {name_macs(default.macs, default.mac)}." if default.mac else "It needs more Macs; see --macs."
-    if advice.summary:
-        size = f"{format_bytes(advice.summary.size)}, {advice.summary.bits_per_weight:.1f} bits per weight"
-        shrink = f"Or convert with --fit {advice.fit} ({size}). {advice.summary.risk}".strip()
-    else:
-        shrink = "No smaller size fits here either, even at 2 bits."
+    usable = memory.usable_on_mac(installed)
     return (
         f"The default size does not fit this {installed / GIB:g} GB Mac: it needs {format_bytes(default.memory)}, "
-        f"and the Mac can give it {format_bytes(memory.usable_on_mac(installed))}.\n"
-        f"- Go on with the default, which keeps its quality. {keep}\n"
-        f"- {shrink}"
+        f"and the Mac can give it {format_bytes(usable)}.\n"
+        f"- Go on with the default, which keeps its quality. {_keeping_the_default(default, usable)}\n"
+        f"- {_shrinking(advice)}"
     )
+
+
+def _keeping_the_default(default: Summary, usable: int) -> str:
+    elsewhere = "For full speed it needs more Macs; see --macs."
+    if default.mac:
+        elsewhere = f"At full speed it runs on {name_macs(default.macs, default.mac)}."
+    can_stream = default.macs == 1 and default.memory - default.expert_size < usable
+    if can_stream:
+        return f"This Mac will stream its experts from the SSD, which needs no flag but is slower. {elsewhere}"
+    return elsewhere
+
+
+def _shrinking(advice: MacAdvice) -> str:
+    if advice.summary is None:
+        return "No smaller size fits in memory here either, even at 2 bits."
+    size = f"{format_bytes(advice.summary.size)}, {advice.summary.bits_per_weight:.1f} bits per weight"
+    return f"Or, to hold it all in memory, convert with --fit {advice.fit} ({size}). {advice.summary.risk}".strip()

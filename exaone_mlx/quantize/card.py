@@ -2,57 +2,66 @@
 
 from pathlib import Path
 
-from ..checkpoint.files import DEMO, Files
+from ..checkpoint.files import DEMO, Files, RemoteFiles
+from . import licence
 from .report import Report
 from .summary import Summary
 
-LICENSED_PREFIX = "K-EXAONE"
-
-
-def licence_files(source: Files) -> list[str]:
-    return sorted(file for file in source.sizes if file.upper().startswith(("LICENSE", "LICENCE", "NOTICE")))
-
-
-def needs_prefix(source: Files) -> bool:
-    """The K-EXAONE licence requires the name of a derivative to start with the model's."""
-    return any(LICENSED_PREFIX.encode() in source.read_bytes(file) for file in licence_files(source))
-
 
 def name_stem(source: Files) -> str:
-    """What the names of all conversions of `source` start with."""
-    stem = "K-EXAONE-demo" if source.name == str(DEMO) else Path(source.name).resolve().name
-    if needs_prefix(source) and not stem.startswith(LICENSED_PREFIX):
-        stem = f"{LICENSED_PREFIX}-{stem}"
-    return f"{stem}-MLX-"
+    """What the names of all conversions of `source` have in them."""
+    name = "K-EXAONE-demo" if source.name == str(DEMO) else Path(source.name).resolve().name
+    return f"{name}-MLX-"
 
 
 def model_name(source: Files, summary: Summary) -> str:
-    return f"{name_stem(source)}{summary.bits_per_weight:.1f}bit"
+    name = f"{name_stem(source)}{summary.bits_per_weight:.1f}bit"
+    return name if licence.allows_name(source, name) else f"{licence.NAME_PREFIX}-{name}"
 
 
-def model_card(source: Files, summary: Summary, report: Report | None, hub_id: str | None, custom_code: bool) -> str:
-    header = ["library_name: mlx", "pipeline_tag: text-generation", "tags: [mlx, exaone_moe]"]
-    if hub_id:
-        header.append(f"base_model: {hub_id}")
-    if needs_prefix(source):
-        header += ["license: other", "license_name: k-exaone", f"license_link: {licence_files(source)[0]}"]
-    licence = ", ".join(f"[{file}]({file})" for file in licence_files(source))
-    quality = (
-        "\n".join(["```", *report.lines(), "```"])
-        if report
-        else "Not measured: the conversion ran no text through the model."
-    )
+def model_card(source: Files, summary: Summary, report: Report | None, custom_code: bool) -> str:
+    origin = "A K-EXAONE checkpoint"
+    if isinstance(source, RemoteFiles):
+        origin = f"{source.name} (revision `{source.revision}`)"
+    quality = "Not measured: the conversion ran no text through the model."
+    if report:
+        quality = _fenced("```", report.lines())
     sections = [
-        "\n".join(["---", *header, "---"]),
+        _fenced("---", _metadata(source)),
         f"# {model_name(source, summary)}",
-        f"{hub_id or 'A K-EXAONE checkpoint'}, converted for MLX by exaone-mlx, which modified the weights.",
-        "```\nexaone-mlx generate --model THIS_FOLDER\n```",
+        f"{origin}, converted for MLX by exaone-mlx, which modified the weights.",
+        _fenced("```", ["exaone-mlx generate --model THIS_FOLDER_OR_REPOSITORY"]),
         "mlx-lm loads it too" + (", with exaone-mlx installed and `--trust-remote-code`." if custom_code else "."),
         "## Recipe",
-        "\n".join(["```", *summary.lines(), "```"]),
+        _fenced("```", summary.lines()),
         "## Quality",
         quality,
         "## Licence",
-        f"That of the original: {licence}." if licence else "That of the original, which came with no licence file.",
+        _terms(source),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _metadata(source: Files) -> list[str]:
+    lines = ["library_name: mlx", "pipeline_tag: text-generation", "tags: [mlx, exaone_moe]"]
+    if isinstance(source, RemoteFiles):
+        lines.append(f"base_model: {source.name}")
+    name = licence.identify(source)
+    if name == licence.K_EXAONE:
+        lines += ["license: other", f"license_name: {name}", f"license_link: {licence.files_of(source)[0]}"]
+    elif name:
+        lines.append(f"license: {name}")
+    return lines
+
+
+def _terms(source: Files) -> str:
+    links = ", ".join(f"[{file}]({file})" for file in licence.files_of(source))
+    if not links:
+        return "That of the original. The copy that was converted had no licence file."
+    if licence.identify(source) == licence.K_EXAONE:
+        return f"That of the original: {links}. {licence.COMMERCIAL_USE}"
+    return f"That of the original: {links}."
+
+
+def _fenced(fence: str, lines: list[str]) -> str:
+    return "\n".join([fence, *lines, fence])

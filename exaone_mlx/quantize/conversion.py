@@ -1,26 +1,32 @@
-"""`convert`: plans a conversion, and runs it."""
+"""`convert`: plans a conversion, runs it, and uploads it if asked to."""
 
 import logging
 import sys
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from ..checkpoint.files import Files
+from ..awake import kept_awake
+from ..checkpoint.files import Files, Folder, RemoteFiles
 from ..checkpoint.hub import stream
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
 from ..errors import CheckpointError, require
 from ..memory import physical_memory
-from . import card, corpus
+from . import card, corpus, licence
 from .advice import advise, choice_on_mac
+from .descriptions import copied_files
+from .downloads import Downloads
+from .journal import Journal
 from .options import Options
-from .pipeline import Conversion, OnProgress, copied_files
+from .pipeline import Conversion, OnProgress
 from .recipe import Recipe
 from .report import Report
+from .steps import conversion_steps
 from .summary import Summary
-from .unfinished import find_unfinished
+from .unfinished import find_unfinished, recorded_options
+from .upload import check_name, create_repository, send
 
 log = logging.getLogger(__name__)
 BUNDLED_TOKENS = 20000  # at most
@@ -42,20 +48,28 @@ def convert(
     hf_path: str | Path | None = None,
     mlx_path: str | Path | None = None,
     *,
+    revision: str | None = None,
+    upload_repo: str | None = None,
+    public: bool = False,
     dry_run: bool = False,
     progress: OnProgress = lambda done, total: None,
     **options: Any,
 ) -> Converted:
     """Convert a folder or a Hugging Face id; with neither, the bundled toy model. See `Options`."""
-    unknown = options.keys() - {field.name for field in fields(Options)}
-    require(not unknown, f"unknown option: {', '.join(sorted(unknown))}")
-    files = stream(hf_path)
-    settings = Options(**{name: value for name, value in options.items() if value is not None})
+    # 1. Read what was asked, and find the conversion that the same command began.
+    settings = Options.from_keywords(options)
+    require(upload_repo or not public, "--public needs --upload-repo")
+    own_text = corpus.read_own_text(settings.calibration_data) if settings.calibration_data else None
+    recorded = recorded_options(settings, own_text)
+    files = stream(hf_path, revision)
     output = Path(mlx_path).expanduser() if mlx_path else None
     budget = None
-    if begun := find_unfinished(files, settings, output):
+    if begun := find_unfinished(files, revision, recorded, output):
         files, output, budget = begun.files, begun.output, begun.budget
+    if upload_repo:
+        check_name(files, upload_repo, public)
 
+    # 2. Plan, from the config and the headers.
     if dry_run and not files.has_weights:
         mtp = bool(files.raw_config.get("num_nextn_predict_layers"))
         dtype = float_type(settings.dtype or files.raw_config.get("dtype") or "bfloat16")
@@ -66,29 +80,26 @@ def convert(
     if budget:
         summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
     elif sys.platform == "darwin" and settings.default_size:
-        installed = physical_memory()
-        advice = advise(files.config, installed, mtp, dtype.size, settings)
-        if not advice.default_fits:
-            summary = replace(summary, note=choice_on_mac(summary, advice, installed))
+        summary = _with_choice_on_this_mac(recipe, summary)
     output = output or Path(card.model_name(files, summary))
-    disk = _disk_needed(files, summary, settings)
+    disk = _disk_needed(files, recipe, summary)
     if dry_run:
         return Converted(output, summary, disk)
 
-    if card.needs_prefix(files) and not output.name.startswith(card.LICENSED_PREFIX):
-        log.warning("If you share this model, its licence requires a name like %s.", card.model_name(files, summary))
-    for warning in summary.warnings:
+    # 3. Check all that can be checked before hours of work.
+    job = {"source": files.version(), "size": recipe.plan.budget} | recorded
+    conversion = Conversion(files, recipe, dtype, Journal(output, job, revision), own_text)
+    conversion.check_disk(disk)
+    if upload_repo:
+        upload_repo = create_repository(upload_repo, [step.file for step in conversion.steps], public)
+    for warning in [*_licence_warnings(files, upload_repo or str(output), summary), *summary.warnings]:
         log.warning(warning)
-    report = Conversion(files, recipe, mtp, dtype, output).run(disk, progress)
+
+    with kept_awake():
+        report = conversion.run(progress)
+    if upload_repo:
+        send(Folder(output), upload_repo, public)
     return Converted(output, recipe.summary(), disk, report)
-
-
-def _disk_needed(files: Files, summary: Summary, settings: Options) -> int:
-    needed = summary.size + sum(files.sizes[file] for file in copied_files(files))
-    if settings.calibrated:
-        tokens = corpus.MAX_TOKENS if settings.calibration_data else BUNDLED_TOKENS
-        needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
-    return needed
 
 
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
@@ -98,3 +109,29 @@ def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
     require(not quantized, f"{files.name} is already quantized; convert from the original weights", CheckpointError)
     model = build_model(files.config, StoredWeights(headers, stored_dtype(headers), lazy=True))
     return model.mtp is not None, float_type(dtype) if dtype else stored_dtype(headers)
+
+
+def _with_choice_on_this_mac(recipe: Recipe, summary: Summary) -> Summary:
+    installed = physical_memory()
+    advice = advise(recipe.config, installed, recipe.mtp, recipe.itemsize, recipe.options)
+    return summary if advice.default_fits else replace(summary, note=choice_on_mac(summary, advice, installed))
+
+
+def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
+    settings = recipe.options
+    needed = summary.size + sum(files.sizes[file] for file in copied_files(files))
+    if settings.calibrated:
+        tokens = corpus.MAX_TOKENS if settings.calibration_data else BUNDLED_TOKENS
+        needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
+    if files.has_weights:
+        steps = conversion_steps(files.config, recipe.mtp, end_of_thinking=None)
+        needed += Downloads(files, settings.calibrated).disk_needed(steps)
+    return needed
+
+
+def _licence_warnings(files: Files, destination: str, summary: Summary) -> list[str]:
+    if not licence.allows_name(files, Path(destination).name):
+        return [f"If you share this model, its licence requires a name like {card.model_name(files, summary)}."]
+    if isinstance(files, RemoteFiles) and files.offline and not licence.files_of(files):
+        return [f"The cached copy of {files.name} has no licence file. Add the original's before you share this model."]
+    return []

@@ -1,8 +1,13 @@
 """The text that a conversion is calibrated on, and the text that it is judged on."""
 
+import hashlib
 import json
+import logging
 import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..chat.messages import normalize_messages, normalize_tools
 from ..chat.template import Template
@@ -10,10 +15,12 @@ from ..config import Json
 from ..errors import InputError, require
 from ..textfile import read_text
 
+log = logging.getLogger(__name__)
 BUNDLED = Path(__file__).with_name("calibration.toml")
 DOCUMENT_TOKENS = 1024
 MAX_TOKENS = 65536  # bounds the activations that are held: 1.6 GB a copy at real width
-MIN_TOKENS = 256
+MAX_CHARACTERS = 32 * MAX_TOKENS  # more than those tokens could hold
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 Documents = list[list[int]]
 
@@ -23,28 +30,109 @@ def bundled(template: Template, held_out: bool) -> Documents:
     return _documents(template, [_conversation(entry) for entry in entries if entry.get("held_out", False) == held_out])
 
 
-def from_file(template: Template, path: Path) -> Documents:
-    """Plain text, or JSON lines that each have `text` or `messages`."""
+@dataclass(frozen=True)
+class OwnText:
+    """A user's file. It is read only once, as it may be a pipe."""
+
+    name: str
+    digest: str
+    records: dict[str, Json]  # each has `text` or `messages`; the keys say where in the file they are
+
+
+def read_own_text(path: str | Path) -> OwnText:
+    """Plain text, JSON lines, or a JSON array. Stops once it has more than calibration could use."""
     text = read_text(path)
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        documents = _documents(template, [{"text": text.strip()[: 32 * MAX_TOKENS]}])
+    records, characters = {}, 0
+    for place, value in _values(text, path):
+        try:
+            records[place] = _record(value)
+        except ValueError as error:
+            raise InputError(f"{place}: {error}") from None
+        characters += len(str(value))
+        if characters > MAX_CHARACTERS:
+            break
+    require(any(any(record.values()) for record in records.values()), f"{path} has no text")
+    return OwnText(str(path), hashlib.sha256(text.encode()).hexdigest(), records)
+
+
+def calibration(template: Template, own: OwnText | None) -> Documents:
+    """A user's text adds to the bundled text. In its place, a little would calibrate worse."""
+    documents = bundled(template, held_out=False)
+    if own:
+        documents += _own_documents(template, own, room=MAX_TOKENS - sum(map(len, documents)))
+    return documents
+
+
+def from_file(template: Template, path: Path) -> Documents:
+    return _own_documents(template, read_own_text(path), room=MAX_TOKENS)
+
+
+def _own_documents(template: Template, own: OwnText, room: int) -> Documents:
+    kept: Documents = []
+    left = room
+    for place, record in own.records.items():
+        try:
+            documents = _documents(template, [record])
+        except ValueError as error:
+            raise InputError(f"{place}: {error}") from None
+        for document in documents:
+            if len(document) > left:
+                log.warning(
+                    "Only the first %d tokens of %s are used, which is all that there is room for.", room, own.name
+                )
+                return [*kept, document[:left]] if left > 0 else kept
+            kept.append(document)
+            left -= len(document)
+    return kept
+
+
+def _values(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
+    """Each value of the file, after its place."""
+    if Path(path).suffix.lower() not in JSON_SUFFIXES:
+        yield str(path), text
+        return
+    try:
+        whole = json.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" or not text.strip():
+            yield from _lines(text, path)
+            return
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    if isinstance(whole, list):
+        yield from ((f"{path}, item {number}", value) for number, value in enumerate(whole, 1))
     else:
-        documents = []
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip() and len(documents) < MAX_TOKENS and sum(map(len, documents)) < MAX_TOKENS:
-                try:
-                    record = json.loads(line)
-                    valid = isinstance(record, dict) and (isinstance(record.get("text"), str) or "messages" in record)
-                    require(valid, 'expected an object with "text" or "messages"')
-                    documents += _documents(template, [record])
-                except ValueError as error:
-                    raise InputError(f"{path}, line {number}: {error}") from None
-    kept, total = [], 0
-    for document in documents:
-        kept.append(document[: max(0, MAX_TOKENS - total)])
-        total += len(document)
-    require(total >= MIN_TOKENS, f"{path} has {total} tokens; calibration needs at least {MIN_TOKENS}")
-    return [document for document in kept if document]
+        yield str(path), whole
+
+
+def _lines(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}"
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{place}: not valid JSON: {error}") from None
+        yield place, value
+
+
+def _record(value: object) -> Json:
+    """The kinds that mlx-lm trains on, or a bare string."""
+    match value:
+        case {"messages": messages, **rest}:
+            tools: Any = rest.get("tools")
+            normalize_messages(messages)  # so that a dry run refuses what a conversion would
+            normalize_tools(tools)
+            return {"messages": messages, "tools": tools}
+        case {"prompt": str(prompt), "completion": str(completion)}:
+            return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]}
+        case {"text": str(text)}:
+            return {"text": text[:MAX_CHARACTERS]}
+        case str(text):
+            return {"text": text.strip()[:MAX_CHARACTERS]}
+    raise InputError('expected an object with "text", "messages", or "prompt" and "completion"')
 
 
 def _conversation(entry: Json) -> Json:

@@ -10,7 +10,7 @@ from typing import Self
 
 import mlx.core as mx
 
-from ..checkpoint.files import UNFINISHED, SingleFile
+from ..checkpoint.files import UNFINISHED, SingleFile, TransferError
 from ..checkpoint.writer import atomic, write_file
 from ..config import Json
 from ..errors import CheckpointError, InputError, require
@@ -45,8 +45,10 @@ def unfinished_job(output: Path) -> Json | None:
 class Journal:
     """Owns the output folder from `with` until `finish`."""
 
-    def __init__(self, output: Path, job: Json) -> None:
+    def __init__(self, output: Path, job: Json, revision: str | None = None) -> None:
+        """`revision` is the name that the source was asked for by. It is recorded, but need not stay the same."""
         self.output, self.job = output, json.loads(json.dumps(job))
+        self._revision = revision
         self.folder = output / UNFINISHED
         self._state_file = self.folder / STATE_FILE
         self._check_folder()
@@ -56,7 +58,8 @@ class Journal:
         earlier = unfinished_job(self.output)
         if earlier is None:
             in_use = self.output.is_file() or any(path != self.folder for path in self.output.glob("*"))
-            require(not in_use, f"{self.output} already exists; choose another --mlx-path, or delete it")
+            remedy = "choose another --mlx-path, or delete it. To upload it, give --upload-repo without --hf-path"
+            require(not in_use, f"{self.output} already exists; {remedy}")
             return
         changed = [name for name in self.job if earlier.get(name) != self.job[name]]
         values = ", ".join(f"{name}={earlier.get(name)}" for name in changed)
@@ -78,11 +81,14 @@ class Journal:
         except InputError:
             self._lock.close()
             raise
-        write_file(self.folder / JOB_FILE, self.job)
+        if not (self.folder / JOB_FILE).exists():
+            write_file(self.folder / JOB_FILE, self.job | {"revision": self._revision})
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._lock.close()
+        if error_type and issubclass(error_type, KeyboardInterrupt | OSError | TransferError):
+            log.warning("Stopped. The finished shards are kept in %s; run the same command to resume.", self.output)
 
     def load(self) -> Saved | None:
         """The arrays are not read until they are evaluated."""

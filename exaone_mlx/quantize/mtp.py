@@ -51,6 +51,7 @@ def add_mtp(
     mlx_path: str | Path,
     q_bits: int | None = None,
     dry_run: bool = False,
+    revision: str | None = None,
 ) -> int:
     """Give an mlx-lm conversion its MTP layer back, as one new file beside its own. Returns that file's size."""
     Options(q_bits=q_bits)  # checks it
@@ -60,7 +61,7 @@ def add_mtp(
             f"{mlx_path} is not a folder, and --add-mtp changes nothing on Hugging Face or in its cache. "
             f"To run that model with drafts, use --model {mlx_path} --drafter {hf_path}"
         )
-    files, target = stream(hf_path), Folder(folder)
+    files, target = stream(hf_path, revision), Folder(folder)
     require(not target.entries_under(PREFIX), f"{target.name} already has an MTP layer")
     dtype = stored_dtype(_part(target, FINAL_NORM))
     _check_has_mtp(files, dtype)

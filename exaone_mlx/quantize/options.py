@@ -1,12 +1,24 @@
 """What the user asks of a conversion."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self
 
 from ..checks import check_number
 from ..errors import require
-from ..units import parse_bytes
+from ..units import parse_bytes, parse_tokens
 from .plan import BITS
+
+MLX_LM_KEYWORDS = ("q_mode", "quant_predicate", "dequantize", "trust_remote_code")
+ONLY_AFFINE = (
+    "--q-mode can only be affine, which is what calibration rounds to. For the size of mxfp4, nvfp4 or mxfp8, use "
+    "--bpw 4.25, --bpw 4.5 or --bpw 8.25. A model that mlx_lm.convert made in those modes also loads"
+)
+NO_PREDICATE = "--quant-predicate is not used here: give a size with --bpw or --fit, and bits go where they help most"
+NO_DEQUANTIZING = (
+    "--dequantize cannot restore what rounding lost: convert the original with --no-quantize, "
+    "or use mlx_lm.convert --dequantize"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,20 @@ class Options:
     dtype: str | None = None
     calibration: bool = True
     calibration_data: str | Path | None = None
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """None stands for the default. mlx-lm's other keywords are known too."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        given.pop("trust_remote_code", None)  # no code of a source is ever run
+        require(given.pop("q_mode", "affine") == "affine", ONLY_AFFINE)
+        require(not given.pop("quant_predicate", None), NO_PREDICATE)
+        require(not given.pop("dequantize", False), NO_DEQUANTIZING)
+        unknown = keywords.keys() - {field.name for field in fields(cls)} - set(MLX_LM_KEYWORDS)
+        require(not unknown, f"unknown option: {', '.join(sorted(unknown))}")
+        if isinstance(given.get("context"), str):
+            given["context"] = parse_tokens(given["context"])
+        return cls(**given)
 
     def __post_init__(self) -> None:
         sizes = {

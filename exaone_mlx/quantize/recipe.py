@@ -132,6 +132,7 @@ class Recipe:
         return Summary(
             formats=self._count_formats(formats),
             size=size + self.fixed_bytes,
+            expert_size=sum(unit.nbytes(formats[unit.name], self.itemsize) for unit in self.units if unit.stack),
             bits_per_weight=self.bits_per_weight(size),
             read_per_token=self.plan.nbytes(formats, read=True) + self.fixed_bytes,
             memory=needed,

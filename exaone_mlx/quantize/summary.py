@@ -9,6 +9,7 @@ from ..units import GIB, format_bytes
 class Summary:
     formats: dict[str, dict[str, int]]  # for each role, how many units have each format
     size: int
+    expert_size: int  # of the routed experts, which a Mac may stream from its SSD
     bits_per_weight: float
     read_per_token: int
     memory: int

@@ -1,0 +1,248 @@
+"""A small Hugging Face Hub on loopback: its API, a resolver that redirects to a CDN with signed URLs, and uploads."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+REPO = "mock/K-EXAONE-tiny"
+TOKEN = "hf_mock"
+CHUNK = 64 * 1024
+
+
+@dataclass
+class Uploaded:
+    private: bool
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass
+class MockHub:
+    """Any field may be changed while it serves."""
+
+    history: dict[str, Path]  # the folder of each commit of REPO, oldest first
+    latency: float = 0
+    bandwidth: float = 0  # bytes a second, over all connections; 0 is no cap
+    drop_every: int = 0  # of the CDN's reads, these end halfway
+    expire_every: int = 0  # after this many of them, the URLs signed so far get 403
+    limit_every: int = 0  # of the resolver's calls, these get 429
+    limit_seconds: int = 1
+    down: bool = False  # closes every connection unanswered
+    refuses_commits: bool = False
+    uploads: dict[str, Uploaded] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    files_read: set[str] = field(default_factory=set)
+    endpoint: str = ""
+    cdn: str = ""
+    signature: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    link_free_at: float = 0
+
+    def environment(self, home: Path) -> dict[str, str]:
+        return {
+            "HF_ENDPOINT": self.endpoint,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home),
+            "HF_TOKEN": TOKEN,
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+
+    def count(self, name: str, amount: int = 1) -> int:
+        with self.lock:
+            self.counts[name] += amount
+            return self.counts[name]
+
+    def wait_for_link(self, size: int) -> None:
+        if not self.bandwidth:
+            return
+        with self.lock:
+            self.link_free_at = due = max(self.link_free_at, time.monotonic()) + size / self.bandwidth
+        time.sleep(max(0, due - time.monotonic()))
+
+    @contextmanager
+    def serving(self) -> Iterator["MockHub"]:
+        for folder in self.history.values():
+            for file in folder.iterdir():
+                _digest(file)  # now, so that it does not count as the client's time
+        with _serve(_Hub, self) as self.endpoint, _serve(_Cdn, self) as self.cdn:
+            yield self
+
+
+class _Server(ThreadingHTTPServer):
+    hub: MockHub
+    request_queue_size = 64
+
+    def handle_error(self, *_: object) -> None:
+        """A client that is killed breaks its connections."""
+
+
+@contextmanager
+def _serve(handler: type["_Handler"], hub: MockHub) -> Iterator[str]:
+    with _Server(("127.0.0.1", 0), handler) as server:
+        server.hub = hub
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@cache
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_nth(number: int, every: int) -> bool:
+    return bool(every) and number % every == 0
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+    def do_GET(self) -> None:
+        self.hub = self.server.hub
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.hub.down:
+            self.close_connection = True
+            return
+        if self.hub.latency:
+            time.sleep(self.hub.latency)
+        self.route(urlsplit(self.path).path)
+
+    do_HEAD = do_POST = do_GET
+
+    def route(self, path: str) -> None:
+        raise NotImplementedError
+
+    def begin(self, status: int, length: int, headers: dict[str, object]) -> None:
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": length}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def reply(self, status: int, content: object = None, headers: dict[str, object] | None = None) -> None:
+        body = json.dumps(content or {}).encode()
+        self.begin(status, len(body), headers or {})
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def send_file(self, path: Path, headers: dict[str, object], drop: bool = False) -> None:
+        status, start, size = 200, 0, path.stat().st_size
+        if match := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            start, last = int(match[1]), int(match[2] or size - 1)
+            headers = headers | {"Content-Range": f"bytes {start}-{last}/{size}"}
+            status, size = 206, last + 1 - start
+        self.begin(status, size, headers)
+        if self.command == "HEAD":
+            return
+        self.hub.files_read.add(path.name)
+        if drop:
+            self.hub.count("dropped")
+            self.close_connection = True
+            size //= 2
+        with open(path, "rb") as file:
+            file.seek(start)
+            for sent in range(0, size, CHUNK):
+                chunk = file.read(min(CHUNK, size - sent))
+                self.hub.wait_for_link(len(chunk))
+                self.hub.count("bytes", len(chunk))
+                self.wfile.write(chunk)
+
+
+class _Cdn(_Handler):
+    def route(self, path: str) -> None:
+        hub = self.hub
+        _, signature, commit, name = path.split("/")
+        if "Authorization" in self.headers:
+            hub.count("tokens leaked")
+        if int(signature) != hub.signature:
+            hub.count("403")
+            return self.reply(403)
+        reads = hub.count("reads")
+        if _is_nth(reads, hub.expire_every):
+            hub.signature += 1
+        self.send_file(hub.history[commit] / name, {}, drop=_is_nth(reads, hub.drop_every))
+
+
+class _Hub(_Handler):
+    def route(self, path: str) -> None:
+        if self.command == "POST":
+            return self.write(path)
+        if match := re.fullmatch(rf"/{REPO}/resolve/(\w+)/(.+)", path):
+            return self.resolve(*match.groups())
+        if match := re.fullmatch(rf"/api/models/{REPO}(?:/(revision|tree)/(\w+))?", path):
+            return self.describe(match[2] or "main", as_tree=match[1] == "tree")
+        name = path.removeprefix("/api/models/")
+        if repo := self.hub.uploads.get(name):
+            siblings = [{"rfilename": file} for file in repo.files]
+            return self.reply(200, {"id": name, "private": repo.private, "siblings": siblings})
+        self.reply(401, headers={"X-Error-Message": "Invalid username or password."})
+
+    def commit_of(self, revision: str) -> str:
+        return list(self.hub.history)[-1] if revision == "main" else revision
+
+    def describe(self, revision: str, as_tree: bool) -> None:
+        commit = self.commit_of(revision)
+        if commit not in self.hub.history:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = [(file.name, file.stat().st_size, _digest(file)) for file in self.hub.history[commit].iterdir()]
+        if as_tree:
+            return self.reply(200, [{"type": "file", "path": name, "size": n, "oid": oid} for name, n, oid in files])
+        siblings = [{"rfilename": name, "size": size, "blobId": oid} for name, size, oid in files]
+        self.reply(200, {"id": REPO, "sha": commit, "siblings": siblings})
+
+    def resolve(self, revision: str, name: str) -> None:
+        hub, commit = self.hub, self.commit_of(revision)
+        if _is_nth(hub.count("resolved"), hub.limit_every):
+            hub.count("429")
+            return self.reply(429, headers={"RateLimit": f'"resolvers";r=0;t={hub.limit_seconds}'})
+        path = hub.history[commit] / name
+        etag = f'"{_digest(path)}"'
+        if not name.endswith(".safetensors"):
+            return self.send_file(path, {"X-Repo-Commit": commit, "ETag": etag})
+        location = f"{hub.cdn}/{hub.signature}/{commit}/{name}"
+        linked = {"X-Linked-Etag": etag, "X-Linked-Size": path.stat().st_size}
+        self.reply(302, headers={"Location": location, "X-Repo-Commit": commit, **linked})
+
+    def write(self, path: str) -> None:
+        hub = self.hub
+        if path == "/api/validate-yaml":
+            return self.reply(200)
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.reply(401)
+        if path == "/api/repos/create":
+            asked = json.loads(self.body)
+            name = f"{asked['organization'] or 'mock'}/{asked['name']}"
+            status = 409 if name in hub.uploads else 200
+            hub.uploads.setdefault(name, Uploaded(private=asked.get("visibility") == "private"))
+            return self.reply(status, {"url": f"{hub.endpoint}/{name}"})
+
+        name, action, _ = path.removeprefix("/api/models/").rsplit("/", 2)
+        if action == "preupload":
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.reply(200, {"files": [file | modes for file in json.loads(self.body)["files"]]})
+        if hub.refuses_commits:
+            return self.reply(403, headers={"X-Error-Message": "Storage limit reached"})
+        for line in map(json.loads, self.body.splitlines()):
+            if line["key"] == "file":
+                hub.uploads[name].files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        self.reply(200, {"commitUrl": f"{hub.endpoint}/{name}/commit/{'c' * 40}", "commitOid": "c" * 40})
