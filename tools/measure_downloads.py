@@ -2,7 +2,7 @@
 
 It converts the folder SOURCE where it is, and then from a mock Hub on loopback, with redirects, latency and a cap on
 bandwidth. The cap is set so that the download alone takes each of the given multiples of the first conversion's time.
-Other flags go to `convert`.
+The mock needs a core of its own. On a busy machine use a small source, with --pause to stand for a GPU's work.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from exaone_mlx.tables import table
@@ -21,13 +20,20 @@ from tools.mock_hub import REPO, MockHub
 MOST_TIME, MOST_BYTES = 1.2, 1.01
 
 
-def timed_conversion(source: str | Path, output: Path, flags: list[str], environment: dict[str, str]) -> float:
-    command = [sys.executable, "-m", "exaone_mlx", "convert", "--hf-path", str(source), "--mlx-path", str(output)]
-    started = time.monotonic()
-    done = subprocess.run([*command, *flags], env=os.environ | environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return time.monotonic() - started
+# A process of its own, so that the mock Hub does not share its interpreter.
+CONVERSION = """
+import sys, time
+from exaone_mlx import convert
+source, output, calibration, pause = sys.argv[1:]
+started = time.monotonic()
+convert(source, output, calibration=calibration == "True", progress=lambda done, _: done and time.sleep(float(pause)))
+print(time.monotonic() - started)
+"""
+
+
+def timed_conversion(source: str | Path, output: Path, args: argparse.Namespace, environment: dict[str, str]) -> float:
+    command = [sys.executable, "-c", CONVERSION, *map(str, (source, output, args.calibration, args.pause))]
+    return float(subprocess.check_output(command, env=os.environ | environment))
 
 
 def same_weights(a: Path, b: Path) -> bool:
@@ -39,18 +45,20 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("--multiples", type=float, nargs="+", default=[0.5, 1, 2])
     parser.add_argument("--latency", type=float, default=0.05, help="seconds, for each request")
-    args, flags = parser.parse_known_args()
+    parser.add_argument("--pause", type=float, default=0, help="seconds to add to each shard's work")
+    parser.add_argument("--no-calibration", dest="calibration", action="store_false")
+    args = parser.parse_args()
     size = sum(file.stat().st_size for file in args.source.iterdir())
 
     rows, met = [], True
     with tempfile.TemporaryDirectory() as scratch:
         local, remote, home = (Path(scratch) / name for name in ("local", "remote", "home"))
-        computing = timed_conversion(args.source, local, flags, {})
+        computing = timed_conversion(args.source, local, args, {})
         for multiple in args.multiples:
             downloading = multiple * computing
             hub = MockHub({"a" * 40: args.source}, latency=args.latency, bandwidth=size / downloading)
             with hub.serving():
-                seconds = timed_conversion(REPO, remote, flags, hub.environment(home))
+                seconds = timed_conversion(REPO, remote, args, hub.environment(home))
             time_ratio = seconds / max(computing, downloading)
             bytes_ratio = hub.counts["bytes"] / size
             same = same_weights(local, remote)

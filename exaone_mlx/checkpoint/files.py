@@ -136,9 +136,17 @@ class Files(ABC):
         entries = self._entries_in([file for file in self.shards if file in holding or file not in listed])
         return {name: entry for name, entry in entries.items() if name.startswith(prefix)}
 
+    @cached_property
+    def _headers(self) -> dict[str, dict[str, Entry]]:
+        """Those read so far, by file."""
+        return {}
+
     def _entries_in(self, shards: list[str]) -> dict[str, Entry]:
+        unread = [file for file in shards if file not in self._headers]
+        self._headers.update(zip(unread, self.read_each(self._header, unread), strict=True))
         entries: dict[str, Entry] = {}
-        for header in self.read_each(self._header, shards):
+        for file in shards:
+            header = self._headers[file]
             if any(name.startswith(DSPARK_HEAD) for name in header):
                 header = {name: entry for name, entry in header.items() if not name.startswith("mtp.")}
             entries |= header

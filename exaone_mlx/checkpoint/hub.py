@@ -49,7 +49,8 @@ def download(model: str | Path | None, must_fit: bool = True) -> Folder:
         if must_fit:
             _refuse_large_original(repo)
         check_disk(Path(constants.HF_HUB_CACHE), sum(repo.sizes[file] for file in missing))
-    snapshot = Retries(f"download {repo.name}").call(lambda: snapshot_download(repo.name, allow_patterns=DOWNLOADED))
+    retries = Retries(f"download {repo.name}")
+    snapshot = retries.transfer(lambda: snapshot_download(repo.name, allow_patterns=DOWNLOADED))
     return Folder(Path(snapshot))
 
 

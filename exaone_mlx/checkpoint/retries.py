@@ -1,5 +1,6 @@
 """Waits out a lost network and the Hub's rate limits, and says so."""
 
+import json
 import logging
 import threading
 import time
@@ -14,11 +15,12 @@ from .files import TransferError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-FAILURES = (httpx.HTTPError, ConnectionError)
+FAILURES = (httpx.HTTPError, ConnectionError, json.JSONDecodeError)  # the last, from a proxy's own page
 PATIENCE = 3600  # seconds without a byte, once a repository has answered
 LOOKUP_PATIENCE = 1  # someone has just typed the command, and would rather hear that there is no network
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 30
+LONGEST_FAILURE = 60  # by when a dead connection has timed out
 SILENT_SECONDS = 5  # a shorter outage is not worth a message
 MESSAGE_INTERVAL = 300
 RATE_LIMIT_WINDOW = 300
@@ -60,13 +62,23 @@ class Retries:
 
     def call(self, action: Callable[[], T]) -> T:
         while True:
+            started = time.monotonic()
             try:
                 result = action()
             except FAILURES as error:
+                if self._failing_since is not None:  # an attempt that lasted was at work, which is no outage
+                    self._failing_since += max(0, time.monotonic() - started - LONGEST_FAILURE)
                 self.failed(error)
             else:
                 self.succeeded()
                 return result
+
+    def transfer(self, action: Callable[[], T]) -> T:
+        """`call`, for the Hub's transfers of whole files. Their library raises built-in errors too."""
+        try:
+            return self.call(action)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise TransferError(f"cannot {self._what}: {describe(error)}") from None
 
     def succeeded(self) -> None:
         if self._failing_since is not None:

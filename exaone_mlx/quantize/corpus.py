@@ -48,7 +48,7 @@ def read_own_text(path: str | Path) -> OwnText:
             records[place] = _record(value)
         except ValueError as error:
             raise InputError(f"{place}: {error}") from None
-        characters += len(str(value))
+        characters += len(repr(records[place]))
         if characters > MAX_CHARACTERS:
             break
     require(any(any(record.values()) for record in records.values()), f"{path} has no text")
@@ -93,13 +93,13 @@ def _values(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
         return
     try:
         whole = json.loads(text)
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply") from None
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" or not text.strip():
             yield from _lines(text, path)
             return
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
     if isinstance(whole, list):
         yield from ((f"{path}, item {number}", value) for number, value in enumerate(whole, 1))
     else:

@@ -66,7 +66,7 @@ def send(folder: Folder, repo: str, public: bool) -> None:
     """To a repository that `create_repository` gave."""
     from huggingface_hub import HfApi
 
-    from ..checkpoint.retries import Retries, describe
+    from ..checkpoint.retries import Retries
 
     command = ["exaone-mlx", "convert", "--mlx-path", folder.name, "--upload-repo", repo]
     if public:
@@ -79,11 +79,9 @@ def send(folder: Folder, repo: str, public: bool) -> None:
 
     try:
         with kept_awake():
-            Retries(f"upload to {repo}").call(attempt)
+            Retries(f"upload to {repo}").transfer(attempt)
     except TransferError as error:
         raise TransferError(f"{error}. {remedy}") from None
-    except (OSError, RuntimeError, ValueError) as error:  # the Hub's transfer library raises built-in errors
-        raise TransferError(f"cannot upload to {repo}: {describe(error)}. {remedy}") from None
     except KeyboardInterrupt:
         log.warning("Stopped. %s", remedy)
         raise
