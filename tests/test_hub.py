@@ -96,7 +96,7 @@ def test_each_byte_is_fetched_once_in_few_requests(hub, source, calibrated, tmp_
     assert weights(out) == calibrated
     assert hub.counts["bytes"] <= size_of(source)
     small_files = len(list(source.iterdir())) - SHARDS
-    assert hub.counts["resolved"] <= SHARDS + 2 * small_files
+    assert hub.counts["resolved"] <= SHARDS + small_files
     assert hub.counts["reads"] < len(tensors_of(source)) / 3
     assert not (out / ".unfinished").exists() and not (tmp_path / "home").exists()
 

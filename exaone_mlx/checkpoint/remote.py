@@ -182,6 +182,8 @@ class HubRepo(RemoteFiles):
     def _resolve(self, file: str) -> str:
         """Asks without a range, so that the signature holds for any."""
         url = hf_hub_url(self.name, file, revision=self.revision)
+        if not file.endswith(".safetensors"):
+            return url  # it is read once, so resolving it first would only add a call
         for _ in range(MAX_REDIRECTS):
             response = get_session().head(url, headers=self._hub_headers, follow_redirects=False, timeout=TIMEOUT)
             hf_raise_for_status(response)

@@ -33,7 +33,8 @@ def copied_files(files: Files) -> list[str]:
 
 
 def read_copies(files: Files) -> Copies:
-    copies: Copies = {file: files.read_bytes(file) for file in copied_files(files)}
+    names = copied_files(files)
+    copies: Copies = dict(zip(names, files.read_each(files.read_bytes, names), strict=True))
     if TOKENIZER_CONFIG in copies:
         copies[TOKENIZER_CONFIG] = with_plain_tokenizer(files, TOKENIZER_CONFIG)
     return copies
