@@ -1,26 +1,66 @@
 """Text as people save it: UTF-8, with or without a BOM, with any line ending."""
 
 import io
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from os.path import expanduser
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
-from .errors import InputError
+from .errors import InputError, require
 
 MAX_BYTES = 256 * 2**20
+MAX_LINE_CHARACTERS = 2**25
+UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that is not UTF-8
+
+
+class Line(NamedTuple):
+    number: int  # from 1
+    text: str  # without its ending; empty if there is a fault
+    fault: str = ""  # why it could not be read, to follow the words "the line"
 
 
 def read_text(path: str | Path) -> str:
     """The path "-" is standard input."""
-    name = "standard input" if path == "-" else path
-    if path == "-" and sys.stdin is None:
-        raise InputError("standard input is closed")
+    with _opened(path) as file:
+        data = file.read(MAX_BYTES + 1)
+    require(len(data) <= MAX_BYTES, f"{_name(path)} is larger than {MAX_BYTES // 2**20} MiB")
     try:
-        with open(sys.stdin.fileno() if path == "-" else Path(path).expanduser(), "rb", closefd=path != "-") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{name} is larger than {MAX_BYTES // 2**20} MiB")
         return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+        raise InputError(f"{_name(path)} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+
+
+def read_lines(path: str | Path) -> Iterator[Line]:
+    """For a file of any size. A line that cannot be read does not cost the others."""
+    with _opened(path) as binary, io.TextIOWrapper(binary, "utf-8", "surrogateescape") as file:
+        for number in count(1):
+            line = file.readline(MAX_LINE_CHARACTERS + 1)
+            if not line:
+                return
+            if len(line.removesuffix("\n")) > MAX_LINE_CHARACTERS:
+                while line and not line.endswith("\n"):
+                    line = file.readline(MAX_LINE_CHARACTERS)
+                yield Line(number, "", f"is longer than {MAX_LINE_CHARACTERS} characters")
+            elif UNDECODED.search(line):
+                yield Line(number, "", "is not UTF-8; save the file as UTF-8")
+            else:  # files that were joined with `cat` have a BOM on later lines too
+                yield Line(number, line.removeprefix("\ufeff").removesuffix("\n"))
+
+
+def _name(path: str | Path) -> str:
+    return "standard input" if path == "-" else str(path)
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[BinaryIO]:
+    is_stdin = path == "-"
+    require(not (is_stdin and sys.stdin is None), "standard input is closed")
+    try:
+        with open(sys.stdin.fileno() if is_stdin else expanduser(path), "rb", closefd=not is_stdin) as file:
+            yield file
     except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
+        raise InputError(f"cannot read {_name(path)}: {error.strerror}") from None
