@@ -19,7 +19,7 @@ from .chat.events import Event, Progress, Reasoning, Text, ToolCall
 from .chat.options import DEFAULT_MAX_TOKENS, with_defaults
 from .chat.prompter import is_conversation
 from .cli import serve
-from .cli.main import plain_errors
+from .cli.main import add_version_flag, plain_errors
 from .config import Json
 from .engine.request import Sampling, Update
 from .errors import ExaoneError, require
@@ -202,6 +202,7 @@ class Handler(mlx_lm.APIHandler):
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m exaone_mlx.mlx_lm_server", description=__doc__)
+    add_version_flag(parser)
     serve.add_arguments(parser)
     with plain_errors(), serve.serving(parser.parse_args()) as (llm, defaults, access, listener):
         server = ThreadingHTTPServer(

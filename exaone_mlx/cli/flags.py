@@ -11,8 +11,10 @@ from ..errors import InputError
 from ..llm import LLM, load
 from ..startup import Settings
 from ..textfile import read_text
+from . import mlx_lm_flags
 
 DEMO_NOTICE = "Using the bundled demo model, a toy that knows a few tricks. Give --model for the real K-EXAONE."
+NO_TOKEN_LIMIT = 2**31 - 1  # more than any context, which then sets the limit
 
 
 def json_object(text: str) -> Json:
@@ -39,6 +41,37 @@ def draft_depth(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
+def token_limit(text: str) -> int:
+    """-1 is no limit, as in mlx-lm."""
+    limit = int(text)
+    return NO_TOKEN_LIMIT if limit == -1 else limit
+
+
+def true_or_false(text: str) -> bool:
+    return text.lower() not in ("false", "f")  # mlx-lm's rule
+
+
+def unicode_text(text: str) -> str:
+    """In the C locale, Python hands over each byte of a Korean argument as a surrogate."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def add_verbose_flag(parser: argparse.ArgumentParser, hides: str) -> None:
+    parser.add_argument(
+        "--verbose",
+        type=true_or_false,
+        nargs="?",
+        const=True,
+        default=True,
+        metavar="BOOL",
+        help=f"False hides {hides}",
+    )
+
+
+def add_concurrency_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--decode-concurrency", type=int, help="the most replies generated at once (default: 16)")
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
@@ -58,10 +91,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--mtp-window", type=int, help="the MTP layer's attention span; 0 is all (default: as in config.json)")
     add("--no-mtp-rope", dest="mtp_rope", action="store_false", help="run the MTP layer without RoPE")
+    mlx_lm_flags.add_arguments(parser)
 
 
 # How a flag's text is read, where the option's type does not say.
 SPELLINGS: dict[str, Json] = {
+    "max_tokens": {"type": token_limit},
     "num_draft_tokens": {"type": draft_depth},
     "thinking": {"action": "store_false", "default": None},
     "template_args": {"type": json_object, "metavar": "JSON"},

@@ -1,18 +1,26 @@
-"""Dispatches to a subcommand, and turns errors into one line each."""
+"""Dispatches to a subcommand, and turns errors into one line each.
+
+Nothing slow is imported at the top: until `main` runs, Ctrl-C would print a traceback.
+"""
 
 import argparse
 import importlib
+import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 
-from ..engine.ranks import launched_rank
 from ..errors import ExaoneError
 
+# A command's module has its name, with underscores for hyphens, and defines `add_arguments` and `run`.
 COMMANDS = {
-    "generate": "answer a prompt, or chat in the terminal",
+    "generate": "answer a prompt",
+    "chat": "chat in the terminal",
+    "batch": "answer a file of requests, one JSON object a line",
     "score": "measure a text's perplexity",
     "convert": "quantize a Hugging Face checkpoint",
     "serve": "serve the OpenAI and Anthropic APIs",
@@ -22,8 +30,22 @@ COMMANDS = {
 }
 
 
+class ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        from importlib.metadata import version
+
+        print(f"exaone-mlx {version('exaone-mlx')} (MLX {version('mlx')}, mlx-lm {version('mlx-lm')})")
+        parser.exit()
+
+
+def add_version_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--version", action=ShowVersion, nargs=0, help="show the version and exit")
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    from ..engine.ranks import launched_rank
+
     logging.basicConfig(format="%(message)s", level=logging.ERROR if launched_rank() else logging.WARNING)
     try:
         yield
@@ -40,12 +62,35 @@ def plain_errors() -> Iterator[None]:
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="exaone-mlx", description="K-EXAONE on MLX.")
+    add_version_flag(parser)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name in arguments[:1]:  # the others' imports would only delay the start
-            command = importlib.import_module(f".{name.replace('-', '_')}", __package__)
+            command = _import_command(name)
+            add_version_flag(subparser)
             command.add_arguments(subparser)
-    args = parser.parse_args(arguments)
+    if not arguments or arguments[0] not in COMMANDS:
+        parser.parse_args(arguments)  # exits, with the help, the version or an error
+    _allow_any_character()
     with plain_errors():
-        command.run(args)
+        command.run(parser.parse_args(arguments))
+
+
+def _import_command(name: str) -> ModuleType:
+    """Ctrl-C simply ends the process meanwhile. As an exception, an extension would turn it into an ImportError."""
+    previous = signal.getsignal(signal.SIGINT)
+    if previous is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return importlib.import_module(f".{name.replace('-', '_')}", __package__)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _allow_any_character() -> None:
+    """The C locale claims ASCII, and another may have no Hangul."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = "utf-8" if stream.encoding == "ascii" else stream.encoding
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")

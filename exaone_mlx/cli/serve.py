@@ -12,16 +12,11 @@ from types import FrameType
 
 from ..config import Json
 from ..engine.ranks import launched_rank
-from ..errors import InputError, require
+from ..errors import InputError
 from ..llm import LLM
 from ..server.access import Access
 from . import flags
 from .display import note
-
-# mlx-lm's flags: those that this engine has no need of, and those whose effect it cannot give.
-NEEDLESS = ("prompt-concurrency", "prompt-cache-size", "kv-group-size", "quantized-kv-start")
-NEEDLESS_SWITCHES = ("trust-remote-code", "use-default-chat-template", "pipeline")
-UNSUPPORTED = ("draft-model", "chat-template")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", default=os.environ.get("EXAONE_MLX_API_KEY"), help="or set EXAONE_MLX_API_KEY")
     add("--allowed-origins", default="", help="web origins that may call the server, with commas (default: none)")
     add("--log-level", type=str.lower, default="info", choices=["debug", "info", "warning", "error", "critical"])
-    add("--decode-concurrency", type=int, help="the most replies generated at once (default: 16)")
-    for name in (*NEEDLESS, *UNSUPPORTED):
-        add(f"--{name}", help=argparse.SUPPRESS)
-    for name in NEEDLESS_SWITCHES:
-        add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+    add("--served-model-name", metavar="NAME", help="the model's name in responses (default: its folder or id)")
+    add("--seed", type=int, help="for requests that give none (default: random)")
+    flags.add_concurrency_flag(parser)
+    flags.add_verbose_flag(parser, hides="the log of requests")
     flags.add_sampling_flags(parser)
     flags.add_model_flags(parser)
 
@@ -52,13 +46,11 @@ def _stop_once(number: int, frame: FrameType | None) -> None:
 @contextmanager
 def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socket.socket]]:
     """The model, the default options, who may connect, and the listening socket."""
-    for name in (*UNSUPPORTED, *NEEDLESS, *NEEDLESS_SWITCHES):
-        if getattr(args, name.replace("-", "_")):
-            require(name not in UNSUPPORTED, f"mlx-lm's --{name} is not supported")
-            logging.warning("mlx-lm's --%s has no effect here.", name)
-    logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper())
+    logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper() if args.verbose else logging.WARNING)
     origins = tuple(filter(None, (origin.strip() for origin in args.allowed_origins.split(","))))
     access, defaults = Access(args.host, args.api_key, origins), flags.sampling_options(args)
+    if args.seed is not None:
+        defaults["seed"] = args.seed
     if launched_rank():
         flags.load_model(args)  # serves rank 0, and exits with it
     try:  # before the minutes that loading takes
@@ -71,6 +63,7 @@ def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socke
     signal.signal(signal.SIGTERM, _stop_once)
     with listener, flags.load_model(args) as llm:
         signal.signal(signal.SIGINT, _stop_once)
+        llm.name = args.served_model_name or llm.name
         llm.prepare([0], **defaults)  # so that a bad default fails now, and not in every request
         if llm.is_demo:
             note(flags.DEMO_NOTICE)
