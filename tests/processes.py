@@ -2,10 +2,13 @@
 
 import json
 import os
+import pty
 import re
+import select
 import subprocess
 import sys
 import tempfile
+import termios
 import time
 import urllib.error
 from contextlib import contextmanager
@@ -37,6 +40,69 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return value
+
+
+class Terminal:
+    """A command on a pseudo-terminal, which keeps its history under `home`."""
+
+    # The chat asks for this mode whenever it waits for a line. A terminal then marks the two ends of a paste.
+    BRACKETED_PASTE = "\x1b[?2004h"
+    LINE_TAKEN = "\x1b[?2004l"
+
+    def __init__(self, home, *arguments):
+        self.ours, self.theirs = pty.openpty()
+        termios.tcsetwinsize(self.ours, (24, 200))
+        self.process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            **dict.fromkeys(("stdin", "stdout", "stderr"), self.theirs),
+            cwd=ROOT,
+            env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "XDG_STATE_HOME": str(home)},
+            umask=0o022,
+        )
+        self._shown = bytearray()
+        self._lines_entered = 0
+
+    @property
+    def screen(self):
+        """All that has been written, with its escape sequences."""
+        while select.select([self.ours], [], [], 0)[0]:
+            self._shown.extend(os.read(self.ours, 4096))
+        return self._shown.decode(errors="replace")
+
+    def _await_prompt(self):
+        def prompting():
+            assert self.process.poll() is None, self.screen
+            return self.screen.count(self.BRACKETED_PASTE) > self._lines_entered
+
+        wait_for(prompting)
+
+    def press(self, keys):
+        os.write(self.ours, keys.encode())
+
+    def enter(self, keys):
+        """Types at the next prompt. Returns how much was on the screen before."""
+        self._await_prompt()
+        self._lines_entered += 1
+        start = len(self.screen)
+        self.press(keys)
+        return start
+
+    def say(self, keys):
+        """Types a line, and returns the text that is shown in answer."""
+        start = self.enter(f"{keys}\r")
+        self._await_prompt()
+        return re.sub(r"\x1b\[[?\d;]*[A-Za-z]|\r", "", self.screen[start:].partition(self.LINE_TAKEN)[2])
+
+    def leave(self, keys):
+        self.enter(keys)
+        wait_for(lambda: self.screen and self.process.poll() is not None)
+        assert self.process.returncode == 0 and "Traceback" not in self.screen
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.ours)
+        os.close(self.theirs)
 
 
 class Server:

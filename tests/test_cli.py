@@ -1,18 +1,23 @@
+import argparse
 import json
 import os
-import pty
 import re
-import select
 import signal
 import subprocess
 import sys
+import tomllib
 import unicodedata
-from contextlib import closing
+from contextlib import nullcontext
+from importlib import import_module
+from unittest import mock
 
 import pytest
 
+from exaone_mlx import InputError
 from exaone_mlx.checkpoint.files import DEMO
-from tests.processes import ROOT, run, wait_for
+from exaone_mlx.cli import flags
+from exaone_mlx.cli.main import main
+from tests.processes import ROOT, run, serving
 from tests.test_chat import ANSWER, QUESTION, ROLL, SCHEMA
 
 DICE = {
@@ -137,82 +142,103 @@ def test_errors_are_one_line(arguments, named):
     assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: ") and named in done.stderr
 
 
-class Terminal:
-    """The chat on a pseudo-terminal."""
-
-    # The chat asks for this mode whenever it waits for a line. A terminal then marks the two ends of a paste.
-    BRACKETED_PASTE = "\x1b[?2004h"
-    LINE_TAKEN = "\x1b[?2004l"
-
-    def __init__(self, *arguments):
-        self.ours, self.theirs = pty.openpty()
-        self.process = subprocess.Popen(
-            [sys.executable, "generate.py", "--temp", "0", *map(str, arguments)],
-            **dict.fromkeys(("stdin", "stdout", "stderr"), self.theirs),
-            cwd=ROOT,
-            env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
-        )
-        self._shown = bytearray()
-        self._lines_entered = 0
-
-    @property
-    def screen(self):
-        while select.select([self.ours], [], [], 0)[0]:
-            self._shown.extend(os.read(self.ours, 4096))
-        return self._shown.decode(errors="replace")
-
-    def enter(self, keys):
-        """Returns how much was on the screen before."""
-        wait_for(lambda: self.screen.count(self.BRACKETED_PASTE) > self._lines_entered)
-        self._lines_entered += 1
-        start = len(self.screen)
-        os.write(self.ours, keys.encode())
-        return start
-
-    def leave(self, keys):
-        self.enter(keys)
-        wait_for(lambda: self.screen and self.process.poll() is not None)
-        assert self.process.returncode == 0 and "Traceback" not in self.screen
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
-        os.close(self.ours)
-        os.close(self.theirs)
+def test_the_version_needs_no_mlx():
+    shown = run("-X", "importtime", "-m", "exaone_mlx", "--version")
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert shown.stdout.startswith(f"exaone-mlx {version} (MLX ") and "mlx.core" not in shown.stderr
 
 
-def test_the_terminal_chat_survives_ctrl_c(tiny_folder):
-    with closing(Terminal("--model", tiny_folder, "--no-think")) as terminal:
-        for _ in range(2):
-            start = terminal.enter("hello\r")
-            wait_for(lambda start=start: len(terminal.screen[start:].partition(Terminal.LINE_TAKEN)[2]) > 60)
-            terminal.process.send_signal(signal.SIGINT)
-        terminal.enter("never mind\x03")
-        terminal.leave("\x04")
-        assert terminal.screen.count("peak memory") == 2 and terminal.screen.count("(0 cached)") == 1
+INTERRUPT_AN_IMPORT = """
+import os, runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "numpy" and os.kill(os.getpid(), signal.SIGINT))
+runpy.run_path("generate.py", run_name="__main__")
+"""
 
 
-def test_a_paste_is_one_message_and_commands_are_not_sent(demo):
-    messages = ["/one\ntwo\n\n넷\nfive", "/usr/bin is what?", " /tmp"]
-    with closing(Terminal("-m", 2)) as terminal:
-        for command in ("/help", "/hlep me"):
-            terminal.enter(f"{command}\r")
-        for message in messages:
-            terminal.enter("\x1b[200~" + message.replace("\n", "\r") + "\x1b[201~\r")
-            terminal.enter("/clear\r")
-        terminal.leave("/exit\r")
-        screen = terminal.screen
-    expected = [len(demo.prepare([{"role": "user", "content": text}]).request.prompt) for text in messages]
-    assert [int(count) for count in re.findall(r"prompt (\d+) tokens", screen)] == expected
-    assert screen.count("start over") == 2 and "Unknown command: /hlep" in screen
+def test_ctrl_c_during_the_imports_is_quiet():
+    done = run("-c", INTERRUPT_AN_IMPORT)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
 
 
-def test_commands_work_where_a_tools_result_is_asked_for():
-    with closing(Terminal("--tools", json.dumps([DICE]))) as terminal:
-        for line in (ROLL, "/help", "7", "12"):
-            terminal.enter(f"{line}\r")
-        terminal.leave("\x04")
-        assert "The sum is 19." in re.sub(r"\x1b\[\d+m", "", terminal.screen)
+def test_korean_in_the_c_locale():
+    c_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    answer = generate("-p", "7.5와 7.25 중 어느 것이 더 큰가요?", "--no-think", **c_locale).stdout
+    assert answer.startswith("7.5") and "큽니다" in answer
+
+
+@pytest.fixture
+def answer(demo, monkeypatch, capsys):
+    """Runs `generate` in this process, on the model that is already loaded."""
+    monkeypatch.setattr(flags, "load_model", lambda *_, **__: nullcontext(demo))
+    monkeypatch.setattr(sys, "stdin", None)
+
+    def answer(*arguments):
+        main(["generate", "--temp", "0", *arguments])
+        return capsys.readouterr()
+
+    return answer
+
+
+def test_a_cut_answer_gets_a_notice(answer):
+    assert "cut short at 3 tokens; raise --max-tokens" in answer("-p", QUESTION, "--no-think", "-m", "3").err
+    assert "before the reasoning ended" in answer("-p", QUESTION, "-m", "3").err
+
+
+def test_mlx_lms_way_of_asking(answer):
+    out, err = answer("-p", QUESTION, "--max-tokens", "-1", "--verbose", "False", "--trust-remote-code")
+    assert out == f"{ANSWER}\n" and not re.search("compare the decimals|peak memory|cut short", err)
+
+    escaped, plain = (answer("-p", prompt, "--json", "-m", "5") for prompt in (r"a\nb\tc", "a\nb\tc"))
+    counts = [json.loads(shown.out)["stats"]["prompt_tokens"] for shown in (escaped, plain)]
+    assert counts[0] == counts[1] and "line break" in escaped.err and "line break" not in plain.err
+
+
+def mlx_lm_command_lines():
+    """Each flag of mlx-lm's three commands, with its default or some other value."""
+    theirs = {"generate": import_module("mlx_lm.generate"), "chat": import_module("mlx_lm.chat")}
+    parsers = {command: module.setup_arg_parser() for command, module in theirs.items()}
+    stop_at_parsing = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit)
+    with stop_at_parsing as parse, pytest.raises(SystemExit):
+        import_module("mlx_lm.server").main()
+    parsers["serve"] = parse.call_args.args[0]
+    for command, parser in parsers.items():
+        for action in parser._actions[1:]:  # after --help
+            other = "{}" if action.dest == "chat_template_config" else "8"
+            value = other if action.default in (None, ()) else str(action.default)
+            for flag in action.option_strings:
+                yield command, [flag] if action.nargs == 0 else [flag, value]
+
+
+def test_every_flag_of_mlx_lm_is_taken_or_refused_with_advice():
+    parsers = {command: argparse.ArgumentParser(allow_abbrev=False) for command in ("generate", "chat", "serve")}
+    for command, parser in parsers.items():
+        import_module(f"exaone_mlx.cli.{command}").add_arguments(parser)
+    refused = set()
+    for command, arguments in mlx_lm_command_lines():
+        try:
+            parsers[command].parse_args(arguments)
+        except InputError as error:
+            assert re.fullmatch(rf"mlx-lm's {arguments[0]} is not supported; .+", str(error))
+            refused.add(arguments[0])
+    assert {"--draft-model", "--image", "--max-kv-size"} <= refused
+    assert not {"--xtc-probability", "--min-tokens-to-keep", "--chat-template"} & refused  # their defaults ask nothing
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "batch", "serve"])
+def test_mlx_lms_flags_are_alike_in_every_command(command, caplog):
+    with pytest.raises(SystemExit, match="--xtc-probability is not supported; .*--temp"):
+        main([command, "--verbose", "F", "--trust-remote-code", "--xtc-probability", "0.5"])
+    assert "--trust-remote-code has no effect" in caplog.text
+
+
+def test_a_servers_name_and_seed(demo):
+    with serving("--served-model-name", "my/model", "--seed", 1, "--temp", 50, "--max-tokens", 8) as server:
+        assert [card["id"] for card in server.call("/v1/models")[1]["data"]] == ["my/model"]
+        for own in ({}, {"seed": 2}):
+            reply = server.call("/v1/completions", {"prompt": "a"} | own)[1]
+            expected = demo.generate("a", temperature=50, max_tokens=8, seed=own.get("seed", 1))
+            assert (reply["model"], reply["choices"][0]["text"]) == ("my/model", expected.text)
 
 
 def test_bench_runs_both_engines():

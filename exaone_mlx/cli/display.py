@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from typing import TextIO
+from typing import Protocol, TextIO
 
 from ..chat.events import Done, Progress, Reasoning, Result, Text, ToolCall
 from ..llm import Stream
@@ -17,24 +17,31 @@ TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(description: str, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
+    if not shown or not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn
     from rich.progress import Progress as Bar
 
-    console = Console(stderr=True)
     columns = (*Bar.get_default_columns(), MofNCompleteColumn())
+    # Drawing takes Python's lock from the engine's thread, so it is done seldom.
     with Bar(
-        *columns, console=console, transient=True, speed_estimate_period=3600, disable=not console.is_terminal
+        *columns, console=Console(stderr=True), transient=True, speed_estimate_period=3600, refresh_per_second=2
     ) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
+def printable(text: str) -> str:
+    """What the model writes must not be able to drive the terminal."""
+    return TERMINAL_CONTROLS.sub("", text)
+
+
 def say(text: str, file: TextIO, dim: bool = False, end: str = "") -> None:
     if file.isatty():
-        # What the model writes must not be able to drive the terminal.
-        text = TERMINAL_CONTROLS.sub("", text)
+        text = printable(text)
         text = f"\x1b[2m{text}\x1b[0m" if dim else text
     print(text, end=end, file=file, flush=True)
 
@@ -43,42 +50,80 @@ def note(text: str) -> None:
     say(text, sys.stderr, dim=True, end="\n")
 
 
-def show(stream: Stream, quiet: bool = False) -> Result:
-    """With `quiet`, only progress and the closing figures."""
-    line_open: TextIO | None = None
+class Writer(Protocol):
+    """Shows text that arrives in pieces."""
 
-    def write(text: str, file: TextIO | None) -> None:
-        nonlocal line_open
-        if line_open and line_open is not file:
-            say("\n", line_open)
-        line_open = file
-        if file:
-            say(text, file, dim=file is sys.stderr)
+    def write(self, text: str) -> None: ...
 
-    with ExitStack() as reading:
+    def finish(self) -> None:
+        """Ends the last line, if anything was written. More may be written afterwards."""
+
+
+class Printer:
+    """A `Writer` that shows the text as it is."""
+
+    def __init__(self, file: TextIO, dim: bool = False) -> None:
+        self.file, self.dim = file, dim
+        self._line_open = False
+
+    def write(self, text: str) -> None:
+        self._line_open = True
+        say(text, self.file, self.dim)
+
+    def finish(self) -> None:
+        if self._line_open:
+            self._line_open = False
+            say("\n", self.file)
+
+
+def show(stream: Stream, answer: Writer | None, verbose: bool = True) -> Result:
+    """With no `answer`, the reply is not shown. Unless `verbose`, neither are reasoning, progress and figures."""
+    reasoning = Printer(sys.stderr, dim=True)
+    with ExitStack() as writers, ExitStack() as prefill:
+        writers.callback(reasoning.finish)
+        if answer:
+            writers.callback(answer.finish)
         advance = None
         for event in stream:
             if isinstance(event, Progress):
-                if not advance and event.total - event.cached > LONG_PROMPT:
-                    advance = reading.enter_context(progress_bar("Reading the prompt"))
+                if verbose and not advance and event.total - event.cached > LONG_PROMPT:
+                    advance = prefill.enter_context(progress_bar("Reading the prompt"))
                 if advance:
                     advance(event.read, event.total)
                 continue
-            reading.close()
+            prefill.close()
             if isinstance(event, Done):
                 result = event.result
-            elif quiet:
-                continue
-            elif isinstance(event, Reasoning | Text):
-                write(event.text, sys.stderr if isinstance(event, Reasoning) else sys.stdout)
-            elif isinstance(event, ToolCall):
-                write("", None)
-                write(json.dumps(asdict(event), ensure_ascii=False), sys.stdout)
-    write("", None)
-    note(figures(result))
-    if result.finish_reason == "length" and result.reasoning and not result.text:
-        note("The limit came before the reasoning ended; raise --max-tokens, or set --thinking-budget.")
+            elif answer and (verbose or not isinstance(event, Reasoning)):
+                _show_piece(event, answer, reasoning)
+    if verbose:
+        note(figures(result))
+    if result.finish_reason == "length":
+        note(_why_it_was_cut(result))
     return result
+
+
+def _show_piece(piece: Reasoning | Text | ToolCall, answer: Writer, reasoning: Writer) -> None:
+    if isinstance(piece, Reasoning):
+        answer.finish()
+        reasoning.write(piece.text)
+        return
+    reasoning.finish()
+    if isinstance(piece, Text):
+        answer.write(piece.text)
+    else:
+        answer.finish()
+        say(json.dumps(asdict(piece), ensure_ascii=False), sys.stdout, end="\n")
+
+
+def _why_it_was_cut(result: Result) -> str:
+    if result.stop_string is not None:
+        return "A --stop string cut the answer before it had its format."
+    if result.context_full:
+        return "The reply was cut short because the context is full."
+    if result.reasoning and not result.text:
+        return "The limit came before the reasoning ended; raise --max-tokens, or set --thinking-budget."
+    return f"The reply was cut short at {len(result.tokens)} tokens; raise --max-tokens."
 
 
 def figures(result: Result) -> str:

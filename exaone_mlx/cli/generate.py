@@ -12,9 +12,8 @@ from ..config import Json
 from ..engine.ranks import launched_rank
 from ..errors import require
 from ..textfile import read_text
-from . import flags
-from .display import note, show
-from .terminal_chat import chat
+from . import chat, flags
+from .display import Printer, note, show
 
 STDIN_NAMES = ("-", "/dev/stdin")
 # A pipe whose writer is slow looks just like one that was inherited and that nobody will ever write to.
@@ -24,56 +23,63 @@ PIPE_PEEK_BYTES = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt", "-p", help="follows any piped text and --prompt-file; with no prompt, a terminal gets a chat")
+    add(
+        "--prompt",
+        "-p",
+        type=flags.unicode_text,
+        help="follows any piped text and --prompt-file; with no prompt, a terminal gets a chat",
+    )
     add("--prompt-file", metavar="FILE", help="a UTF-8 text file; - waits for standard input, however long it takes")
-    add("--system-prompt")
     add("--ignore-chat-template", action="store_true", help="continue the prompt as plain text")
     add(
         "--continue-final-message",
         "--prefill-response",
+        type=flags.unicode_text,
         metavar="TEXT",
         help="the start of the answer, for the model to carry on from",
     )
     add("--json", action="store_true", help="print the whole result as one JSON object")
-    flags.add_request_flags(parser)
-    flags.add_sampling_flags(parser)
-    flags.add_model_flags(parser)
+    chat.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     if launched_rank():
         flags.load_model(args)  # serves rank 0, and exits with it
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may have no Hangul
-        sys.stdout.reconfigure(encoding="utf-8" if args.json else None, errors="backslashreplace")
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
     interactive = at_terminal and args.prompt is None and not args.prompt_file
     require(
         not (args.ignore_chat_template and (interactive or args.system_prompt)),
         "--ignore-chat-template takes a prompt and no system prompt",
     )
-    begun = args.continue_final_message
     require(
-        begun is None or not (interactive or args.ignore_chat_template),
+        args.continue_final_message is None or not (interactive or args.ignore_chat_template),
         "--continue-final-message takes a prompt and the chat template",
     )
-    options = flags.sampling_options(args) | flags.request_options(args)
-    messages: list[Json] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-    piped = "" if interactive else _read_standard_input(args)
-    text = "" if interactive else _prompt(args, piped or "")
+    if interactive:
+        chat.run(args)
+    else:
+        require(not args.load, "--load continues a chat, so it takes no prompt")
+        _answer(args)
 
-    with flags.load_model(args, read_ahead=interactive) as llm:
+
+def _answer(args: argparse.Namespace) -> None:
+    options = flags.sampling_options(args) | flags.request_options(args)
+    piped = _read_standard_input(args)
+    text = _prompt(args, piped or "")
+    messages: list[Json] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+    messages.append({"role": "user", "content": text})
+    if args.continue_final_message is not None:
+        messages.append({"role": "assistant", "content": args.continue_final_message})
+        options["continue_final_message"] = True
+
+    with flags.load_model(args, read_ahead=False) as llm:
         if llm.is_demo:
             note(flags.DEMO_NOTICE)
-        if interactive:
-            chat(llm, messages, options)
-            return
-        messages.append({"role": "user", "content": text})
-        if begun is not None:
-            messages.append({"role": "assistant", "content": begun})
-            options["continue_final_message"] = True
-        prompt = text if args.ignore_chat_template else messages
-        result = show(llm.stream(prompt, **options), quiet=args.json)
+        stream = llm.stream(text if args.ignore_chat_template else messages, **options)
+        result = show(stream, None if args.json else Printer(sys.stdout), args.verbose)
         if args.json:
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
             print(json.dumps(result.as_dict(), ensure_ascii=False))
     if piped is None:
         _require_no_late_input()
@@ -86,7 +92,7 @@ def _prompt(args: argparse.Namespace, piped: str) -> str:
         saved = read_text(args.prompt_file)
         require(saved, f"{args.prompt_file} is empty")
         documents.append(saved)
-    question = "" if args.prompt in (None, "-") else args.prompt
+    question = "" if args.prompt in (None, "-") else _unescaped(args.prompt)
     if args.ignore_chat_template:
         text = "".join([*documents, question])
     else:
@@ -94,6 +100,14 @@ def _prompt(args: argparse.Namespace, piped: str) -> str:
         documents = [document.rstrip().lstrip("\n") for document in documents]
         text = "\n\n".join(filter(None, [*documents, question]))
     require(text, "the prompt is empty; give one with --prompt")
+    return text
+
+
+def _unescaped(prompt: str) -> str:
+    """mlx-lm's rule. It also catches LaTeX and Windows paths, so the user is told."""
+    text = prompt.replace("\\n", "\n").replace("\\t", "\t")
+    if text != prompt:
+        note(r"\n and \t in --prompt are read as a line break and a tab. Piped text and --prompt-file stay as written.")
     return text
 
 

@@ -1,0 +1,235 @@
+"""The chat's loop and its commands."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Console
+
+from ...config import Json
+from ...errors import ExaoneError, InputError, require
+from ...llm import LLM
+from ...textfile import read_text
+from ..display import Printer, Writer, note, printable, say, show
+from . import saved
+from .keyboard import Keyboard
+from .live import LiveMarkdown
+from .transcript import Transcript, unanswered_calls
+
+# A first word such as /usr/bin, // or /* is a path or a comment, and no command.
+COMMAND = re.compile(r"(?P<name>/[^\s/*]*)(?:\s+(?P<argument>.*))?", re.DOTALL)
+KEYS = """\
+Enter sends. Ctrl-J or Alt-Enter starts a new line. A paste stays one message.
+Up and Ctrl-R find earlier messages, and Tab completes. Ctrl-C stops a reply.
+To send a line that looks like a command, put a space before it."""
+RECALLED_CHARACTERS = 2000  # of each message that is shown after loading
+
+
+class Session:
+    def __init__(
+        self,
+        llm: LLM,
+        keyboard: Keyboard,
+        options: Json,
+        transcript: Transcript,
+        file: saved.OwnFile | None,
+        markdown: bool,
+        verbose: bool,
+    ) -> None:
+        self.llm, self.keyboard, self.options, self.verbose = llm, keyboard, dict(options), verbose
+        self.transcript, self.file = transcript, file
+        self.attachments: list[str] = []  # for the next message
+        console = Console()
+        can_redraw = sys.stdout.isatty() and not console.is_dumb_terminal
+        self.answers: Writer = LiveMarkdown(console) if markdown and can_redraw else Printer(sys.stdout)
+
+    def run(self) -> None:
+        note("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
+        self._recall()
+        while True:
+            try:
+                self._take_a_line()
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                return
+            except ExaoneError as error:
+                note(f"error: {error}")
+
+    def _take_a_line(self) -> None:
+        """While a tool call has no result, the user plays the tool."""
+        calls = unanswered_calls(self.transcript.turns)
+        prompt = f"result of {printable(calls[0]['function']['name'])}> " if calls else ">>> "
+        text = self.keyboard.read(prompt).rstrip()
+        if command := COMMAND.fullmatch(text):
+            self._run_command(command["name"], command["argument"] or "")
+        elif calls:
+            self._advance([*self.transcript.turns, {"role": "tool", "tool_call_id": calls[0]["id"], "content": text}])
+        elif text:
+            self._advance(self._with_message([*self.attachments, text]))
+            self.attachments = []
+
+    def _run_command(self, name: str, argument: str) -> None:
+        command = COMMANDS.get(name)
+        if command is None:
+            note(f"Unknown command: {name}. Nothing was sent; /help lists the commands.")
+        elif command.argument:
+            command.run(self, argument)
+        else:
+            require(not argument, f"{name} takes nothing after it")
+            command.run(self)
+
+    def _with_message(self, parts: list[str]) -> list[Json]:
+        return [*self.transcript.turns, {"role": "user", "content": "\n\n".join(parts)}]
+
+    def _advance(self, turns: list[Json]) -> None:
+        """Makes `turns` the conversation, with the model's reply if one is due. An error leaves the chat as it was."""
+        if not unanswered_calls(turns):
+            turns = [*turns, self._reply(turns)]
+        self.transcript.turns = turns
+
+    def _reply(self, turns: list[Json]) -> Json:
+        options: Json = self.options | {"thinking": self.transcript.thinking}
+        if turns[-1]["role"] == "tool":
+            options["tool_choice"] = None  # or a forced call would be made for ever
+        stream = self.llm.stream(self.transcript.with_system(turns), **options)
+        previous = signal.signal(signal.SIGINT, lambda *_: stream.cancel())
+        try:
+            with self.keyboard.muted():
+                result = show(stream, self.answers, self.verbose)
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        if result.finish_reason == "cancelled":
+            note("Stopped. The reply so far stays in the chat; /retry or /undo drops it.")
+        return result.message
+
+    def _recall(self) -> None:
+        """Shows where a loaded chat left off."""
+        turns = self.transcript.turns
+        if not turns:
+            return
+        note(f"Loaded {len(turns)} messages. The last were:")
+        for turn in turns[self.transcript.last_question() :]:
+            text = turn["content"]
+            if turn["role"] == "assistant":
+                self.answers.write(text)
+                self.answers.finish()
+            else:
+                ending = text if len(text) <= RECALLED_CHARACTERS else f"...{text[-RECALLED_CHARACTERS:]}"
+                note(f">>> {ending}")
+
+    # The commands.
+
+    def help(self) -> None:
+        lines = [f"{f'{name} {command.argument}':<20}{command.help}" for name, command in COMMANDS.items()]
+        say("\n".join([*lines, KEYS]), sys.stderr, end="\n")
+
+    def think(self, setting: str) -> None:
+        require(setting in ("", "on", "off"), "/think takes on or off")
+        was_on = self.transcript.thinking is not False
+        self.transcript.thinking = setting == "on" if setting else not was_on
+        note(f"Thinking is {'on' if self.transcript.thinking else 'off'}.")
+
+    def system(self, text: str) -> None:
+        if text:
+            self.transcript.system = "" if text == "off" else text
+        note(f"The system prompt is: {self.transcript.system}" if self.transcript.system else "No system prompt.")
+
+    def attach(self, name: str) -> None:
+        require(name, "/attach takes a file")
+        path = _readable(name)
+        text = read_text(path).strip("\n").rstrip()
+        require(text, f"{path} is empty")
+        require("\0" not in text, f"{path} has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
+        attachments = [*self.attachments, f'<file name="{path.name}">\n{text}\n</file>']
+        # A file that cannot fit is refused now, before a question has been typed for it.
+        prepared = self.llm.prepare(self.transcript.with_system(self._with_message(attachments)), **self.options)
+        self.attachments = attachments
+        used = f"{len(prepared.request.prompt)} of {self.llm.context_length} tokens"
+        note(f"{path.name} will go with your next message. With it the chat has {used}.")
+
+    def retry(self) -> None:
+        question = self.transcript.last_question()
+        if question is None:
+            raise InputError("there is no message to answer again")
+        if "seed" in self.options:
+            self.options["seed"] += 1  # the same seed would give the same reply
+        self._advance(self.transcript.turns[: question + 1])
+
+    def undo(self) -> None:
+        question = self.transcript.last_question()
+        if self.attachments:
+            self.attachments = []
+            note("Dropped the attached files.")
+        elif question is not None:
+            self.transcript.turns = self.transcript.turns[:question]
+            note("Dropped your last message and its reply.")
+        else:
+            note("There is nothing to undo.")
+
+    def save(self, name: str) -> None:
+        if name:
+            path = _path(name)
+        elif self.file:
+            path = self.file.path
+        else:
+            path = Path(time.strftime("chat-%Y%m%d-%H%M%S.json"))
+        self.file = saved.save(self.transcript, self.llm.name, path, self.file)
+        note(f"Saved to {self.file.path}")
+
+    def load(self, name: str) -> None:
+        require(name, "/load takes a file")
+        self.transcript, self.file = saved.load(_readable(name))
+        self.attachments = []
+        self._recall()
+
+    def clear(self) -> None:
+        self.transcript.turns, self.attachments = [], []
+        self.file = None  # a new chat must not be saved over the old one
+        note("This is a new chat.")
+
+    def exit(self) -> None:
+        raise EOFError
+
+
+class Command(NamedTuple):
+    run: Callable[..., None]
+    argument: str
+    help: str
+
+
+COMMANDS = {
+    "/help": Command(Session.help, "", "show this"),
+    "/think": Command(Session.think, "[on|off]", "reason before answering, or not"),
+    "/system": Command(Session.system, "[TEXT|off]", "show, set or remove the system prompt"),
+    "/attach": Command(Session.attach, "FILE", "send a text file with your next message"),
+    "/retry": Command(Session.retry, "", "answer your last message again"),
+    "/undo": Command(Session.undo, "", "drop the attached files, or else your last message"),
+    "/save": Command(Session.save, "[FILE]", "save the chat"),
+    "/load": Command(Session.load, "FILE", "continue a saved chat, in place of this one"),
+    "/clear": Command(Session.clear, "", "start over"),
+    "/exit": Command(Session.exit, "", "leave; so does Ctrl-D"),
+}
+
+
+def _path(name: str) -> Path:
+    """A file that is dragged into the terminal arrives quoted as for a shell."""
+    require("\0" not in name and "\n" not in name, "a file's name must be one line of text")
+    if not os.path.lexists(os.path.expanduser(name)):
+        with suppress(ValueError):  # not one quoted word, so its spaces and apostrophes are its own
+            [name] = shlex.split(name)
+    return Path(os.path.expanduser(name))
+
+
+def _readable(name: str) -> Path:
+    """Reading a device or a named pipe might never end."""
+    path = _path(name)
+    require(os.path.isfile(path), f"{path} is not a file" if os.path.exists(path) else f"{path} does not exist")
+    return path
