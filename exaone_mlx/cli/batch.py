@@ -1,0 +1,121 @@
+"""exaone-mlx batch"""
+
+import argparse
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..chat.events import Result
+from ..checkpoint.adapter import Adapter
+from ..checkpoint.hub import download
+from ..config import Json
+from ..engine.ranks import launched_rank
+from ..errors import require
+from ..llm import LLM
+from . import flags
+from .batch_job.output import Output
+from .batch_job.requests import Request, Requests, digest
+from .batch_job.runner import Runner
+from .display import note, printable, progress_bar
+
+# Those that change what the model answers. The others may differ when a job is resumed.
+ANSWER_SETTINGS = ("system_prompt", "dtype", "kv_bits")
+LOG_SECONDS = 30  # between lines of progress, where no terminal shows a bar
+
+
+@dataclass
+class Tally:
+    total: int
+    answered: int  # by this run or an earlier one
+    failed: int = 0
+    first_failure: str = ""
+    cut: int = 0
+    tokens: int = 0
+
+    def count(self, request: Request, outcome: Result | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self.failed += 1
+            self.first_failure = self.first_failure or f"line {request.number}: {outcome}"
+            return
+        self.answered += 1
+        self.tokens += len(outcome.tokens)
+        if outcome.finish_reason == "length":
+            self.cut += 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "input",
+        metavar="IN.jsonl",
+        help='each line has "messages" to answer, or a "prompt" to continue as plain text, and any options',
+    )
+    add("--output", "-o", type=Path, required=True, metavar="OUT.jsonl", help="if it exists, the job is resumed")
+    add("--system-prompt", type=flags.unicode_text, metavar="TEXT", help='for "messages" that have none')
+    flags.add_concurrency_flag(parser)
+    flags.add_verbose_flag(parser, hides="progress")
+    flags.add_request_flags(parser)
+    flags.add_sampling_flags(parser)
+    flags.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if launched_rank():
+        flags.load_model(args)  # serves rank 0, and exits with it
+    defaults = flags.sampling_options(args) | flags.request_options(args)
+    with closing(Requests(args.input)) as requests, closing(Output(args.output, _setup(args, defaults))) as output:
+        tally = Tally(requests.count, answered=output.resume(requests))
+        if tally.answered:
+            note(f"{args.output} already answers {tally.answered} of {tally.total} lines.")
+        other_ranks_wait = launched_rank() is not None
+        if tally.answered == tally.total and not other_ranks_wait:
+            return
+        if requests.has_text_prompts and args.verbose:
+            note('A "prompt" is continued as plain text, with no chat template. To ask a question, use "messages".')
+        with flags.load_model(args, read_ahead=False) as llm:
+            llm.prepare([{"role": "user", "content": "Hello"}], **defaults)  # a bad flag fails now, not in every line
+            if llm.is_demo:
+                note(flags.DEMO_NOTICE)
+            try:
+                _answer(llm, args, defaults, requests, output, tally)
+            except KeyboardInterrupt:
+                note(f"\nStopped at {tally.answered} of {tally.total} lines. The same command resumes.")
+                raise
+    if tally.cut:
+        note(f'{tally.cut} replies were cut short, and have the finish_reason "length".')
+    failures = f'{tally.failed} of {tally.total} lines failed, and have an "error" in {args.output}'
+    require(not tally.failed, f"{failures}. The first was {printable(tally.first_failure)}")
+
+
+def _setup(args: argparse.Namespace, defaults: Json) -> str:
+    """Names all that decides an answer besides its own line."""
+    options = {name: value for name, value in defaults.items() if name != "num_draft_tokens"}
+    settings = {name: value for name in ANSWER_SETTINGS if (value := getattr(args, name))}
+    weights = {"model": download(args.model).fingerprint()}
+    if args.adapter_path is not None:
+        weights["adapter"] = Adapter(args.adapter_path).fingerprint
+    return digest(weights | settings | options)
+
+
+def _answer(
+    llm: LLM, args: argparse.Namespace, defaults: Json, requests: Requests, output: Output, tally: Tally
+) -> None:
+    started = logged = time.monotonic()
+
+    def progress() -> str:
+        speed = tally.tokens / (time.monotonic() - started)
+        return f"{tally.answered} of {tally.total} lines answered, {tally.failed} failed | {speed:.1f} tokens/s"
+
+    with progress_bar("Answering", shown=args.verbose) as advance:
+        advance(tally.answered, tally.total)
+        for request, outcome in Runner(llm, defaults, args.system_prompt).run(requests.unanswered()):
+            output.write(request, outcome)
+            tally.count(request, outcome)
+            advance(tally.answered + tally.failed, tally.total)
+            if args.verbose and not sys.stderr.isatty() and time.monotonic() - logged > LOG_SECONDS:
+                logged = time.monotonic()
+                note(progress())
+    if args.verbose:
+        note(progress())
