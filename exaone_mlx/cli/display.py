@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Protocol, TextIO
 
 from ..chat.events import Done, Progress, Reasoning, Result, Text, ToolCall
-from ..llm import Stream
+from ..event_stream import Stream
 from ..units import format_bytes
 
 LONG_PROMPT = 1024

@@ -9,7 +9,8 @@ from ...chat.prompter import Prepared, is_conversation
 from ...config import Json
 from ...engine.request import Update
 from ...errors import require
-from ...llm import LLM, Job
+from ...jobs import Job
+from ...llm import LLM
 from .requests import LABELS, Request
 
 # One runs and one waits, so a slot that falls free is filled in the next step.
