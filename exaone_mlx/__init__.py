@@ -4,16 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .chat.events import Done, Event, Progress, Reasoning, Result, Stats, Text, ToolCall
-from .chat.options import ChatOptions, RequestOptions
 from .errors import CapacityError, CheckpointError, ContextError, ExaoneError, InputError
-from .event_stream import Stream
-from .llm import LLM, load
-from .perplexity import Score
 
-# These are imported at their first use, since most programs only run a model.
-_LAZY = {"add_mtp": ".quantize.mtp", "convert": ".quantize.conversion", "train_drafter": ".training.run"}
+# These are imported at their first use. Most programs only run a model, and the command line must be able to deal with
+# Ctrl-C before MLX and numpy start to load.
+_LAZY = {
+    "ChatOptions": ".chat.options",
+    "LLM": ".llm",
+    "RequestOptions": ".chat.options",
+    "Score": ".perplexity",
+    "Stream": ".event_stream",
+    "add_mtp": ".quantize.mtp",
+    "convert": ".quantize.conversion",
+    "load": ".llm",
+    "train_drafter": ".training.run",
+}
 
 if TYPE_CHECKING:
+    from .chat.options import ChatOptions, RequestOptions
+    from .event_stream import Stream
+    from .llm import LLM, load
+    from .perplexity import Score
     from .quantize.conversion import convert
     from .quantize.mtp import add_mtp
     from .training.run import train_drafter
