@@ -18,6 +18,7 @@ _LAZY = {
     "convert": ".quantize.conversion",
     "load": ".llm",
     "train_drafter": ".training.run",
+    "upload": ".quantize.upload",
 }
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .perplexity import Score
     from .quantize.conversion import convert
     from .quantize.mtp import add_mtp
+    from .quantize.upload import upload
     from .training.run import train_drafter
 else:
 
@@ -59,4 +61,5 @@ __all__ = [
     "convert",
     "load",
     "train_drafter",
+    "upload",
 ]

@@ -19,6 +19,7 @@ from .chat.prompter import Prepared, Prompt, Prompter, is_conversation
 from .checkpoint.files import DEMO
 from .checkpoint.hub import download, local_path
 from .config import Json
+from .engine.ranks import launched_rank
 from .errors import InputError, require
 from .event_stream import Stream
 from .jobs import Job as Job
@@ -35,7 +36,7 @@ class LLM:
     """A loaded model. Any thread may call it, and calls that overlap are batched."""
 
     def __init__(self, model: str | Path | None, settings: Settings) -> None:
-        folder = download(model)
+        folder = download(model, must_fit=launched_rank() is None)  # several Macs may hold what one cannot
         self.is_demo = folder.path == DEMO
         self.name = "demo" if self.is_demo else folder.path.resolve().name if local_path(model) else str(model)
         self.config, self.settings = folder.config, settings

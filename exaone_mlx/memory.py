@@ -104,6 +104,12 @@ def wire_loaded_model() -> None:
         mx.set_wired_limit(min(mx.get_active_memory() + WIRING_SLACK, wired))
 
 
+def unwire() -> None:
+    """Once a model is freed, its limit would have every temporary wired."""
+    if wired_limit() and not too_old_to_wire():
+        mx.set_wired_limit(0)
+
+
 def limit_freed_buffers(working: int) -> None:
     """MLX keeps freed buffers for reuse, but as a context grows their sizes never come up again."""
     mx.set_cache_limit(max(working, GIB // 8))

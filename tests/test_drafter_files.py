@@ -15,6 +15,7 @@ from exaone_mlx.drafter.attach import how_to_get_one
 from exaone_mlx.model.synthetic import raw_config
 from tests import checkpoints
 from tests.checkpoints import TINY
+from tests.hub_mock import REPO, hub_here
 
 PROMPT = checkpoints.tokens(40)
 OPTIONS = {"max_tokens": 24, "seed": 1, "num_draft_tokens": 2, "ignore_eos": True}
@@ -75,6 +76,19 @@ def test_a_folder_gives_its_layer_and_neither_folder_changes(tiny, tiny_folder, 
     assert result.tokens == tiny.generate(PROMPT, **OPTIONS).tokens
     assert result.stats.accepted
     assert sorted([*bare.iterdir(), *tiny_folder.iterdir()]) == before
+
+
+def test_a_hub_id_is_asked_only_for_its_layer_and_only_once(tiny, tiny_folder, bare, tmp_path):
+    converted = exaone_mlx.convert(bare, tmp_path / "converted", q_bits=8, calibration=False).path
+    with hub_here(tiny_folder, tmp_path / "home") as hub:
+        first = reply(converted, drafter=REPO)
+        counts = dict(hub.counts)
+        second = reply(converted, drafter=REPO)
+        assert dict(hub.counts) == counts
+    layer_bytes = sum(v.nbytes for k, v in checkpoints.tensors_of(tiny_folder).items() if k.startswith("mtp."))
+    assert layer_bytes < counts["bytes"] < 1.2 * layer_bytes
+    assert first.tokens == second.tokens == reply(converted).tokens
+    assert first.stats.accepted == second.stats.accepted > 0
 
 
 def test_the_notice_names_lgs_checkpoint_for_its_shape(bare):

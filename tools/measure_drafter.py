@@ -1,8 +1,8 @@
 """The figures of drafter training.
 
-    python -m tools.measure_drafter collect MODEL STATES --minutes 60    keeps the states that train-drafter deletes
-    python -m tools.measure_drafter train MODEL STATES [--share 0.25] [--depth 1] [--output FILE]
-    python -m tools.measure_drafter step                                 one step at K-EXAONE's width: 12 GiB
+python -m tools.measure_drafter collect MODEL STATES --minutes 60    keeps the states that train-drafter deletes
+python -m tools.measure_drafter train MODEL STATES [--share 0.25] [--depth 1] [--output FILE]
+python -m tools.measure_drafter step                                 one step at K-EXAONE's width: 12 GiB
 """
 
 import argparse
@@ -20,7 +20,7 @@ from exaone_mlx import memory
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.loader import weight_bytes
 from exaone_mlx.config import Config
-from exaone_mlx.model.synthetic import RandomWeights, default_format, raw_config
+from exaone_mlx.model.synthetic import RandomWeights, raw_config
 from exaone_mlx.startup import Settings
 from exaone_mlx.training import layer, needs
 from exaone_mlx.training.acceptance import Judge
@@ -46,7 +46,7 @@ def collect(args: argparse.Namespace) -> None:
 
 
 def train(args: argparse.Namespace) -> None:
-    """All of the recipe's epochs, and the last layer rather than the best, so that the held-out text decides nothing."""
+    """All of the recipe's epochs. It keeps the last layer and not the best, so the held-out text decides nothing."""
     subject, examples = Subject(Folder(args.model), Settings()), Examples(args.states)
     teacher = Teacher(*subject.tables(), examples)
     parts = list(parts_of(examples.training[: round(args.share * len(examples.training))]))
@@ -74,7 +74,7 @@ class RandomTeacher(Teacher):
 def step(args: argparse.Namespace) -> None:
     """The largest batch that there can be, with the longest contexts."""
     config, rng = Config.parse(raw_config({})), np.random.default_rng(0)
-    weights = RandomWeights(default_format)
+    weights = RandomWeights(mx.bfloat16)
     tables = [weights.linear(path, config.vocab_size, config.hidden_size) for path in ("model.embed_tokens", "lm_head")]
     with tempfile.TemporaryDirectory() as folder, memory.few_freed_buffers():
         rows = CONTEXT_ROWS + PIECE_ROWS + DEPTH

@@ -7,10 +7,10 @@ from pathlib import Path
 from .. import memory
 from ..errors import CapacityError, CheckpointError, require
 from ..units import format_bytes
-from .files import DEMO, Files, Folder
+from .files import DEMO, DRAFTER_FILE, Files, Folder
 from .writer import check_disk
 
-DOWNLOADED = ["*.json", "model*.safetensors", "*.jinja"]
+DOWNLOADED = ["*.json", "model*.safetensors", "*.jinja", DRAFTER_FILE]
 
 
 def local_path(model: str | Path | None) -> Path | None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ..drafter.file import DEFAULT_NAME
+from ..checkpoint.files import DRAFTER_FILE
 from ..engine.ranks import launched_rank
 from ..errors import require
 from ..training.run import DEFAULT_MINUTES, Watcher, train_drafter
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FILE", help='JSON lines of "prompt" or "messages", or plain text (default: bundled prompts)')
     add("--minutes", type=float, default=DEFAULT_MINUTES, help="for the whole run (default: %(default)s)")
-    add("--output", metavar="FILE", help=f"(default: {DEFAULT_NAME} in the model's folder, which is then used)")
-    add("--decode-concurrency", type=int, help="the most replies generated at once (default: 16)")
+    add("--output", metavar="FILE", help=f"(default: {DRAFTER_FILE} in the model's folder, which is then used)")
+    flags.add_concurrency_flag(parser)
     flags.add_model_flags(parser)
 
 

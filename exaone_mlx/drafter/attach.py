@@ -7,13 +7,13 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..checkpoint.files import Files, Folder
+from ..checkpoint.files import DRAFTER_FILE, Files, Folder
 from ..checkpoint.hub import local_path, stream
 from ..checkpoint.loader import placeholder_layout, stored_dtype
 from ..checkpoint.writer import write_file
 from ..errors import CheckpointError, require
 from ..locations import cache_folder, locked
-from .file import DEFAULT_NAME, FINAL_NORM, PREFIX, DrafterFile, Record, write_drafter
+from .file import FINAL_NORM, PREFIX, DrafterFile, Record, write_drafter
 
 log = logging.getLogger(__name__)
 # LG's checkpoints, by their number of layers and of experts.
@@ -47,9 +47,9 @@ class WithDrafter(Folder):
 
 def attach_drafter(folder: Folder, source: str | Path | None) -> Folder:
     """`source` is a drafter file, a folder or a Hub id. Without one, a drafter file in the model's folder is used."""
-    if source is None and DEFAULT_NAME not in folder.sizes:
+    if source is None and DRAFTER_FILE not in folder.sizes:
         return folder
-    drafter = DrafterFile(folder.path / DEFAULT_NAME if source is None else _locate(source, folder))
+    drafter = DrafterFile(folder.path / DRAFTER_FILE if source is None else _locate(source, folder))
     origin = str(source or drafter.path)
     drafter.record.check_fits(origin, folder)
     if not mx.allclose(drafter.final_norm.astype(mx.float32), final_norm(folder).astype(mx.float32), rtol=0.01):
@@ -77,8 +77,8 @@ def _locate(source: str | Path, model: Folder) -> Path:
     path = local_path(source)
     if path and path.is_file():
         return path
-    if path and (path / DEFAULT_NAME).is_file():
-        return path / DEFAULT_NAME
+    if path and (path / DRAFTER_FILE).is_file():
+        return path / DRAFTER_FILE
 
     # A Hub id is fetched once, so later starts need no network.
     identity = Folder(path).version() if path else str(source)
@@ -95,8 +95,8 @@ def _locate(source: str | Path, model: Folder) -> Path:
 def _extract(source: Files, model: Folder, dtype: mx.Dtype, destination: Path) -> None:
     from ..quantize.mtp import mtp_tensors  # only this first use needs the converter
 
-    if DEFAULT_NAME in source.sizes:
-        write_file(destination, source.read_bytes(DEFAULT_NAME))
+    if DRAFTER_FILE in source.sizes:
+        write_file(destination, source.read_bytes(DRAFTER_FILE))
         return
     record = Record.of(source.name, source.config)
     record.check_fits(source.name, model)

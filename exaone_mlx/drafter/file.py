@@ -13,7 +13,6 @@ from ..config import Config, Json, LayerSpec
 from ..errors import CheckpointError, require
 
 FORMAT = "exaone-mlx-drafter-1"
-DEFAULT_NAME = "drafter.safetensors"  # in a model's folder. mlx-lm reads only model*.safetensors.
 PREFIX = "mtp."
 # The trunk's final norm is stored too. No conversion changes it, so it tells apart two models of one shape.
 FINAL_NORM = "model.norm.weight"

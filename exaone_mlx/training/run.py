@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import memory
-from ..checkpoint.files import DEMO
+from ..awake import kept_awake
+from ..checkpoint.files import DEMO, DRAFTER_FILE
 from ..checkpoint.hub import download, local_path
 from ..checks import check_number
-from ..drafter.file import DEFAULT_NAME, DrafterFile
+from ..drafter.file import DrafterFile
 from ..errors import InputError, require
 from ..llm import LLM, load
 from ..startup import Settings
@@ -69,10 +70,11 @@ def train_drafter(
         "adapter": str(settings.get("adapter_path")),
         "MTP attention": repr(subject.config.mtp),
     }
-    with open_workspace(destination, job, started) as workspace:
+    with kept_awake(), open_workspace(destination, job, started) as workspace:
         run = Run(subject, workspace, 60 * minutes, progress or (lambda *_: None))
         if not workspace.progress.collected:
             run.collect(partial(load, model, **settings | NO_PREFIX_CACHE), tasks)
+        memory.unwire()
         with memory.few_freed_buffers():
             return run.train(destination)
 
@@ -86,7 +88,7 @@ def _destination(model: str | Path | None, output: str | Path | None) -> Path:
         folder = local_path(model)
         if folder is None or folder == DEMO:
             raise InputError(f"{model or 'the bundled model'} is not a folder of yours, so give --output FILE")
-        path = folder / DEFAULT_NAME
+        path = folder / DRAFTER_FILE
     require(path.parent.is_dir(), f"there is no folder {path.parent}")
     require(os.access(path.parent, os.W_OK), f"cannot write to {path.parent}; give another --output")
     if path.exists():
