@@ -28,7 +28,7 @@ class Recipe:
 
 
 FINE_TUNING = Recipe(rate_times_width=0.3, epochs=4)  # 5e-5 at K-EXAONE's width
-FROM_SCRATCH = Recipe(rate_times_width=1.5, epochs=6)
+FROM_SCRATCH = Recipe(rate_times_width=1.0, epochs=4)
 
 
 def batches_of(parts: list[Part]) -> Iterator[list[Part]]:
