@@ -94,7 +94,7 @@ class MTPDrafter:
             self._warned = True
             log.warning(
                 "The MTP layer has guessed wrong %d times in a row, so it brings no speed-up; "
-                "its weights may be damaged.",
+                "its weights may be damaged, or it may need `exaone-mlx train-drafter`.",
                 HOPELESS_MISSES,
             )
 
