@@ -12,7 +12,7 @@ from .layer import Parameters, build
 from .teacher import Part, Teacher
 from .unroll import DEPTH, Piece, unroll
 
-DEPTH_DECAY = 0.7  # a deeper draft counts only if those before it were right
+DEPTH_DECAY = 0.5  # a deeper draft counts only if those before it were right
 STATE_WEIGHT = 2.0  # the next draft reads this state, and it teaches much more per token than the distribution
 SAMPLED_TOKENS = 512
 

@@ -86,7 +86,8 @@ def unroll(mtp: MTP, pieces: Sequence[Piece], window: int | None, depth: int = D
     outputs = []
     for step in range(depth):
         embedded = mx.concatenate([piece.following(piece.embedded, step) for piece in pieces])
-        hidden = mtp(embedded, hidden, starts + step, attend)
+        # Gradients through the chain would trade the first draft, which counts most, for the deeper ones.
+        hidden = mtp(embedded, mx.stop_gradient(hidden), starts + step, attend)
         outputs.append(hidden)
     return outputs
 
