@@ -8,9 +8,10 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from itertools import zip_longest
+from typing import Any
 
 import mlx.core as mx
 
@@ -40,27 +41,42 @@ def measure(
     adapter_path: str | None = None,
 ) -> list[Json]:
     """Only one process holds weights at a time. Rounds alternate their order, so that drift favours neither engine."""
-    groups: dict[str, dict[str, Run]] = defaultdict(dict)
-    for run in (run for workload in workloads for run in (workload.run, workload.baseline) if run):
-        groups[repr((run.model, run.interface, run.engine, run.settings))][repr(run)] = run
-    samples: dict[str, list[Json]] = defaultdict(list)
-    for repeat in range(repeats):
-        for group in sorted(groups, reverse=repeat % 2 == 1):
-            runs = list(groups[group].values())
-            tell(f"round {repeat + 1} of {repeats}: {runs[0].engine} on {runs[0].model} ({runs[0].interface})")
-            job = json.dumps(
-                {
-                    "seed": repeat + 1,
-                    "runs": [asdict(run) | {"model": locate(run.model), "adapter_path": adapter_path} for run in runs],
-                }
-            )
-            done = subprocess.run(
-                [sys.executable, "-m", f"{__package__}.timing"], input=job, capture_output=True, text=True
-            )
-            require(done.returncode == 0, f"{runs[0].engine} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
-            for run, figures in zip(runs, json.loads(done.stdout.splitlines()[-1]), strict=True):
-                samples[repr(run)].append(figures)
-    return [_result(workload, samples[repr(workload.run)], samples[repr(workload.baseline)]) for workload in workloads]
+    groups = _by_process(workloads)
+    samples: dict[str, list[Json]] = defaultdict(list)  # by the run's repr, since a run holds lists
+    for number in range(1, repeats + 1):
+        in_order = groups if number % 2 == 1 else groups[::-1]
+        for runs in in_order:
+            first = runs[0]
+            tell(f"round {number} of {repeats}: {first.engine} on {first.model} ({first.interface})")
+            located = [asdict(replace(run, model=locate(run.model), adapter_path=adapter_path)) for run in runs]
+            figures = in_own_process("timing", {"seed": number, "runs": located}, first.engine)
+            for run, sample in zip(runs, figures, strict=True):
+                samples[repr(run)].append(sample)
+
+    results = []
+    for workload in workloads:
+        results.append(_result(workload, samples[repr(workload.run)], samples[repr(workload.baseline)]))
+    return results
+
+
+def in_own_process(module: str, job: Json, name: str) -> Any:
+    """Runs a module of this package, which reads a job on stdin and prints its figures as a last line of JSON."""
+    command = [sys.executable, "-m", f"{__package__}.{module}"]
+    done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
+    last_error = done.stderr.strip().rpartition("\n")[2]
+    require(done.returncode == 0, f"{name} failed: {last_error}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _by_process(workloads: list[Workload]) -> list[list[Run]]:
+    """Every run once. Those that can share a loaded model are together."""
+    groups: dict[str, list[Run]] = defaultdict(list)
+    for workload in workloads:
+        for run in filter(None, (workload.run, workload.baseline)):
+            group = groups[repr((run.model, run.interface, run.engine, run.settings))]
+            if run not in group:
+                group.append(run)
+    return [groups[key] for key in sorted(groups)]
 
 
 def _result(workload: Workload, ours: list[Json], baseline: list[Json]) -> Json:

@@ -14,7 +14,10 @@ from .files import DTYPES, Files, Folder
 from .layout import ALL, Layout, Reader
 
 FLOAT_TYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
-FLOAT_MODES = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
+FLOAT_MODES = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}  # by bits and group size
+KNOWN_BITS = (2, 3, 4, 5, 6, 8)
+KNOWN_GROUP_SIZES = (16, 32, 64, 128)
+WORD_BITS = 32
 
 
 class StoredWeights:
@@ -36,21 +39,31 @@ class StoredWeights:
         return values.astype(dtype or self.dtype) if mx.issubdtype(values.dtype, mx.floating) else values
 
     def linear(self, path: str, *shape: int) -> Linear:
-        if f"{path}.scales" not in self or f"{path}.weight" not in self:
+        is_quantized = f"{path}.weight" in self and f"{path}.scales" in self
+        if not is_quantized:
             weight = self.array(f"{path}.weight", *shape)
             require(weight.dtype == self.dtype, f"the checkpoint lacks {path}.scales", CheckpointError)
             return Linear([weight])
+
         *leading, columns = shape
-        words, groups = (self.layout.shape(f"{path}.{part}")[-1] for part in ("weight", "scales"))
-        packing = (words * 32 // columns, columns // groups)
-        floating = self.layout.dtype(f"{path}.scales") == mx.uint8
-        format = Format(*packing, FLOAT_MODES.get(packing, "") if floating else "affine")
-        known = format.mode and format.bits in (2, 3, 4, 5, 6, 8) and format.group_size in (16, 32, 64, 128)
-        require(known, f"{path} is quantized in a way that does not fit config.json", CheckpointError)
-        arrays = [self.array(f"{path}.weight", *leading, columns * format.bits // 32)]
-        for part in ("scales",) if floating else ("scales", "biases"):
-            arrays.append(self.array(f"{path}.{part}", *leading, columns // format.group_size))
+        format = self._format(path, columns)
+        words, groups = columns * format.bits // WORD_BITS, columns // format.group_size
+        arrays = [self.array(f"{path}.weight", *leading, words), self.array(f"{path}.scales", *leading, groups)]
+        if format.mode == "affine":
+            arrays.append(self.array(f"{path}.biases", *leading, groups))
         return Linear(arrays, format)
+
+    def _format(self, path: str, columns: int) -> Format:
+        """The stored shapes tell how a matrix is packed, and the type of its scales tells the mode."""
+        words = self.layout.shape(f"{path}.weight")[-1]
+        groups = self.layout.shape(f"{path}.scales")[-1]
+        bits, group_size = words * WORD_BITS // columns, columns // groups
+        mode = "affine"
+        if self.layout.dtype(f"{path}.scales") == mx.uint8:
+            mode = FLOAT_MODES.get((bits, group_size), "")
+        is_known = mode and bits in KNOWN_BITS and group_size in KNOWN_GROUP_SIZES
+        require(is_known, f"{path} is quantized in a way that does not fit config.json", CheckpointError)
+        return Format(bits, group_size, mode)
 
     def settle(self, module: nn.Module) -> None:
         if not self.lazy:
