@@ -63,6 +63,19 @@ class Layout:
             return self._experts[name][expert]
         return self._halves[name][0] if name in self._halves else self._whole[name]
 
+    def expert(self, name: str, expert: int) -> Entry:
+        """Where one matrix of a stack is stored. In every layout it is one run of bytes."""
+        entry = self._entries[self.stored_name(name, expert)]
+        if name in self._experts:
+            return entry
+        count, rows, columns = entry.shape
+        stride = entry.nbytes // count
+        offset = entry.offset + expert * stride
+        if name in self._halves:
+            _, half = self._halves[name]
+            rows, offset = rows // 2, offset + half * stride // 2
+        return Entry(entry.file, entry.dtype, (rows, columns), offset)
+
     def read(self, name: str, rows: slice = ALL) -> mx.array:
         """A tensor, or a range of its first axis: some experts of a stack, or some rows of a matrix."""
         if name in self._experts:

@@ -35,8 +35,11 @@ class StoredWeights:
         stored = self.layout.shape(name)
         require(stored == shape, f"{name} has shape {stored}, but config.json implies {shape}", CheckpointError)
         self.unused.discard(name)
-        values = self.layout.read(name)
+        values = self.read(name)
         return values.astype(dtype or self.dtype) if mx.issubdtype(values.dtype, mx.floating) else values
+
+    def read(self, name: str) -> mx.array:
+        return self.layout.read(name)
 
     def linear(self, path: str, *shape: int) -> Linear:
         is_quantized = f"{path}.weight" in self and f"{path}.scales" in self

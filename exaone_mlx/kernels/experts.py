@@ -5,7 +5,6 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from ..config import Config
 from ..model.experts import StockExperts
 from ..model.linear import Linear
 from .fused import Fused, random_rows
@@ -33,14 +32,21 @@ class FusedExperts(Fused):
     @property
     def variant(self) -> tuple[object, ...]:
         stock, config = self.stock, self.stock.config
-        sizes = (config.experts, config.experts_per_token, config.hidden_size, config.expert_width)
+        sizes = (stock.held, config.experts_per_token, config.hidden_size, config.expert_width)
         return (*sizes, config.shared_experts, stock.gate_up.format, stock.down.format, stock.clamp)
 
-    def launch(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None = None) -> mx.array:
+    def launch(
+        self,
+        x: mx.array,
+        chosen: mx.array,
+        scores: mx.array,
+        shared: mx.array | None = None,
+        slots: mx.array | None = None,
+    ) -> mx.array:
         stock = self.stock
         rows, hidden = x.shape
         width = stock.config.expert_width
-        routing = {"chosen": chosen, "row_count": number(rows)}
+        routing = {"chosen": chosen if slots is None else slots, "row_count": number(rows)}
         constants = {
             "T": x.dtype,
             "HIDDEN": hidden,
@@ -74,7 +80,7 @@ class FusedExperts(Fused):
     def example(self, rows: int, dtype: mx.Dtype, rng: np.random.Generator) -> list[mx.array]:
         config = self.stock.config
         x = random_rows(rows, config.hidden_size, dtype, rng)
-        chosen = example_routing(config, rows, rng)
+        chosen = example_routing(self.stock.held, config.experts_per_token, rows, rng)
         scores = mx.array(rng.uniform(0.1, 0.5, chosen.shape).astype(np.float32))
         if not config.shared_experts:
             return [x, chosen, scores]
@@ -83,14 +89,14 @@ class FusedExperts(Fused):
         return [x, chosen, scores, shared]
 
 
-def example_routing(config: Config, rows: int, rng: np.random.Generator) -> mx.array:
+def example_routing(experts: int, per_token: int, rows: int, rng: np.random.Generator) -> mx.array:
     """Each row keeps some experts of the row before, as a token does among its drafts."""
-    per_token = config.experts_per_token
+    per_token = min(per_token, experts)  # the smallest pools of streamed experts hold fewer
     kept_count = round(NEIGHBOUR_OVERLAP * per_token)
-    chosen = [rng.choice(config.experts, per_token, replace=False)]
+    chosen = [rng.choice(experts, per_token, replace=False)]
     while len(chosen) < rows:
         kept = rng.choice(chosen[-1], kept_count, replace=False)
-        others = np.setdiff1d(np.arange(config.experts), kept)
+        others = np.setdiff1d(np.arange(experts), kept)
         added = rng.choice(others, per_token - kept_count, replace=False)
         chosen.append(rng.permutation(np.concatenate([kept, added])))
     return mx.array(np.array(chosen, np.uint32))

@@ -28,6 +28,8 @@ class Residual(NamedTuple):
 
 
 class Block(nn.Module):
+    reads_back = False  # whether `mlp` looks at values on the host, which a compiled function cannot do
+
     def __init__(self, config: Config, spec: LayerSpec, weights: Weights, path: str) -> None:
         super().__init__()
         self.attention_norm = AddNorm(config, weights, f"{path}.input_layernorm")

@@ -91,6 +91,8 @@ def _compiled_model(model: Model) -> Model:
 
 
 def _compiled_block(block: Block) -> Block:
+    if block.reads_back:
+        return _compiled(block, "before_attention")
     return _compiled(block, "before_attention", "after_attention")
 
 
