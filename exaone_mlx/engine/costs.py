@@ -1,6 +1,7 @@
 """What drafting costs on this machine, learned from the steps that it runs."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,9 @@ CHANGES_KEPT = 256
 NOISE = 0.07  # the standard deviation of the ratio of two steps' times
 DEGREES_OF_FREEDOM = 4  # of Student's t
 MIN_COST = 0.002  # in plain steps
+DISK_MEMORY = 0.97
+
+DiskClock = Callable[[], float]  # the seconds spent so far on waiting for streamed experts
 
 
 class Shape(NamedTuple):
@@ -57,9 +61,15 @@ class CostModel:
 
     Only neighbouring steps are compared, so a machine that slows down does not mislead it. What one
     batch size teaches holds for the next.
+
+    Waiting for streamed experts varies too much from step to step for that. It is kept out of the fit, and its mean
+    is added to the cost of a row, since each row brings experts of its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, disk_clock: DiskClock | None = None) -> None:
+        self._disk_clock = disk_clock or (lambda: 0.0)
+        self._waited_before = 0.0
+        self._disk_cost = self._disk_rows = 0.0  # fading sums, of plain steps and of the rows that caused them
         self._costs = np.array(PRIOR)
         self._shapes = np.zeros((2, CHANGES_KEPT, len(PRIOR)))  # before and after each change
         self._log_ratios = np.zeros(CHANGES_KEPT)
@@ -74,9 +84,15 @@ class CostModel:
 
     def prices(self, batch: int) -> Prices:
         cost = Shape(*self._costs.tolist())
-        plain = 1 + (batch - 1) * (cost.sequences + cost.rows)
+        disk = self._disk_cost / self._disk_rows if self._disk_rows else 0.0
+        plain = 1 + (batch - 1) * (cost.sequences + cost.rows) + batch * disk
+        row = batch * (cost.rows + disk) / plain
+        drafter = (cost.mtp_passes + batch * cost.mtp_rows) / plain
         # Rounded, so that ranks on different processors reach the same decisions.
-        return Prices(round(batch * cost.rows / plain, 4), round((cost.mtp_passes + batch * cost.mtp_rows) / plain, 4))
+        return Prices(round(row, 4), round(drafter, 4))
+
+    def begin_step(self) -> None:
+        self._waited_before = self._disk_clock()
 
     def start_clock(self, shape: Shape, now: float) -> None:
         self._timing = (shape, now)
@@ -85,15 +101,21 @@ class CostModel:
         if self._timing:
             shape, started = self._timing
             self._timing = None
-            self.observe(shape, now - started)
+            self.observe(shape, now - started, self._disk_clock() - self._waited_before)
 
-    def observe(self, shape: Shape, seconds: float) -> None:
+    def observe(self, shape: Shape, seconds: float, waited: float = 0.0) -> None:
+        """`waited` is the part of `seconds` that went to the disk."""
         self._steps += 1
         graph = (shape.rows, shape.mtp_passes > 0)
         if shape.rows < MAX_COMPILED_ROWS and graph not in self._traced:  # its first run pays for tracing
             self._traced.add(graph)
             return
-        last, self._last = self._last, (shape, math.log(max(1e-9, seconds)))
+        computing = max(1e-9, seconds - waited)
+        plain_step = computing / (1 + float(self._costs @ shape))
+        self._disk_cost = DISK_MEMORY * self._disk_cost + waited / plain_step
+        self._disk_rows = DISK_MEMORY * self._disk_rows + (1 + shape.rows)
+
+        last, self._last = self._last, (shape, math.log(computing))
         if last and last[0] != shape:
             slot = self._changes % CHANGES_KEPT
             self._shapes[:, slot], self._log_ratios[slot] = (last[0], shape), self._last[1] - last[1]

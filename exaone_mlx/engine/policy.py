@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..model.runner import MAX_COMPILED_ROWS
-from .costs import CostModel
+from .costs import CostModel, DiskClock
 from .lookup import CopyOdds
 from .request import MAX_DRAFTS
 from .sequence import Sequence
@@ -63,8 +63,8 @@ class Rate:
 
 
 class DraftPolicy:
-    def __init__(self) -> None:
-        self._costs_by_context: dict[int, CostModel] = defaultdict(CostModel)
+    def __init__(self, disk_clock: DiskClock | None = None) -> None:
+        self._costs_by_context: dict[int, CostModel] = defaultdict(lambda: CostModel(disk_clock))
         self.costs = self._costs_by_context[0]
         self._prices = self.costs.prices(1)
         self._guesses, self._calibration = Rate(), Rate()
@@ -79,6 +79,7 @@ class DraftPolicy:
 
     def begin_step(self, decoding: list[Sequence]) -> None:
         self.costs = self._costs_by_context[(sum(len(sequence.tokens) for sequence in decoding) // 16384).bit_length()]
+        self.costs.begin_step()
         self._prices = self.costs.prices(len(decoding))
         self._worth_guessing = len(decoding) < MAX_COMPILED_ROWS or self._prices.row < MAX_PRICE_IN_FULL_BATCH
         self._steps += 1
