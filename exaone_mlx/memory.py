@@ -177,17 +177,28 @@ def load_limit(plan: MemoryPlan) -> int:
     return limit
 
 
-def require_room(plan: MemoryPlan, limit: int, given: bool = False) -> None:
-    """Raises if not even a short conversation fits. `given` says that the user set the limit."""
-    needed = plan.needed(min(MIN_CONTEXT, plan.layout.config.context_length))
-    if needed > limit:
-        remedy = "Raise --memory-limit" if given else _remedy(needed)
-        if plan.weights < limit:
-            remedy += ", or leave more room with a smaller --prefill-step-size or no --prompt-cache-dir"
-        raise CapacityError(
-            f"the model needs {format_bytes(needed)} ({format_bytes(plan.weights)} of weights), "
-            f"but the memory limit is {format_bytes(limit)}. {remedy}."
-        )
+def least_needed(plan: MemoryPlan) -> int:
+    """For a short conversation."""
+    return plan.needed(min(MIN_CONTEXT, plan.layout.config.context_length))
+
+
+def fits(plan: MemoryPlan, limit: int) -> bool:
+    return least_needed(plan) <= limit
+
+
+def require_room(plan: MemoryPlan, limit: int, given: bool = False, hint: str = "") -> None:
+    """`given` says that the user set the limit. `hint` is a last sentence for the error."""
+    if fits(plan, limit):
+        return
+    needed = least_needed(plan)
+    remedy = "Raise --memory-limit" if given else _remedy(needed)
+    if plan.weights < limit:
+        remedy += ", or leave more room with a smaller --prefill-step-size or no --prompt-cache-dir"
+    message = (
+        f"the model needs {format_bytes(needed)} ({format_bytes(plan.weights)} of weights), "
+        f"but the memory limit is {format_bytes(limit)}. {remedy}."
+    )
+    raise CapacityError(f"{message} {hint}." if hint else message)
 
 
 def _remedy(needed: int) -> str:

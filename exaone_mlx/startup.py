@@ -29,6 +29,7 @@ from .engine.caches import CacheManager
 from .engine.disk.tier import DiskTier
 from .engine.disk.tree import DiskTree
 from .engine.engine import Engine
+from .engine.policy import DraftPolicy
 from .engine.ranks import Ranks
 from .engine.scheduler import Scheduler
 from .errors import ExaoneError, require
@@ -37,6 +38,10 @@ from .kernels.verdicts import machine
 from .memory_plan import CONCURRENCY, PREFILL_ROWS, MemoryPlan, draft_head_bytes
 from .model.network import Model
 from .model.sharding import group_counts, sharded_model
+from .streaming.install import obstacle, stream_experts, traffic_of
+from .streaming.plan import ExpertSizes, PoolPlan, notice
+from .streaming.reader import Reader
+from .streaming.slots import SlotWeights
 from .units import parse_bytes
 
 log = logging.getLogger(__name__)
@@ -60,10 +65,13 @@ class Settings:
     kernels: str = "auto"
     drafter: str | Path | None = None
     adapter_path: str | Path | None = None
+    stream_experts: bool | str = "auto"
 
     def __post_init__(self) -> None:
         require(self.kv_bits in (None, 4, 8), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
         require(self.kernels in ("auto", "off"), f'kernels must be "auto" or "off", not {self.kernels!r}')
+        is_a_choice = isinstance(self.stream_experts, bool) or self.stream_experts == "auto"
+        require(is_a_choice, f'stream_experts must be "auto", True or False, not {self.stream_experts!r}')
         check_number("prefill_step_size", self.prefill_step_size, 1, 8192, whole=True)
         check_number("decode_concurrency", self.decode_concurrency, 1, 256, whole=True)
         check_number("mtp_window", self.mtp_window or 0, 0, whole=True)
@@ -89,22 +97,24 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     outline = outline_model(folder, settings, ranks)
     if ranks:
         ranks.require_same(int(outline.adapter.fingerprint[:15], 16) if outline.adapter else 0, "adapters")
-    limit = memory_limit(outline.plan, settings, ranks)
-    memory.require_room(outline.plan, limit, given=bool(settings.memory_limit))
+    pool, limit = _plan_memory(folder, outline, settings, ranks)
+    plan = pool.memory if pool else outline.plan
 
     # 2. Load.
-    memory.limit_freed_buffers(outline.plan.working_bytes)
-    model = _load_model(folder, outline)
+    memory.limit_freed_buffers(plan.working_bytes)
+    model = _load_model(folder, outline, pool)
     memory.wire_loaded_model()  # before the trials, which unwired weights would slow
     if settings.kernels == "auto" and language.backend():
         selection.apply(model, selection.judge(model), ranks.gather if ranks else None)
     mx.clear_cache()
 
     # 3. Give the rest of the memory to the caches.
-    plan = replace(outline.plan, layout=model.cache_layout(settings.kv_bits))  # it may have lost its MTP layer
+    plan = replace(plan, layout=model.cache_layout(settings.kv_bits))  # it may have lost its MTP layer
     disk = _open_disk(folder, settings, plan, outline)
     caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
+    if traffic := traffic_of(model):
+        scheduler.policy = DraftPolicy(disk_clock=lambda: traffic.seconds_waited)
     return Engine(model, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
 
 
@@ -114,8 +124,9 @@ class Outline(NamedTuple):
     config: Config
     dtype: mx.Dtype
     build: Callable[..., Model]
-    plan: MemoryPlan
+    plan: MemoryPlan  # with every expert in memory
     adapter: Adapter | None
+    experts: ExpertSizes
 
 
 def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) -> Outline:
@@ -140,12 +151,35 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
         uses_disk=bool(settings.prompt_cache_dir),
         adapted_experts=adapter is not None and adapter.adapts_experts,
     )
-    return Outline(config, dtype, build, plan, adapter)
+    return Outline(config, dtype, build, plan, adapter, ExpertSizes.of(model))
 
 
 def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = None) -> int:
     limit = parse_bytes(settings.memory_limit) if settings.memory_limit else memory.load_limit(plan)
     return min(ranks.gather(limit)) if ranks else limit
+
+
+def _plan_memory(
+    files: Files, outline: Outline, settings: Settings, ranks: Ranks | None
+) -> tuple[PoolPlan | None, int]:
+    """The pool, if experts are to be streamed, and the memory limit. Raises if the model fits neither way."""
+    resident, is_given = outline.plan, bool(settings.memory_limit)
+    cannot_stream = obstacle(files, is_sharded=ranks is not None)
+    if settings.stream_experts is True:
+        require(not cannot_stream, str(cannot_stream))
+    else:
+        limit = memory_limit(resident, settings, ranks)
+        if settings.stream_experts is False or cannot_stream or memory.fits(resident, limit):
+            hint = "Or leave --stream-experts at auto" if cannot_stream is None else ""
+            memory.require_room(resident, limit, is_given, hint)
+            return None, limit
+
+    # No reserve for wide command buffers: each streamed layer ends one.
+    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else memory.device_memory()
+    pool = PoolPlan.within(resident, outline.experts, limit)
+    memory.require_room(pool.memory, limit, is_given, hint="That is with its experts left on the disk")
+    log.warning("%s", notice(pool, resident, limit, is_given))
+    return pool, limit
 
 
 def resident_bytes(model: Model) -> int:
@@ -163,8 +197,14 @@ def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
     ranks.require_same(zlib.crc32(this.encode()), f"chips, systems or MLX versions (this is {this})")
 
 
-def _load_model(folder: Folder, outline: Outline) -> Model:
-    model = build_model(outline.config, StoredWeights(folder_layout(folder), outline.dtype), outline.build)
+def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Model:
+    layout = folder_layout(folder)
+    if pool:
+        reader = Reader(folder.path, folder.shards)  # first, so that it notices a file that changes during the load
+        model = build_model(outline.config, SlotWeights(layout, outline.dtype, pool.slots), outline.build)
+        stream_experts(model, layout, reader, pool)
+    else:
+        model = build_model(outline.config, StoredWeights(layout, outline.dtype), outline.build)
     mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed
     if model.mtp and not (mx.any(model.mtp.norm.weight) and mx.any(model.mtp.fc.rows(slice(None)))):
         log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)

@@ -1,0 +1,148 @@
+"""`Experts` whose weights are on the disk.
+
+The device runs behind the host, so two rules hold. A slot is written only after all work that reads it has finished.
+Work is queued only after its slots have been written, because Metal kills work that waits for seconds.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ..memory_plan import MAX_SAMPLED_ROWS
+from ..model.experts import weighted_sum
+from ..model.linear import Pairs
+from .eviction import Residents
+from .reader import Reader
+from .slots import Slots
+from .waves import Waves
+
+Numbers = Sequence[int] | np.ndarray
+ELSEWHERE = -1
+
+
+class Pool:
+    """What a model's streamed layers share. Layers are numbered among the sparse ones."""
+
+    def __init__(self, layers: list[Slots], residents: list[Residents], waves: Waves | None, reader: Reader) -> None:
+        """`waves` is None if every expert has a slot."""
+        self.layers, self.residents, self.waves, self.reader = layers, residents, waves, reader
+        self._unfinished: list[mx.array] = []
+
+    def submit(self, output: mx.array) -> mx.array:
+        """For all work that reads a slot. Left lazy, it could run after the slot had gone to another expert."""
+        self._unfinished.append(output)
+        mx.async_eval(output)
+        return output
+
+    def wait_for_device(self, chosen: mx.array) -> None:
+        """A layer's one synchronisation. Within a pass, the routing depends on all that was submitted anyway."""
+        unfinished, self._unfinished = self._unfinished, []
+        mx.eval(chosen, unfinished)
+
+
+class StreamedExperts(nn.Module):
+    def __init__(self, pool: Pool, layer: int) -> None:
+        super().__init__()
+        self.pool, self.layer = pool, layer
+        self.stack: Any = pool.layers[layer].experts  # a child module, so that a fused kernel can take its place
+
+    def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None = None) -> mx.array:
+        pool, residents = self.pool, self.pool.residents[self.layer]
+
+        # 1. Read the routing back. The shared expert is queued after it, and runs while the host works.
+        mx.async_eval(chosen)
+        mx.async_eval(scores, shared)
+        pool.wait_for_device(chosen)
+        routing = np.array(chosen)
+        used = np.unique(routing)
+        absent = used[~residents.holds[used]]
+        pool.reader.traffic.hits += len(used) - len(absent)
+        pool.reader.traffic.misses += len(absent)
+
+        # 2. Compute. A longer pass than any batch of replies is a prefill chunk, which has no say in who stays.
+        is_prefill = len(routing) > MAX_SAMPLED_ROWS
+        if len(absent) or (is_prefill and pool.waves):
+            if not is_prefill:
+                residents.observe(routing)
+            outputs = self._as_they_arrive(x, routing, used, absent, is_prefill)
+            return pool.submit(weighted_sum(outputs, scores, shared))
+        slots = mx.array(residents.slot_of[routing])
+        y = pool.submit(self.stack(x, chosen, scores, shared, slots))
+        if not is_prefill:
+            residents.observe(routing)  # last, so that the device has work meanwhile
+        return y
+
+    def _as_they_arrive(
+        self, x: mx.array, routing: np.ndarray, used: np.ndarray, absent: np.ndarray, is_prefill: bool
+    ) -> mx.array:
+        """Each (row, expert) pair's output, [rows, experts per token, hidden]."""
+        pool, layer = self.pool, self.layer
+        own, residents, reader, waves = pool.layers[layer], pool.residents[layer], pool.reader, pool.waves
+        assert waves
+        parts = Parts(pool, x, routing)
+        present = used[residents.holds[used]]
+
+        # 1. Start the reads: into slots that are given up, and for the rest, into waves.
+        admitted = {} if is_prefill else residents.make_room(absent, used)
+        reads = [read for expert, slot in admitted.items() for read in own.fill(reader, slot, expert)]
+        try:
+            passing = [expert for expert in absent.tolist() if expert not in admitted]
+            waves.start(layer, passing, self._likely_next(len(passing)) if is_prefill else [])
+
+            # 2. Compute with the experts that are here, and then with the others as they come.
+            parts.submit(own, present, residents.slot_of[present])
+            reader.finish(reads)
+            residents.admit(admitted)
+            parts.submit(own, list(admitted), list(admitted.values()))
+            waves.compute(layer, lambda slots, experts: parts.submit(slots, experts, range(len(experts))))
+        except BaseException:
+            reader.wait(reads)
+            waves.abandon()
+            raise
+        return parts.joined()
+
+    def _likely_next(self, count: int) -> list[int]:
+        """A chunk needs most of a layer's experts, so the next layer's are read before its routing is known."""
+        if self.layer + 1 == len(self.pool.residents):
+            return []
+        return self.pool.residents[self.layer + 1].best_absent(count)
+
+
+class Parts:
+    """A layer's (row, expert) pairs, computed a few experts at a time."""
+
+    def __init__(self, pool: Pool, x: mx.array, routing: np.ndarray) -> None:
+        self._pool, self._routing = pool, routing
+        self._vectors = x.reshape(len(x), 1, -1)
+        self._is_done = np.zeros(routing.size, bool)
+        self._pairs: list[np.ndarray] = []
+        self._outputs: list[mx.array] = []
+
+    def submit(self, stack: Slots, experts: Numbers, slots: Numbers) -> mx.array | None:
+        """The pairs of `experts`, which are in these `slots` of `stack`. None if there are no such pairs."""
+        chosen = self._routing.ravel()
+        slot_of = np.full(self._pool.residents[0].holds.size, ELSEWHERE)
+        slot_of[list(experts)] = slots
+        (pairs,) = np.nonzero((slot_of[chosen] != ELSEWHERE) & ~self._is_done)
+        if not len(pairs):
+            return None
+        pairs = pairs[np.argsort(slot_of[chosen[pairs]], kind="stable")]
+        rows = pairs // self._routing.shape[1]
+        indices = Pairs(_indices(chosen[pairs]), is_sorted=True, slots=_indices(slot_of[chosen[pairs]]))
+        output = self._pool.submit(stack.experts.outputs(self._vectors[_indices(rows)], indices))
+        self._is_done[pairs] = True
+        self._pairs.append(pairs)
+        self._outputs.append(output)
+        return output
+
+    def joined(self) -> mx.array:
+        assert self._is_done.all()
+        places = np.argsort(np.concatenate(self._pairs))
+        return mx.concatenate(self._outputs)[_indices(places)].reshape(*self._routing.shape, -1)
+
+
+def _indices(values: np.ndarray) -> mx.array:
+    return mx.array(values.astype(np.uint32))

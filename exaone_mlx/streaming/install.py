@@ -1,0 +1,52 @@
+"""Puts streamed experts into a model, from outside."""
+
+from ..checkpoint.files import Files
+from ..checkpoint.layout import Layout
+from ..model.moe import MoE
+from ..model.network import Model
+from .eviction import Residents
+from .experts import Pool, StreamedExperts
+from .plan import PoolPlan
+from .reader import Reader, Traffic
+from .slots import Slots
+from .waves import Waves
+
+
+def obstacle(files: Files, is_sharded: bool) -> str | None:
+    """Why a checkpoint's experts cannot be streamed, if they cannot."""
+    if is_sharded:
+        return "stream_experts cannot be used with several ranks, since a rank's share of an expert is not one piece"
+    if not any(layer.sparse for layer in files.config.layers):
+        return f"stream_experts cannot be used with {files.name}, which has no routed experts"
+    if any(entry.dtype == "F8_E4M3" for name, entry in files.entries.items() if ".experts." in name):
+        return "stream_experts cannot be used with FP8 experts; run `exaone-mlx convert` first"
+    return None
+
+
+def stream_experts(model: Model, layout: Layout, reader: Reader, plan: PoolPlan) -> None:
+    """`model` was built from `SlotWeights`."""
+    sparse = {index: block for index, block in enumerate(model.blocks) if isinstance(block.mlp, MoE)}
+    layers = [Slots(block["mlp"].experts, layout, f"model.layers.{i}.mlp.switch_mlp") for i, block in sparse.items()]
+    residents = [Residents(plan.sizes.count, plan.slots) for _ in layers]
+    wave_size = plan.sizes.wave_size(plan.slots)
+    waves = Waves(layers, wave_size, max(plan.sizes.layers), reader) if wave_size else None
+
+    # Any experts are better than none, and the kernels' trials would prove nothing on zeros.
+    for slots in layers:
+        reader.finish([read for expert in range(plan.slots) for read in slots.fill(reader, expert, expert)])
+    reader.traffic = Traffic()
+
+    pool = Pool(layers, residents, waves, reader)
+    for layer, block in enumerate(sparse.values()):
+        block["mlp"].experts = StreamedExperts(pool, layer)
+        block.reads_back = True
+
+
+def pool_of(model: Model) -> Pool | None:
+    return next((module.pool for module in model.modules() if isinstance(module, StreamedExperts)), None)
+
+
+def traffic_of(model: Model) -> Traffic | None:
+    """The live totals, which hold no weights."""
+    pool = pool_of(model)
+    return pool.reader.traffic if pool else None

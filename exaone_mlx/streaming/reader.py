@@ -1,0 +1,169 @@
+"""Reads pieces of a checkpoint's files into memory that the caller owns: in parallel, and past the page cache."""
+
+import fcntl
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..checkpoint.files import Entry
+from ..errors import CheckpointError
+
+THREADS = 8  # an SSD reaches its full rate only with several reads under way
+
+
+@dataclass
+class Traffic:
+    """Totals since the model was loaded. An expert counts once in a layer's pass, however many rows chose it."""
+
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0
+    seconds_waited: float = 0.0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, self.hits + self.misses)
+
+    def since(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(
+            self.hits - earlier.hits,
+            self.misses - earlier.misses,
+            self.bytes_read - earlier.bytes_read,
+            self.seconds_waited - earlier.seconds_waited,
+        )
+
+
+class Piece(NamedTuple):
+    source: Entry
+    target: np.ndarray  # bytes
+    dtype: str  # the target's, by its name in safetensors
+
+
+Read = Future[None]
+Task = tuple[Sequence[Piece], Read]
+
+
+class Reader:
+    def __init__(self, folder: Path, files: Iterable[str]) -> None:
+        self.traffic = Traffic()
+        opened = {file: StoredFile(folder.absolute() / file) for file in files}
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        # Not an executor: Python shuts those down when the main thread ends, while others may still be generating.
+        for _ in range(THREADS):
+            threading.Thread(target=_serve, args=(self._tasks, opened), name="exaone-mlx-experts", daemon=True).start()
+            weakref.finalize(self, self._tasks.put, None).atexit = False
+
+    def start(self, pieces: Sequence[Piece]) -> Read:
+        """One thread reads them. Their targets are its own until the read is done."""
+        read: Read = Future()
+        self.traffic.bytes_read += sum(piece.source.nbytes for piece in pieces)
+        self._tasks.put((pieces, read))
+        return read
+
+    def wait(self, reads: Sequence[Read]) -> BaseException | None:
+        """Waits for all, even after one has failed, and returns the first error."""
+        started = time.perf_counter()
+        errors = [read.exception() for read in reads]
+        self.traffic.seconds_waited += time.perf_counter() - started
+        return next(filter(None, errors), None)
+
+    def finish(self, reads: Sequence[Read]) -> None:
+        if error := self.wait(reads):
+            raise CheckpointError(str(error))
+
+
+class StoredFile:
+    """It is opened for each read, so that a disk that comes back works again, and no descriptors are held."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._version = _version(path.stat())
+
+    def read_into(self, target: np.ndarray, offset: int) -> None:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                _read_uncached(descriptor, target, offset)
+                # Asked after the read, since a change during it would give other weights too.
+                is_unchanged = _version(os.fstat(descriptor)) == self._version
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise CheckpointError(f"cannot read an expert from {self.path}: {error.strerror}") from None
+        except EOFError:
+            raise CheckpointError(f"cannot read an expert from {self.path}: the file ends too soon") from None
+        if not is_unchanged:
+            raise CheckpointError(f"{self.path} has changed since the model was loaded; load it again")
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _read_uncached(descriptor: int, target: np.ndarray, offset: int) -> None:
+    """The pool already keeps what is worth keeping. A second copy in the page cache would only crowd other programs."""
+    if hasattr(fcntl, "F_NOCACHE"):  # macOS
+        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+        _read_all(descriptor, target, offset)
+    else:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # or it would read on into the next expert
+        _read_all(descriptor, target, offset)
+        os.posix_fadvise(descriptor, offset, target.nbytes, os.POSIX_FADV_DONTNEED)
+
+
+def _read_all(descriptor: int, target: np.ndarray, offset: int) -> None:
+    done = 0
+    while done < target.nbytes:
+        count = os.preadv(descriptor, [target[done:].data], offset + done)
+        if not count:
+            raise EOFError
+        done += count
+
+
+def _serve(tasks: "queue.SimpleQueue[Task | None]", files: dict[str, StoredFile]) -> None:
+    while task := tasks.get():
+        _run(task, files)
+        del task  # an idle thread must not keep a closed model's memory alive
+
+
+def _run(task: Task, files: dict[str, StoredFile]) -> None:
+    pieces, read = task
+    try:
+        for source, target, dtype in pieces:
+            if source.dtype == dtype:
+                files[source.file].read_into(target, source.offset)
+            else:
+                stored = np.empty(source.nbytes, np.uint8)
+                files[source.file].read_into(stored, source.offset)
+                target[:] = _from_float32(_to_float32(stored, source.dtype), dtype).view(np.uint8)
+    except Exception as error:
+        read.set_exception(error)
+    else:
+        read.set_result(None)
+
+
+# For a model that runs in another type than it is stored in. numpy has no bfloat16, which is a float32's upper half.
+
+
+def _to_float32(stored: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "BF16":
+        return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return stored.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32, copy=False)
+
+
+def _from_float32(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype != "BF16":
+        return values.astype(np.float16 if dtype == "F16" else np.float32, copy=False)
+    bits = values.view(np.uint32)
+    is_odd = (bits >> 16) & 1
+    rounded = (bits + 0x7FFF + is_odd) >> 16  # to the nearest, and a tie to the even one
+    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
