@@ -91,17 +91,21 @@ def _build_trunk(trunk: Path, raw: Json, quantized: bool) -> None:
         tensors = _block(config, path, block_units(config, spec, path), quantized, seed=i)
         mx.save_safetensors(trunk / f"model-{i}.safetensors", tensors)
 
-    for name in ("tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
-        shutil.copyfile(DEMO / name, trunk / name)
-    tokenizer = json.loads((DEMO / "tokenizer.json").read_bytes())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary |= {f"Ġw{id}": id for id in range(len(vocabulary), config.vocab_size)}
-    (trunk / "tokenizer.json").write_text(json.dumps(tokenizer))
-
+    write_tokenizer(trunk, config.vocab_size)
     if quantized:
         formats = {path: default_format(path) for unit in all_units(config, mtp=False) for path in unit.paths}
         raw = output_config(raw, config, mx.bfloat16, formats)
     (trunk / "config.json").write_text(json.dumps(raw))
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """The demo model's, with its template, and made-up words for the ids that it lacks."""
+    for name in ("tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        shutil.copyfile(DEMO / name, folder / name)
+    tokenizer = json.loads((DEMO / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"Ġw{id}": id for id in range(len(vocabulary), vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def _block(config: Config, path: str, units: list[Unit], quantized: bool, seed: int) -> Tensors:
