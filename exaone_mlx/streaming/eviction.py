@@ -2,9 +2,43 @@
 
 import numpy as np
 
-# An expert's merit is its recent share of the rows, over a phrase and over a topic.
-MEMORIES = np.array([[0.8], [0.98]], np.float32)
-WEIGHTS = np.array([0.3, 0.7], np.float32)
+# Tuned on a trained MoE's routing, with tools/measure_eviction.py.
+PASSES_KEPT = 1024
+RECENCY = 0.07 * 0.93 ** np.arange(PASSES_KEPT)[::-1]  # the weight of each pass for its age; the latest is last
+SHARPNESS = 20  # how much more a pass counts for being more like the latest
+SEQUEL = np.append(0, 0.9 * 0.7 ** np.arange(12))  # of that, the share of each pass from it on
+
+
+class Forecast:
+    """How much each expert is about to be used: as it was lately, and as it was after passes like the latest.
+
+    Routing follows the token, and text repeats itself, so what came after a similar pass tends to come again.
+    """
+
+    def __init__(self, experts: int) -> None:
+        self._shares = np.zeros((PASSES_KEPT, experts), np.float32)  # a ring: each expert's share of a pass's rows
+        self._passes = 0
+
+    def observe(self, routing: np.ndarray) -> None:
+        """A pass counts as one token, however many rows it has. So a short prompt pushes out no expert in use."""
+        counts = np.bincount(routing.ravel(), minlength=self._shares.shape[1])
+        self._shares[self._passes % PASSES_KEPT] = counts / len(routing)
+        self._passes += 1
+
+    def merit(self) -> np.ndarray:
+        oldest = self._passes % PASSES_KEPT
+        latest = self._shares[oldest - 1]
+        if not self._passes:
+            return latest
+
+        # 1. How alike each earlier pass is to the latest, in time order.
+        likeness = np.roll(self._shares @ latest, -oldest)[:-1] / (latest @ latest)
+        precedents = np.exp(SHARPNESS * (likeness - likeness.max()))
+        precedents /= precedents.sum()
+
+        # 2. A pass counts for being recent, and for coming soon after a precedent.
+        weights = RECENCY + np.convolve(precedents, SEQUEL)[:PASSES_KEPT]
+        return np.roll(weights, oldest).astype(np.float32) @ self._shares
 
 
 class Residents:
@@ -13,19 +47,19 @@ class Residents:
         self.holds = np.arange(experts) < slots
         self.slot_of = np.arange(experts, dtype=np.uint32)  # only of those that it holds
         self._vacant: list[int] = []
-        self._shares = np.zeros((len(MEMORIES), experts), np.float32)
+        self._forecast = Forecast(experts)
 
     def observe(self, routing: np.ndarray) -> None:
-        """A pass counts as one token, however many rows it has. So a short prompt pushes out no expert in use."""
-        share = np.bincount(routing.ravel(), minlength=self.holds.size) / len(routing)
-        self._shares += (1 - MEMORIES) * (share - self._shares)
+        self._forecast.observe(routing)
 
     def make_room(self, absent: np.ndarray, used: np.ndarray) -> dict[int, int]:
         """Slots for those of `absent` that are worth more than what they replace. The `used` experts stay.
 
         The slots are vacant until `admit`, so a read that fails leaves no wrong expert behind.
         """
-        merit = self._merit()
+        if not len(absent):
+            return {}
+        merit = self._forecast.merit()
         is_evictable = self.holds.copy()
         is_evictable[used] = False
         (evictable,) = np.nonzero(is_evictable)
@@ -49,7 +83,4 @@ class Residents:
 
     def best_absent(self, count: int) -> list[int]:
         (absent,) = np.nonzero(~self.holds)
-        return absent[np.argsort(-self._merit()[absent], kind="stable")[:count]].tolist()
-
-    def _merit(self) -> np.ndarray:
-        return WEIGHTS @ self._shares
+        return absent[np.argsort(-self._forecast.merit()[absent], kind="stable")[:count]].tolist()
