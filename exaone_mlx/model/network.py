@@ -28,7 +28,7 @@ class Residual(NamedTuple):
 
 
 class Block(nn.Module):
-    reads_back = False  # whether `mlp` looks at values on the host, which a compiled function cannot do
+    reads_back = False  # whether its experts look at the routing on the host, which a compiled function cannot do
 
     def __init__(self, config: Config, spec: LayerSpec, weights: Weights, path: str) -> None:
         super().__init__()

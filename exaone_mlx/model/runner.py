@@ -91,9 +91,11 @@ def _compiled_model(model: Model) -> Model:
 
 
 def _compiled_block(block: Block) -> Block:
-    if block.reads_back:
-        return _compiled(block, "before_attention")
-    return _compiled(block, "before_attention", "after_attention")
+    if not block.reads_back:
+        return _compiled(block, "before_attention", "after_attention")
+    twin = _compiled(block, "before_attention")
+    twin.mlp = _compiled(twin.mlp, "router", "shared") if twin.mlp.shared else _compiled(twin.mlp, "router")
+    return twin
 
 
 def _compiled(module: Any, *methods: str) -> Any:

@@ -4,7 +4,6 @@ The device runs behind the host, so two rules hold. A slot is written only after
 Work is queued only after its slots have been written, because Metal kills work that waits for seconds.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -15,21 +14,30 @@ from ..memory_plan import MAX_SAMPLED_ROWS
 from ..model.experts import weighted_sum
 from ..model.linear import Pairs
 from .eviction import Residents
-from .reader import Reader
+from .plan import PoolPlan
+from .reader import Reader, Traffic
 from .slots import Slots
 from .waves import Waves
 
-Numbers = Sequence[int] | np.ndarray
-ELSEWHERE = -1
+Numbers = list[int] | np.ndarray
+ELSEWHERE = np.iinfo(np.uint32).max  # in place of a slot
 
 
 class Pool:
     """What a model's streamed layers share. Layers are numbered among the sparse ones."""
 
-    def __init__(self, layers: list[Slots], residents: list[Residents], waves: Waves | None, reader: Reader) -> None:
-        """`waves` is None if every expert has a slot."""
-        self.layers, self.residents, self.waves, self.reader = layers, residents, waves, reader
+    def __init__(self, plan: PoolPlan, layers: list[Slots], reader: Reader) -> None:
+        """At first, expert i is in slot i."""
+        self.plan, self.layers, self.reader = plan, layers, reader
+        self.residents = [Residents(plan.sizes.count, plan.slots) for _ in layers]
+        wave_size = plan.sizes.wave_size(plan.slots)
+        self.waves = Waves(layers, wave_size, max(plan.sizes.layers), reader) if wave_size else None
         self._unfinished: list[mx.array] = []
+
+        # Any experts are better than none, and the kernels' trials would prove nothing on zeros.
+        for slots in layers:
+            reader.finish([read for expert in range(plan.slots) for read in slots.fill(reader, expert, expert)])
+        reader.traffic = Traffic()
 
     def submit(self, output: mx.array) -> mx.array:
         """For all work that reads a slot. Left lazy, it could run after the slot had gone to another expert."""
@@ -57,7 +65,7 @@ class StreamedExperts(nn.Module):
         mx.async_eval(scores, shared)
         pool.wait_for_device(chosen)
         routing = np.array(chosen)
-        used = np.unique(routing)
+        (used,) = np.nonzero(np.bincount(routing.ravel()))
         absent = used[~residents.holds[used]]
         pool.reader.traffic.hits += len(used) - len(absent)
         pool.reader.traffic.misses += len(absent)
@@ -97,7 +105,7 @@ class StreamedExperts(nn.Module):
             reader.finish(reads)
             residents.admit(admitted)
             parts.submit(own, list(admitted), list(admitted.values()))
-            waves.compute(layer, lambda slots, experts: parts.submit(slots, experts, range(len(experts))))
+            waves.compute(layer, lambda slots, experts: parts.submit(slots, experts, np.arange(len(experts))))
         except BaseException:
             reader.wait(reads)
             waves.abandon()
@@ -123,16 +131,19 @@ class Parts:
 
     def submit(self, stack: Slots, experts: Numbers, slots: Numbers) -> mx.array | None:
         """The pairs of `experts`, which are in these `slots` of `stack`. None if there are no such pairs."""
+        if not len(experts):
+            return None
         chosen = self._routing.ravel()
-        slot_of = np.full(self._pool.residents[0].holds.size, ELSEWHERE)
-        slot_of[list(experts)] = slots
+        slot_of = np.full(self._pool.plan.sizes.count, ELSEWHERE, np.uint32)
+        slot_of[experts] = slots
+        # A wave that was read ahead can hold experts that were not chosen, or that have since been given a slot.
         (pairs,) = np.nonzero((slot_of[chosen] != ELSEWHERE) & ~self._is_done)
         if not len(pairs):
             return None
-        pairs = pairs[np.argsort(slot_of[chosen[pairs]], kind="stable")]
-        rows = pairs // self._routing.shape[1]
-        indices = Pairs(_indices(chosen[pairs]), is_sorted=True, slots=_indices(slot_of[chosen[pairs]]))
-        output = self._pool.submit(stack.experts.outputs(self._vectors[_indices(rows)], indices))
+        pairs = pairs[slot_of[chosen[pairs]].argsort(kind="stable")].astype(np.uint32)
+        vectors = mx.take(self._vectors, mx.array(pairs // self._routing.shape[1]), axis=0)
+        indices = Pairs(mx.array(chosen[pairs]), is_sorted=True, slots=mx.array(slot_of[chosen[pairs]]))
+        output = self._pool.submit(stack.experts.outputs(vectors, indices))
         self._is_done[pairs] = True
         self._pairs.append(pairs)
         self._outputs.append(output)
@@ -140,9 +151,5 @@ class Parts:
 
     def joined(self) -> mx.array:
         assert self._is_done.all()
-        places = np.argsort(np.concatenate(self._pairs))
-        return mx.concatenate(self._outputs)[_indices(places)].reshape(*self._routing.shape, -1)
-
-
-def _indices(values: np.ndarray) -> mx.array:
-    return mx.array(values.astype(np.uint32))
+        places = mx.array(np.concatenate(self._pairs).argsort().astype(np.uint32))
+        return mx.take(mx.concatenate(self._outputs), places, axis=0).reshape(*self._routing.shape, -1)

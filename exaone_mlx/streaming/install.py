@@ -4,12 +4,10 @@ from ..checkpoint.files import Files
 from ..checkpoint.layout import Layout
 from ..model.moe import MoE
 from ..model.network import Model
-from .eviction import Residents
 from .experts import Pool, StreamedExperts
 from .plan import PoolPlan
 from .reader import Reader, Traffic
 from .slots import Slots
-from .waves import Waves
 
 
 def obstacle(files: Files, is_sharded: bool) -> str | None:
@@ -27,16 +25,7 @@ def stream_experts(model: Model, layout: Layout, reader: Reader, plan: PoolPlan)
     """`model` was built from `SlotWeights`."""
     sparse = {index: block for index, block in enumerate(model.blocks) if isinstance(block.mlp, MoE)}
     layers = [Slots(block["mlp"].experts, layout, f"model.layers.{i}.mlp.switch_mlp") for i, block in sparse.items()]
-    residents = [Residents(plan.sizes.count, plan.slots) for _ in layers]
-    wave_size = plan.sizes.wave_size(plan.slots)
-    waves = Waves(layers, wave_size, max(plan.sizes.layers), reader) if wave_size else None
-
-    # Any experts are better than none, and the kernels' trials would prove nothing on zeros.
-    for slots in layers:
-        reader.finish([read for expert in range(plan.slots) for read in slots.fill(reader, expert, expert)])
-    reader.traffic = Traffic()
-
-    pool = Pool(layers, residents, waves, reader)
+    pool = Pool(plan, layers, reader)
     for layer, block in enumerate(sparse.values()):
         block["mlp"].experts = StreamedExperts(pool, layer)
         block.reads_back = True

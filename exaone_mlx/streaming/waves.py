@@ -16,7 +16,7 @@ BUFFERS = 4
 @dataclass(eq=False)
 class Wave:
     layer: int
-    experts: Sequence[int]  # in the order of their slots
+    experts: list[int]  # in the order of their slots
     buffer: int
     reads: list[Read]
     output: mx.array | None = None  # of the work that reads its buffer
@@ -28,7 +28,7 @@ class Waves:
         self._size, self._reader = size, reader
         buffers = [mx.zeros(buffer_bytes(size, expert_bytes), mx.uint8) for _ in range(BUFFERS)]
         self._slots = [[layer.within(buffer, size) for buffer in buffers] for layer in layers]
-        self._planned: deque[tuple[int, Sequence[int]]] = deque()  # a layer, and some of its experts
+        self._planned: deque[tuple[int, list[int]]] = deque()  # a layer, and some of its experts
         self._reading: deque[Wave] = deque()
         self._computing: deque[Wave] = deque()
         self._free = list(range(BUFFERS))
@@ -48,7 +48,7 @@ class Waves:
             self._free_oldest()
         self._read_on()
 
-    def compute(self, layer: int, submit: Callable[[Slots, Sequence[int]], mx.array | None]) -> None:
+    def compute(self, layer: int, submit: Callable[[Slots, list[int]], mx.array | None]) -> None:
         """Calls `submit` with each of the layer's waves, once it has arrived: the device never waits for the disk."""
         while self._reading and self._reading[0].layer == layer:
             wave = self._reading[0]
