@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -39,8 +40,11 @@ def physical_memory() -> int:
 
 def peak_resident_memory() -> int:
     """Of this process, with all that is not MLX's."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure starts from the parent process's.
+    _, _, after = Path("/proc/self/status").read_text().partition("VmHWM:")
+    return 1024 * int(after.split()[0])
 
 
 def wired_limit() -> int | None:

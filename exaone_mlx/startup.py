@@ -159,6 +159,12 @@ def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = Non
     return min(ranks.gather(limit)) if ranks else limit
 
 
+def must_stream(files: Files, settings: Settings) -> bool:
+    """Whether the model is too large for this machine's memory."""
+    plan = outline_model(files, settings).plan
+    return not memory.fits(plan, memory_limit(plan, settings))
+
+
 def _plan_memory(
     files: Files, outline: Outline, settings: Settings, ranks: Ranks | None
 ) -> tuple[PoolPlan | None, int]:

@@ -25,6 +25,7 @@ from exaone_mlx.startup import Settings, outline_model
 from tests import checkpoints
 from tests.checkpoints import TINY, tokens
 from tests.kernels import device
+from tests.pools import streamed
 from tests.processes import ROOT, run, serving
 
 PROMPT = tokens(40)
@@ -118,6 +119,14 @@ def test_logits_are_mlx_lms(tiny_folder, tiny, adapter, adapted):
     assert distance(tiny.logits(PROMPT), expected) > 1
     assert distance(adapted.logits(PROMPT), expected) < 1e-4
     assert distance(adapted.logits(PROMPT[:1]), expected[:1]) < 1e-4  # too short for experts to be sorted
+
+
+@pytest.mark.parametrize("slots", [2, 6])
+def test_streamed_experts_get_their_own_terms(tiny_folder, adapter, adapted, slots):
+    with streamed(tiny_folder, slots, adapter_path=adapter) as llm:
+        assert llm.generate(PROMPT, **GREEDY).tokens == adapted.generate(PROMPT, **GREEDY).tokens
+        for prompt in (tokens(70), *[PROMPT[:1]] * 12, *[PROMPT[:3]] * 12):  # until they are in the pool
+            assert distance(llm.logits(prompt), adapted.logits(prompt)) < 1e-4
 
 
 @pytest.mark.parametrize("parts", [("q_proj", "v_proj", "up_proj"), ("k_proj", "gate_proj")])

@@ -5,10 +5,13 @@ import json
 import mlx.core as mx
 import pytest
 
+from exaone_mlx import memory
 from exaone_mlx.cli.main import main
 from exaone_mlx.doctor import agreement
 from exaone_mlx.kernels import language
+from exaone_mlx.streaming import probe
 from tests.mac import pretend_mac
+from tests.pools import limit_for
 from tests.processes import run
 
 
@@ -19,17 +22,31 @@ from tests.processes import run
         ({"installed_gb": 192}, "the default conversion fits", ["iogpu.wired_limit_mb=184320"]),
         ({"installed_gb": 192, "wired_gb": 180}, "the default conversion fits", []),
         ({"installed_gb": 128}, "fits with --fit 128GB", ["iogpu.wired_limit_mb=122880", "Reasoning is at risk"]),
-        ({"installed_gb": 64}, "does not fit", ["needs a Mac with 96 GB"]),
+        ({"installed_gb": 64}, "runs with its experts on the disk", ["iogpu.wired_limit_mb=57344"]),
+        ({"installed_gb": 16}, "does not fit", ["A Mac with 64 GB"]),
     ],
 )
 def test_what_fits_and_what_to_fix(monkeypatch, capsys, mac, fits, to_fix):
     pretend_mac(monkeypatch, **mac)
     monkeypatch.setattr(language, "backend", lambda: None)
+    monkeypatch.setattr(probe, "PROBE_BYTES", 2**24)
     main(["doctor", "--json"])
     report = json.loads(capsys.readouterr().out)
+    streams = mac["installed_gb"] in (64, 128)
+    assert ("disk" in report["system"]) == ("a projected" in report["system"].get("streamed", "")) == streams
     assert report["system"]["memory"] == f"{mac['installed_gb']}.0 GiB" and fits in report["system"]["K-EXAONE-236B"]
     *advice, no_gpu = report["advice"]
     assert all(part in line for part, line in zip(to_fix, advice, strict=True)) and "no GPU" in no_gpu
+
+
+def test_a_streamed_model_gets_its_own_disk_timed(tiny_folder, monkeypatch, capsys):
+    limit = limit_for(tiny_folder, 2)
+    monkeypatch.setattr(memory, "device_memory", lambda: limit)
+    monkeypatch.setattr(memory, "wired_limit", lambda: None)
+    monkeypatch.setattr(language, "backend", lambda: None)
+    main(["doctor", "--json", "--model", str(tiny_folder)])
+    system = json.loads(capsys.readouterr().out)["system"]
+    assert system["disk"].endswith("GB/s in parallel reads") and "2 of each layer's 8" in system["its experts"]
 
 
 def test_an_old_macos_is_a_fault(monkeypatch, capsys):

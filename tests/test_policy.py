@@ -94,6 +94,16 @@ def test_prices_survive_stalls_and_a_machine_that_slows_down():
     assert costs.prices(1).row == pytest.approx(0.45, abs=0.06)
 
 
+def test_erratic_reads_are_priced_into_a_row():
+    costs, rng = CostModel(), random.Random(0)
+    for _ in range(200):
+        shape = Shape.of([rng.randrange(3)], [0], guess=True)
+        waited = sum(rng.expovariate(1 / 4) for _ in range(1 + int(shape.rows)))
+        costs.observe(shape, seconds(shape, 0.2) + waited, waited)
+    assert costs.prices(1).row == pytest.approx((0.2 + 4) / (1 + 4), abs=0.03)
+    assert costs.prices(1).drafter == pytest.approx(0.05 / (1 + 4), abs=0.005)
+
+
 def test_a_costly_drafter_does_not_make_a_batchs_rows_look_cheap():
     costs = CostModel()
     before = costs.prices(8).row

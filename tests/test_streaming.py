@@ -14,13 +14,19 @@ import numpy as np
 import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, InputError, load, memory
+from exaone_mlx.bench import streaming as benchmark
+from exaone_mlx.bench.report import markdown
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.config import Config
+from exaone_mlx.engine.costs import CostModel
 from exaone_mlx.memory_plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
+from exaone_mlx.quantize.options import Options
+from exaone_mlx.quantize.recipe import Recipe
 from exaone_mlx.startup import Settings, outline_model
 from exaone_mlx.streaming import reader as reading
+from exaone_mlx.streaming.eviction import Forecast, Residents
 from exaone_mlx.streaming.install import obstacle
 from exaone_mlx.streaming.plan import ExpertSizes, PoolPlan, notice
 from exaone_mlx.streaming.reader import Reader
@@ -160,6 +166,16 @@ def test_a_slot_is_never_read_and_written_at_once(folder, resident, monkeypatch,
         assert [llm.generate(prompt, **OPTIONS).tokens for prompt in prompts] == expected
 
 
+def test_work_that_no_later_pass_depends_on_keeps_its_slots_too(folder, resident, monkeypatch):
+    x, scores = mx.random.normal((1, 64), key=mx.random.key(0)), mx.ones((1, 4))
+    routings = [mx.arange(first, first + 4, dtype=mx.uint32)[None] for first in (0, 8, 8, 8, 20, 20, 20, 20)]
+    with streamed(folder, 4) as llm:
+        monkeypatch.setattr(mx, "async_eval", lambda *_: None)
+        ours, theirs = (model.worker.engine.model.blocks[1].mlp.experts for model in (llm, resident))
+        outputs = [ours(x, chosen, scores) for chosen in routings]
+        assert_close(mx.stack(outputs), mx.stack([theirs(x, chosen, scores) for chosen in routings]))
+
+
 def test_a_step_synchronises_once_a_layer_and_copies_no_stack(folder, monkeypatch):
     with streamed(folder, 10) as llm:
         stack = pool(llm).layers[0].experts.down.arrays[0]
@@ -230,6 +246,39 @@ def test_macos_is_told_not_to_cache_and_a_partial_read_is_continued(tmp_path, mo
     assert calls == [(48, 1)] and target.tolist() == list(range(100, 150))
 
 
+def test_the_draft_policy_is_told_what_each_step_waited(folder, monkeypatch):
+    waits = []
+    monkeypatch.setattr(CostModel, "observe", lambda costs, shape, seconds, waited: waits.append(waited))
+    with streamed(folder, 6) as llm:
+        llm.generate(SHORT, **OPTIONS | {"max_tokens": 16})
+        assert 0 < sum(waits) < llm.expert_traffic.seconds_waited
+
+
+def test_experts_in_steady_use_outlast_a_burst_of_others():
+    residents = Residents(experts=16, slots=4)
+
+    def misses(*experts):
+        used = np.array(experts)
+        absent = used[~residents.holds[used]]
+        residents.observe(used[None])
+        residents.admit(residents.make_room(absent, used))
+        return len(absent)
+
+    assert [misses(8, 9) + misses(10, 11) for _ in range(20)] == [4] + [0] * 19
+    assert misses(0, 1) + misses(2, 3) + misses(4, 5) == 6
+    assert misses(8, 9) + misses(10, 11) == 0  # LRU would have lost all four
+    assert [misses(12, 13) for _ in range(20)][-1] == 0
+    assert sorted(residents.slot_of[residents.holds]) == [0, 1, 2, 3]
+
+
+def test_what_followed_a_pass_before_is_expected_again():
+    forecast, phrase = Forecast(experts=40), np.random.default_rng(0).permutation(40).reshape(20, 1, 2)
+    for token in range(1100):  # beyond the passes that are kept
+        forecast.observe(phrase[token % 20])
+        if token > 40:
+            assert set(np.argsort(forecast.merit())[-2:]) == set(phrase[(token + 1) % 20].ravel())
+
+
 def test_auto_streams_only_what_does_not_fit_and_says_so_once(folder, caplog):
     with load(folder) as llm:
         assert llm.expert_traffic is None and not caplog.records
@@ -287,6 +336,27 @@ def test_the_real_model_gets_a_pool_and_advice(monkeypatch, installed, wired, ad
     plan = PoolPlan.within(resident, ExpertSizes(128, (25_952_256,) * 47, 128), limit)
     assert plan.slots >= 24 and plan.memory.context(limit) > 60_000
     assert advice in notice(plan, resident, limit, is_limit_given=False)
+
+
+def test_a_stack_stays_under_two_to_the_31_elements(second_folder, monkeypatch):
+    monkeypatch.setattr("exaone_mlx.streaming.plan.MAX_ELEMENTS", 5 * 2 * 128 * 64)
+    with load(second_folder, stream_experts=True) as llm:
+        assert pool(llm).plan.slots == 5
+
+
+def test_the_plan_of_a_conversion_projects_its_speed():
+    summary = Recipe(Config.parse(raw_config(REAL_WIDTH)), mtp=True, itemsize=2, options=Options()).summary()
+    speeds = summary.streamed_speeds
+    assert list(speeds) == [64, 96, 128] and 1 < speeds[64] < speeds[96] < speeds[128] < 20
+    assert any("projected" in line and f"{speeds[64]:.1f} with 64 GB" in line for line in summary.lines())
+
+
+def test_the_benchmark(folder):
+    report = {"measured": [], "counted": {}, "projected": []}
+    report["streamed"] = [benchmark.measure(Folder(folder), tokens=2, repeats=1, prefill_rows=70)]
+    step, prefill, whole = report["streamed"][0]["rows"]
+    assert prefill["bytes_read"] > step["bytes_read"] > 0 == whole["bytes_read"]
+    assert markdown(report).count("| same") == 3
 
 
 def test_the_server_and_its_metrics(folder, resident):

@@ -20,6 +20,8 @@ def markdown(report: Json) -> str:
     for result in report["measured"]:
         if "longest_gap" in result:
             sections.append(f"{result['name']}: the longest gap in a stream was {1e3 * result['longest_gap']:.0f} ms.")
+    for streamed in report["streamed"]:
+        sections += _streamed_sections(streamed)
     if report["counted"]:
         rows = [
             [name, step["operations"], step["kernels"], f"{step['python_ms']:.2f}"]
@@ -51,6 +53,24 @@ def _measured_row(result: Json) -> list[str]:
     accepted = " ".join(f"{rate:.2f}" for rate in result["acceptance_by_position"][:POSITIONS_SHOWN])
     memory = " / ".join(format_bytes(peak) for peak in peaks if peak)
     return [result["name"], _figure(ours, result["metric"]), baseline_figure, speedup, verdict, accepted, memory]
+
+
+def _streamed_sections(streamed: Json) -> list[str]:
+    names = ("expert_bytes", "model_bytes", "limit", "peak_resident_memory")
+    expert, size, limit, peak = (format_bytes(streamed[name]) for name in names)
+    rows = []
+    for row in streamed["rows"]:
+        times = [f"{1e3 * row[name]:.1f}" for name in ("seconds", "computing", "reading")]
+        ratio = f"{row['ratio']:.2f}x ({min(row['ratios']):.2f}-{max(row['ratios']):.2f})"
+        verdict = f"{row['target']:.2f}x {'met' if row['ratio'] <= row['target'] else 'MISSED'}"
+        tokens = "same" if row["same_tokens"] else "differ"
+        rows.append([row["name"], *times, format_bytes(row["bytes_read"]), ratio, verdict, tokens])
+    return [
+        f"Measured with streamed experts of {expert}: a model of {size} under a limit of {limit}, "
+        f"where the process's resident memory peaked at {peak}. Computing is the time of the model in memory, and "
+        "reading is at the disk's parallel rate. A step is set against their sum, and prefill against the longer.",
+        table(["", "ms", "Computing ms", "Reading ms", "Read", "Ratio", "At most", "Tokens"], rows),
+    ]
 
 
 def _figure(summary: Json, metric: str) -> str:

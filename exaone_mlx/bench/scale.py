@@ -29,6 +29,9 @@ NOISE = {"0.8": 0.105, "0.6": 0.275, "0.2": 0.95, "copy": 1.4}
 QUANTIZED = " quantized"  # after a variant's name: in bfloat16, and a default conversion's formats
 FC_FORMAT = Format(8, 64)  # fewer bits would add to the noise that sets the acceptance
 SCALE_WIDTH = dict(zip(REAL_WIDTH, (384, 8, 1, 64, 128, 1152, 9600), strict=True))
+# Reading a streamed expert takes some Python whatever its size, and the scale model's are 44 times too small.
+QUARTER_WIDTH = SCALE_WIDTH | {"hidden_size": 1536, "moe_intermediate_size": 512}
+QUARTER_WIDTH_LAYERS = 3
 
 Tensors = dict[str, mx.array]
 

@@ -3,14 +3,17 @@
 import argparse
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from ..bench import counts, projection, report, scale, suite, workloads
 from ..checkpoint.files import DEMO
 from ..checkpoint.hub import download
 from ..checks import check_number
+from ..config import Json
 from ..errors import require
 from ..model.synthetic import REAL_WIDTH
+from ..startup import Settings, must_stream
 from .display import note
 
 
@@ -24,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         nargs="+",
         metavar="WORD",
-        help='the workloads whose names contain one of these; "counts" is the counted and projected tables',
+        help='the workloads whose names contain one of these; "counts" is the counted and projected tables, '
+        'and "streaming" is experts read from the disk',
     )
     add(
         "--mtp-variants",
@@ -50,7 +54,10 @@ def run(args: argparse.Namespace) -> None:
 
     subject, every = _workloads(args)
     chosen = [workload for workload in every if wanted(workload.name)]
-    require(chosen or wanted("counts"), f"--only matches none of: {'; '.join(w.name for w in every)}; counts")
+    streams = wanted("streaming") and not args.model
+    others = "counts" if args.model else "counts; streaming"
+    names = "; ".join(workload.name for workload in every)
+    require(chosen or streams or wanted("counts"), f"--only matches none of: {names}; {others}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.scale_dir or Path(scratch)) / f"{'real' if args.real_width else 'scale'}-{args.layers}"
         folder = download(args.model).path if args.model else None
@@ -63,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
             return str(folder or (DEMO if variant == workloads.DEMO_VARIANT else root / variant))
 
         measured = suite.measure(chosen, locate, args.repeats, note, args.adapter_path)
+        streamed = _measure_streaming(args, root) if streams else []
     counted, projected = {}, []
     if wanted("counts"):
         counted = counts.count()
@@ -72,19 +80,45 @@ def run(args: argparse.Namespace) -> None:
         "repeats": args.repeats,
         "hardware": suite.hardware(),
         "measured": measured,
+        "streamed": streamed,
         "counted": counted,
         "projected": projected,
     }
     print(json.dumps(figures, indent=1) if args.json else report.markdown(figures))
 
 
+def _measure_streaming(args: argparse.Namespace, root: Path) -> list[Json]:
+    if args.real_width:
+        variant, shapes = f"0.6{scale.QUANTIZED}", [(root, args.layers, REAL_WIDTH)]
+    else:
+        wider = (root.with_name("quarter-width"), scale.QUARTER_WIDTH_LAYERS, scale.QUARTER_WIDTH)
+        variant, shapes = "0.6", [(root, args.layers, scale.SCALE_WIDTH), wider]
+    results = []
+    for folder, layers, width in shapes:
+        note(f"Streaming the experts of {folder.name}")
+        scale.build(folder, layers, {variant}, width)
+        job = {"model": str(folder / variant), "tokens": args.max_tokens // 3, "repeats": args.repeats}
+        results.append(suite.in_own_process("streaming", job, "streaming"))
+    return results
+
+
 def _workloads(args: argparse.Namespace) -> tuple[str, list[workloads.Workload]]:
     """What is measured, in words, and every workload for it."""
     if args.model:
-        context_length = download(args.model).config.context_length
-        return Path(args.model).name, workloads.real(args.model, args.max_tokens, args.mtp_variants, context_length)
+        folder = download(args.model)
+        every = workloads.real(args.model, args.max_tokens, args.mtp_variants, folder.config.context_length)
+        if must_stream(folder, Settings(adapter_path=args.adapter_path)):
+            subject = f"{Path(args.model).name}, with streamed experts (mlx-lm cannot load it here)"
+            return subject, [_without_mlx_lm(workload) for workload in every]
+        return Path(args.model).name, every
     quantized = workloads.quantized(args.max_tokens, args.seed, targets=args.real_width)
     if args.real_width:
         return f"{args.layers} layers at the real width, in 5- and 6-bit bfloat16", quantized
     subject = f'the scale model with {args.layers} layers, in 5- and 6-bit bfloat16 where "quantized", or else float32'
     return subject, quantized + workloads.synthetic(args.max_tokens, args.seed)
+
+
+def _without_mlx_lm(workload: workloads.Workload) -> workloads.Workload:
+    if workload.baseline and workload.baseline.engine == workloads.THEIRS:
+        return replace(workload, baseline=None, target=None)
+    return workload

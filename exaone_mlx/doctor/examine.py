@@ -3,12 +3,14 @@
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import memory
+from ..checkpoint.hub import download
 from ..config import Config, LayerSpec
 from ..errors import ExaoneError
 from ..kernels import language, selection
@@ -20,6 +22,12 @@ from ..model.moe import Router
 from ..model.norms import AddNorm, QKNorm
 from ..model.synthetic import REAL_WIDTH, RandomWeights, raw_config
 from ..quantize.advice import advise
+from ..quantize.options import Options
+from ..quantize.recipe import Recipe
+from ..streaming import probe
+from ..streaming.install import pool_of
+from ..streaming.plan import PoolPlan
+from ..streaming.projection import project
 from ..units import format_bytes
 from .agreement import Agreement, compare_with_cpu
 
@@ -61,6 +69,9 @@ def examine(model: str | None, tell: Callable[[str], None], adapter_path: str | 
         tell("Loading the model")
         _try_on_model(model, adapter_path, findings)
     _describe_system(findings)
+    if not model and (pool := _default_streamed(memory.physical_memory())):
+        tell("Timing the disk")
+        _time_disk(findings, "streamed", pool, probe.rate_of_scratch_file)
     if not language.backend():
         findings.advice.append("MLX has no GPU here, so none was checked or timed. Use a Mac with Apple Silicon.")
         return findings
@@ -92,6 +103,8 @@ def _try_on_model(model: str, adapter_path: str | None, findings: Findings) -> N
     try:
         with load(model, kernels="off", adapter_path=adapter_path) as llm:
             findings.system["model"] = f"{llm.name} loads"
+            if pool := pool_of(llm.worker.engine.model):
+                _time_disk(findings, "its experts", pool.plan, partial(probe.rate_of_model, download(model)))
             if language.backend():
                 findings.timed_on = llm.name
                 findings.kernels = selection.judge(llm.worker.engine.model, again=True)
@@ -120,15 +133,36 @@ def _describe_system(findings: Findings) -> None:
 
 
 def _conversion_that_fits(installed: int, advice: list[str]) -> str:
-    fitting = advise(Config.parse(raw_config(REAL_WIDTH)), installed)
+    fitting, streams = advise(Config.parse(raw_config(REAL_WIDTH)), installed), _default_streamed(installed)
     summary = fitting.summary
+    if (fitting.sysctl or streams) and (command := memory.command_to_raise_limit()):
+        advice.append(f"Raise the wired limit, again after each restart: `{command}`")
+    streamed = "the default conversion runs with its experts on the disk"
     if summary is None:
-        advice.append("No conversion of K-EXAONE-236B fits in this memory. The smallest needs a Mac with 96 GB.")
+        if streams:
+            return streamed
+        advice.append("No conversion of K-EXAONE-236B runs in this memory. A Mac with 64 GB can stream its experts.")
         return "does not fit"
-    if fitting.sysctl and memory.command_to_raise_limit():
-        advice.append(f"Raise the wired limit, again after each restart: `{fitting.sysctl}`")
     size = f"{format_bytes(summary.size)}, {summary.bits_per_weight:.1f} bits per weight"
     if fitting.default_fits:
         return f"the default conversion fits ({size})"
-    advice.append(f"The default conversion does not fit, so convert with `--fit {fitting.fit}`. {summary.risk}".strip())
-    return f"fits with --fit {fitting.fit} ({size})"
+    advice.append(f"For more speed at a lower quality, convert with `--fit {fitting.fit}`. {summary.risk}".strip())
+    return f"{streamed}; a smaller one fits with --fit {fitting.fit} ({size})"
+
+
+def _default_streamed(installed: int) -> PoolPlan | None:
+    """The default conversion's pool under today's wired limit, on a machine that could hold it under none."""
+    recipe = Recipe(Config.parse(raw_config(REAL_WIDTH)), mtp=True, itemsize=2, options=Options())
+    if recipe.summary().memory <= memory.usable_on_mac(installed):
+        return None
+    return recipe.pool_within(memory.device_memory())
+
+
+def _time_disk(findings: Findings, name: str, pool: PoolPlan, measure: Callable[[], float]) -> None:
+    try:
+        rate = measure()
+    except OSError as error:
+        findings.faults.append(f"The disk could not be timed: {error.strerror}.")
+        return
+    findings.system["disk"] = f"{rate / 1e9:.1f} GB/s in parallel reads"
+    findings.system[name] = str(project(pool, rate))

@@ -16,6 +16,7 @@ from exaone_mlx.model.experts import StockExperts
 from tests import checkpoints
 from tests.checkpoints import TINY, tokens
 from tests.kernels import device
+from tests.pools import limit_for
 from tests.processes import run
 from tests.test_chat import ANSWER, QUESTION
 from tests.test_ranks import ranks
@@ -86,6 +87,12 @@ def with_every_kernel(model, monkeypatch, dtype, **options):
         result = llm.chat([user(QUESTION)], temperature=0, **options)
     assert result.tokens == expected.tokens and set(launches) == KERNELS
     return result
+
+
+@pytest.mark.parametrize(("slots", "kernels"), [(6, KERNELS), (1, KERNELS - {"gate_up", "down"})])
+def test_streamed_experts_are_found_by_slot(folder, kernels_used, monkeypatch, slots, kernels):
+    device.fix_races(monkeypatch)
+    assert kernels_used(memory_limit=limit_for(folder, slots)) == kernels
 
 
 def test_a_machine_is_tried_once_and_off_skips_it_all(kernels_used, monkeypatch, tmp_path, caplog):
