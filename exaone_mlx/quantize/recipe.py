@@ -9,6 +9,8 @@ from ..memory_plan import MemoryPlan, draft_head_bytes
 from ..model.cache import CacheLayout
 from ..model.linear import Format
 from ..model.sharding import narrowed
+from ..streaming.plan import ExpertSizes, PoolPlan
+from ..streaming.projection import project
 from ..units import GIB, format_bytes, parse_bytes
 from .options import Options
 from .plan import (
@@ -33,6 +35,7 @@ CHECK_THE_REPORT = "Calibration should help: compare P(</think>) with the origin
 NO_REPORT = "Without calibration nothing lessens that, and no report measures it."
 DEFAULT_CONTEXT = 65536  # a coding agent's first prompt alone is about 20K tokens
 MAC_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
+SMALLEST_STREAMING_MAC = 64  # that is worth naming in a plan
 
 
 class Recipe:
@@ -113,6 +116,24 @@ class Recipe:
     def _memory(self, formats: Formats) -> int:
         return self._memory_plan(formats).needed(self.context)
 
+    def pool_within(self, limit: int) -> PoolPlan | None:
+        """How `load` would stream the experts on one Mac. None if it could not."""
+        formats, count = self.plan.forecast(), self.config.experts
+        stacks = [unit.nbytes(formats[unit.name], self.itemsize) // count for unit in self.units if unit.stack]
+        if not stacks or self.options.macs > 1:
+            return None
+        layers = [gate_up + down for gate_up, down in zip(stacks[::2], stacks[1::2], strict=True)]
+        pool = PoolPlan.within(self._memory_plan(formats), ExpertSizes(count, tuple(layers), count), limit)
+        return pool if memory.fits(pool.memory, limit) else None
+
+    def _streamed_speeds(self, needed: int) -> dict[int, float]:
+        speeds = {}
+        for gb in MAC_SIZES:
+            limit = memory.usable_on_mac(gb * GIB)
+            if gb >= SMALLEST_STREAMING_MAC and limit < needed and (pool := self.pool_within(limit)):
+                speeds[gb] = project(pool).tokens_per_second
+        return speeds
+
     def bits_per_weight(self, nbytes: int) -> float:
         return 8 * (nbytes + self.fixed_bytes) / self.weights
 
@@ -142,6 +163,7 @@ class Recipe:
             mac=mac,
             longest_context=longest_context,
             wired_limit=sysctl,
+            streamed_speeds=self._streamed_speeds(needed),
             risk=self._risk(formats),
         )
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..streaming.projection import SSD_RATE
 from ..units import GIB, format_bytes
 
 
@@ -19,6 +20,7 @@ class Summary:
     mac: int | None
     longest_context: int
     wired_limit: str | None
+    streamed_speeds: dict[int, float]  # projected tokens a second, by the GB of a Mac too small to hold it
     risk: str  # what a small plan may cost; empty for others
     note: str = ""  # the choice to make, on a Mac that cannot hold the default
 
@@ -41,6 +43,9 @@ class Summary:
             rows["longest context"] = f"{self.longest_context} tokens with {self.mac / GIB:g} GB{each}"
             if self.wired_limit:
                 rows["run first"] = f"on {name_macs(self.macs, self.mac)}: {self.wired_limit}"
+        if self.streamed_speeds:
+            speeds = ", ".join(f"{speed:.1f} with {gb} GB" for gb, speed in self.streamed_speeds.items())
+            rows["streamed"] = f"projected tokens a second, with experts on a {SSD_RATE / 1e9:g} GB/s SSD: {speeds}"
         return [*(f"{name:<18}{value}" for name, value in rows.items()), *self.warnings]
 
 
