@@ -246,6 +246,15 @@ def test_macos_is_told_not_to_cache_and_a_partial_read_is_continued(tmp_path, mo
     assert calls == [(48, 1)] and target.tolist() == list(range(100, 150))
 
 
+def test_scores_are_the_resident_models_and_no_turn_is_read_ahead(folder, resident):
+    with streamed(folder, 10) as llm:
+        assert llm.score(CHUNK).perplexity == pytest.approx(resident.score(CHUNK).perplexity, rel=1e-4)
+        before = llm.expert_traffic.bytes_read
+        result = llm.chat([{"role": "user", "content": "Hi"}], max_tokens=1, thinking=False)
+        llm.wait_until_idle()
+        assert llm.expert_traffic.bytes_read - before == result.stats.expert_bytes_read
+
+
 def test_the_draft_policy_is_told_what_each_step_waited(folder, monkeypatch):
     waits = []
     monkeypatch.setattr(CostModel, "observe", lambda costs, shape, seconds, waited: waits.append(waited))
@@ -340,8 +349,10 @@ def test_the_real_model_gets_a_pool_and_advice(monkeypatch, installed, wired, ad
 
 def test_a_stack_stays_under_two_to_the_31_elements(second_folder, monkeypatch):
     monkeypatch.setattr("exaone_mlx.streaming.plan.MAX_ELEMENTS", 5 * 2 * 128 * 64)
-    with load(second_folder, stream_experts=True) as llm:
-        assert pool(llm).plan.slots == 5
+    assert outline_model(Folder(second_folder), Settings()).experts.most_slots == 5
+    monkeypatch.undo()
+    unquantized = ExpertSizes(256, (3 * 2048 * 6144 * 2,) * 76, most_slots=170)  # K-EXAONE 2.0's
+    assert unquantized.wave_size(100) == 28
 
 
 def test_the_plan_of_a_conversion_projects_its_speed():

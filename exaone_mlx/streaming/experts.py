@@ -70,7 +70,7 @@ class StreamedExperts(nn.Module):
         pool.reader.traffic.hits += len(used) - len(absent)
         pool.reader.traffic.misses += len(absent)
 
-        # 2. Compute. A longer pass than any batch of replies is a prefill chunk, which has no say in who stays.
+        # 2. Compute. A pass with more rows than drafts may fill is a prefill chunk, which has no say in who stays.
         is_prefill = len(routing) > MAX_SAMPLED_ROWS
         if len(absent) or (is_prefill and pool.waves):
             if not is_prefill:

@@ -39,7 +39,8 @@ class ExpertSizes:
 
     def wave_size(self, slots: int) -> int:
         """A small pool gets small waves, and a whole one none."""
-        return min(slots, self.count - slots, -(-self.count // WAVES_A_LAYER))
+        most_in_a_buffer = MAX_ELEMENTS // buffer_bytes(1, max(self.layers))
+        return min(slots, self.count - slots, -(-self.count // WAVES_A_LAYER), most_in_a_buffer)
 
     def pool_bytes(self, slots: int) -> int:
         wave_size = self.wave_size(slots)
