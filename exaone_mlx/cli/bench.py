@@ -19,7 +19,7 @@ from .display import note
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", help="a folder or a Hugging Face id (default: random scale models of 4.8 GB, built on the spot)")
+    add("--model", help="a folder or a Hugging Face id (default: random scale models of 7.3 GB, built on the spot)")
     add("--adapter-path", metavar="DIR", help="with --model, a LoRA adapter for both engines")
     add("--repeats", type=int, default=3)
     add("--max-tokens", type=int, default=192)
