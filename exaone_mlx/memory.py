@@ -3,9 +3,11 @@
 import logging
 import os
 import platform
+import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -34,6 +36,15 @@ UNSET = 0
 
 def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def peak_resident_memory() -> int:
+    """Of this process, with all that is not MLX's."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure starts from the parent process's.
+    _, _, after = Path("/proc/self/status").read_text().partition("VmHWM:")
+    return 1024 * int(after.split()[0])
 
 
 def wired_limit() -> int | None:
@@ -177,17 +188,28 @@ def load_limit(plan: MemoryPlan) -> int:
     return limit
 
 
-def require_room(plan: MemoryPlan, limit: int, given: bool = False) -> None:
-    """Raises if not even a short conversation fits. `given` says that the user set the limit."""
-    needed = plan.needed(min(MIN_CONTEXT, plan.layout.config.context_length))
-    if needed > limit:
-        remedy = "Raise --memory-limit" if given else _remedy(needed)
-        if plan.weights < limit:
-            remedy += ", or leave more room with a smaller --prefill-step-size or no --prompt-cache-dir"
-        raise CapacityError(
-            f"the model needs {format_bytes(needed)} ({format_bytes(plan.weights)} of weights), "
-            f"but the memory limit is {format_bytes(limit)}. {remedy}."
-        )
+def least_needed(plan: MemoryPlan) -> int:
+    """For a short conversation."""
+    return plan.needed(min(MIN_CONTEXT, plan.layout.config.context_length))
+
+
+def fits(plan: MemoryPlan, limit: int) -> bool:
+    return least_needed(plan) <= limit
+
+
+def require_room(plan: MemoryPlan, limit: int, given: bool = False, hint: str = "") -> None:
+    """`given` says that the user set the limit. `hint` is a last sentence for the error."""
+    if fits(plan, limit):
+        return
+    needed = least_needed(plan)
+    remedy = "Raise --memory-limit" if given else _remedy(needed)
+    if plan.weights < limit:
+        remedy += ", or leave more room with a smaller --prefill-step-size or no --prompt-cache-dir"
+    message = (
+        f"the model needs {format_bytes(needed)} ({format_bytes(plan.weights)} of weights), "
+        f"but the memory limit is {format_bytes(limit)}. {remedy}."
+    )
+    raise CapacityError(f"{message} {hint}." if hint else message)
 
 
 def _remedy(needed: int) -> str:
