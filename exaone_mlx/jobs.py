@@ -1,6 +1,7 @@
 """Submitted requests, and the way of their updates from the engine's thread to a caller's thread or event loop."""
 
 import asyncio
+import copy
 import queue
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,6 +25,7 @@ class Job:
         self._llm, self._next_turn, self._prompt = llm, prepared.next_turn, prepared.request.prompt
         self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
         self.reply.result.read_answer = prepared.read_answer
+        self._traffic_before = copy.copy(llm.expert_traffic)
         self._id = llm.worker.submit(prepared.request, partial(deliver, self))
 
     def events(self, update: Update | Exception) -> list[Event]:
@@ -33,9 +35,13 @@ class Job:
             raise update
         events = self.reply.feed(update)
         if self.reply.done:
+            if self._llm.expert_traffic and self._traffic_before:
+                traffic, stats = self._llm.expert_traffic.since(self._traffic_before), self.reply.result.stats
+                stats.expert_hit_rate, stats.expert_bytes_read = traffic.hit_rate, traffic.bytes_read
             if not update.finish_reason:
                 self._llm.worker.cancel(self._id)
-            if self._next_turn and self._llm.settings.read_ahead:
+            # With streamed experts, each small chunk of it would read about as much as the next prompt does in all.
+            if self._next_turn and self._llm.settings.read_ahead and not self._llm.expert_traffic:
                 self._llm.worker.read_when_idle(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
         return events
 

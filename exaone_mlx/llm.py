@@ -25,6 +25,7 @@ from .event_stream import Stream
 from .jobs import Job as Job
 from .perplexity import Score
 from .startup import Settings, start_engine
+from .streaming.install import traffic_of
 from .worker import Worker
 
 SettingsKeywords = ParamSpec("SettingsKeywords")
@@ -50,6 +51,7 @@ class LLM:
         # What this machine can hold: the model's context, or less if memory is short.
         self.context_length = self.worker.engine.context_length
         self.prompter.context = self.context_length
+        self.expert_traffic = traffic_of(self.worker.engine.model)  # None unless experts are streamed
         self.close = weakref.finalize(self, self.worker.close)
 
     def __enter__(self) -> Self:

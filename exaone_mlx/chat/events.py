@@ -53,6 +53,9 @@ class Stats:
     prompt_tokens_per_second: float = 0.0
     tokens_per_second: float = 0.0
     peak_memory: int = 0
+    # With streamed experts: of all that the engine ran during this reply.
+    expert_hit_rate: float | None = None
+    expert_bytes_read: int = 0
 
     @property
     def acceptance(self) -> float:

@@ -131,8 +131,11 @@ def figures(result: Result) -> str:
     drafts = (
         f"{stats.accepted}/{stats.drafted} drafts accepted ({stats.acceptance:.0%})" if stats.drafted else "no drafts"
     )
+    experts = ""
+    if stats.expert_hit_rate is not None:
+        experts = f"{stats.expert_hit_rate:.0%} of experts in memory, {format_bytes(stats.expert_bytes_read)} read | "
     return (
         f"prompt {stats.prompt_tokens} tokens ({stats.cached_tokens} cached), {stats.prompt_tokens_per_second:.0f}/s | "
         f"reply {stats.generated_tokens} tokens, {stats.tokens_per_second:.1f}/s | {drafts} | "
-        f"peak memory {format_bytes(stats.peak_memory)}"
+        f"{experts}peak memory {format_bytes(stats.peak_memory)}"
     )

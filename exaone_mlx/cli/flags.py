@@ -72,6 +72,13 @@ def add_concurrency_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--decode-concurrency", type=int, help="the most replies generated at once (default: 16)")
 
 
+def stream_choice(text: str) -> bool | str:
+    choices: dict[str, bool | str] = {"auto": "auto", "on": True, "true": True, "off": False, "false": False}
+    if text.lower() not in choices:
+        raise argparse.ArgumentTypeError(f"expected auto, on or off, not {text!r}")
+    return choices[text.lower()]
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
@@ -88,6 +95,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--kernels",
         choices=["auto", "off"],
         help="off uses only stock MLX operations (default: auto)",
+    )
+    add(
+        "--stream-experts",
+        nargs="?",
+        const=True,
+        type=stream_choice,
+        metavar="auto|on|off",
+        help="leave experts on the disk, and read them as needed (default: auto, if the model does not fit)",
     )
     add("--mtp-window", type=int, help="the MTP layer's attention span; 0 is all (default: as in config.json)")
     add("--no-mtp-rope", dest="mtp_rope", action="store_false", help="run the MTP layer without RoPE")

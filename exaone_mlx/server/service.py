@@ -38,7 +38,7 @@ def json_response(content: Json, status: int = 200) -> Response:
 
 class Service:
     def __init__(self, llm: LLM, defaults: Json) -> None:
-        self.llm, self.defaults, self.metrics = llm, defaults, Metrics()
+        self.llm, self.defaults, self.metrics = llm, defaults, Metrics(llm.expert_traffic)
         self.live: set[LiveResponse] = set()
         self.stopping = False
         # Large bodies take turns, so that together they use up neither the memory nor the threads that small ones need.
