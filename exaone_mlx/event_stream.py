@@ -27,9 +27,9 @@ class Stream:
 
     def __init__(self, llm: "LLM", requests: Sequence[Prepared]) -> None:
         self._group = JobGroup(llm)
+        self._cancel = weakref.finalize(self, self._group.cancel)  # first, in case Ctrl-C cuts the submitting short
         self._group.submit(requests)
         self.jobs = self._group.jobs
-        self._cancel = weakref.finalize(self, self._group.cancel)
         self._events: deque[Event] = deque()
         self._unfinished = len(requests)
         self._closed = False

@@ -21,6 +21,7 @@ from .engine.request import Kind, Request
 from .engine.scheduler import MAX_READ_AHEAD
 from .engine.sequence import Listener
 from .errors import ExaoneError, require
+from .interruptible import Interruptible
 from .streams import Streams
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Worker:
         self._client: int | None = None  # within `together`
         self._process = os.getpid()
         self._ended = threading.Event()
+        self._loading = Interruptible()
         self._closing = False
         self._lock = threading.RLock()
         self.ranks: Ranks | None = None
@@ -53,7 +55,17 @@ class Worker:
         started: Future[None] = Future()
         self.thread = threading.Thread(target=self._run, args=(start, started), name="exaone-mlx", daemon=True)
         self.thread.start()
-        started.result()
+        try:
+            failure = started.exception()
+        except (KeyboardInterrupt, SystemExit):
+            # Left alone, the thread would load the whole model and keep it, or abort Python's exit.
+            if launched_rank() is None:  # a rank may be waiting for one that is gone, and its launcher ends it
+                self._loading.interrupt()
+                self.close()
+            raise
+        if failure:
+            self.close()
+            raise failure
 
     def submit(self, request: Request, listener: Listener) -> int:
         with self.together():
@@ -131,27 +143,33 @@ class Worker:
         streams = Streams()
         streams.take()
         try:
-            if launched_rank() is not None and (ranks := Ranks()).size > 1:
-                self.ranks = ranks
-            self.engine = start(self.ranks)
-            if self.ranks:
-                self.ranks.gather(0)  # the slowest may load for minutes, which must not count as silence
-                self.ranks.watch()
+            with self._loading:
+                self._load(start)
+        except KeyboardInterrupt:
+            started.set_exception(KeyboardInterrupt())  # a new one: the traceback would keep the weights alive
         except BaseException as error:
-            streams.give_back()
             started.set_exception(error)
-            return
-        started.set_result(None)
-        try:
+        else:
+            started.set_result(None)
             self._serve()
             if self.ranks:
                 self.ranks.close()
             mx.synchronize()
             del self.engine
-            streams.give_back()
-            mx.clear_cache()
         finally:
-            self._ended.set()
+            try:
+                streams.give_back()
+                mx.clear_cache()
+            finally:
+                self._ended.set()
+
+    def _load(self, start: Callable[[Ranks | None], Engine]) -> None:
+        if launched_rank() is not None and (ranks := Ranks()).size > 1:
+            self.ranks = ranks
+        self.engine = start(self.ranks)
+        if self.ranks:
+            self.ranks.gather(0)  # the slowest may load for minutes, which must not count as silence
+            self.ranks.watch()
 
     def _serve(self) -> None:
         engine, closing = self.engine, False
