@@ -71,7 +71,6 @@ class Generator:
         activity = self.activity
         assert activity
         options = self.options | {
-            "max_tokens": None if args.max_tokens == DEFAULT_MAX_TOKENS else args.max_tokens,
             "logprobs": args.top_logprobs if args.top_logprobs > 0 else args.logprobs,
             "tools": request.tools,
         }
@@ -167,7 +166,8 @@ class Handler(mlx_lm.APIHandler):
         _refuse_what_the_handler_cannot_do(body)
         refuse_other_adapter(body, self.llm.settings.adapter_path)
         chat = self.path.endswith("/chat/completions")
-        self.response_generator.options = common_options(body, chat)
+        options = self.response_generator.options = common_options(body, chat)
+        options["max_tokens"] = body.get("max_completion_tokens", options["max_tokens"])
         if chat:
             require(is_conversation(body.get("messages", [])), "messages must be a list with at least one message")
             self.response_generator.messages = body["messages"]
