@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..chat.events import Result
+from ..chat.prompter import Prompt
 from ..checkpoint.adapter import Adapter
 from ..checkpoint.hub import download
 from ..config import Json
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         if requests.has_text_prompts and args.verbose:
             note('A "prompt" is continued as plain text, with no chat template. To ask a question, use "messages".')
         with flags.load_model(args, read_ahead=False) as llm:
-            llm.prepare([{"role": "user", "content": "Hello"}], **defaults)  # a bad flag fails now, not in every line
+            _check_defaults(llm, defaults, requests)
             if llm.is_demo:
                 note(flags.DEMO_NOTICE)
             try:
@@ -89,11 +90,21 @@ def run(args: argparse.Namespace) -> None:
     require(not tally.failed, f"{failures}. The first was {printable(tally.first_failure)}")
 
 
+def _check_defaults(llm: LLM, defaults: Json, requests: Requests) -> None:
+    """So that a bad flag fails now, and not in every line."""
+    options = dict(defaults)
+    if "tools" not in options:
+        options.pop("tool_choice", None)  # it is for the tools that each line brings
+    prompt: Prompt = [{"role": "user", "content": "Hello"}] if requests.has_conversations else "Hello"
+    llm.prepare(prompt, **options)
+
+
 def _setup(args: argparse.Namespace, defaults: Json) -> str:
     """Names all that decides an answer besides its own line."""
     options = {name: value for name, value in defaults.items() if name != "num_draft_tokens"}
     settings = {name: value for name in ANSWER_SETTINGS if (value := getattr(args, name))}
-    weights = {"model": download(args.model).fingerprint()}
+    folder = download(args.model, must_fit=launched_rank() is None)  # as `load` will
+    weights = {"model": folder.fingerprint()}
     if args.adapter_path is not None:
         weights["adapter"] = Adapter(args.adapter_path).fingerprint
     return digest(weights | settings | options)

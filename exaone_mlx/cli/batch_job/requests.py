@@ -61,6 +61,7 @@ class Requests:
         self.name = "standard input" if path == "-" else path
         self.count = 0
         self.has_text_prompts = False
+        self.has_conversations = False
         self._database = sqlite3.connect("")  # on disk once it is large, with no name, and gone when closed
         try:
             self._copy(path)
@@ -79,6 +80,7 @@ class Requests:
             execute("INSERT INTO lines VALUES (?, ?, NULL, ?, ?)", (line.number, request.digest, line.fault, line.text))
             self.count += 1
             self.has_text_prompts |= isinstance(request.fields.get("prompt"), str)
+            self.has_conversations |= request.fields.get("messages") is not None
             if request.fault:
                 first_fault = first_fault or f"line {line.number}: {request.fault}"
             else:
