@@ -13,7 +13,15 @@ from ..config import Json
 from ..errors import CheckpointError, InputError, require
 from .tokenizer import Tokenizer
 
+TEMPLATE_FILE = "chat_template.jinja"
 RESERVED = {"messages", "tools", "add_generation_prompt"}
+
+
+def _read_template(files: Files) -> str:
+    try:
+        return files.read_bytes(TEMPLATE_FILE).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{files.name}/{TEMPLATE_FILE} is not UTF-8; save it as UTF-8") from None
 
 
 def _refuse(message: str) -> NoReturn:
@@ -43,8 +51,8 @@ class Template:
         settings = files.read_json("tokenizer_config.json", optional=True)
         self._named_tokens = {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
         self.source = settings.get("chat_template") or ""
-        if "chat_template.jinja" in files.sizes:
-            self.source = files.read_bytes("chat_template.jinja").decode("utf-8-sig")
+        if TEMPLATE_FILE in files.sizes:
+            self.source = _read_template(files)
         self.xml_calls = "<function=" in self.source  # K-EXAONE 2.0's tool calls
 
     @cached_property
