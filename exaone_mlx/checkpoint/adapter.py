@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class Adapter:
 
     def __init__(self, path: str | Path) -> None:
         require(isinstance(path, str | Path) and path, f"adapter_path must name a folder, not {path!r}")
-        folder = Folder(Path(path).expanduser())
+        folder = Folder(Path(expanduser(path)))
         self.name = folder.name
         self._read_config(folder)
 

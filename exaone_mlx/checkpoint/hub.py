@@ -2,6 +2,7 @@
 
 import math
 import re
+from os.path import expanduser
 from pathlib import Path
 
 from .. import memory
@@ -15,7 +16,7 @@ DOWNLOADED = ["*.json", "model*.safetensors", "*.jinja", DRAFTER_FILE]
 
 def local_path(model: str | Path | None) -> Path | None:
     """The folder that `model` names, or None if it is a Hub id."""
-    path = DEMO if model is None else Path(model).expanduser()
+    path = DEMO if model is None else Path(expanduser(model))
     if path.exists():
         return path
     is_id = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)

@@ -3,6 +3,7 @@
 import logging
 import sys
 from dataclasses import dataclass, replace
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def convert(
     own_text = corpus.read_own_text(settings.calibration_data) if settings.calibration_data else None
     recorded = recorded_options(settings, own_text)
     files = stream(hf_path, revision)
-    output = Path(mlx_path).expanduser() if mlx_path else None
+    output = Path(expanduser(mlx_path)) if mlx_path else None
     budget = None
     if begun := find_unfinished(files, revision, recorded, output):
         files, output, budget = begun.files, begun.output, begun.budget

@@ -17,6 +17,7 @@ from ..errors import CheckpointError, InputError, require
 
 log = logging.getLogger(__name__)
 JOB_FILE, STATE_FILE = "job.json", "state.safetensors"
+NOT_CONTENT = (UNFINISHED, ".DS_Store")  # the Finder leaves the second in folders that it shows
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Journal:
         """It must be empty, or hold this same job."""
         earlier = unfinished_job(self.output)
         if earlier is None:
-            in_use = self.output.is_file() or any(path != self.folder for path in self.output.glob("*"))
+            in_use = self.output.is_file() or any(path.name not in NOT_CONTENT for path in self.output.glob("*"))
             remedy = "choose another --mlx-path, or delete it. To upload it, give --upload-repo without --hf-path"
             require(not in_use, f"{self.output} already exists; {remedy}")
             return

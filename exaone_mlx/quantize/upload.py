@@ -5,6 +5,7 @@ import glob
 import logging
 import shlex
 from collections.abc import Collection
+from os.path import expanduser
 from pathlib import Path
 
 from ..awake import kept_awake
@@ -18,7 +19,7 @@ MESSAGE = "Convert with exaone-mlx"
 
 def upload(mlx_path: str | Path, upload_repo: str, *, public: bool = False, dry_run: bool = False) -> list[str]:
     """Upload a conversion, and return the names of its files. Anything else in its folder stays here."""
-    folder = Folder(Path(mlx_path).expanduser())
+    folder = Folder(Path(expanduser(mlx_path)))
     _ = folder.config, folder.entries  # refuses what is not a whole checkpoint
     check_name(folder, upload_repo, public)
     if not dry_run:
