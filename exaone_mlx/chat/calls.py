@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 
 from ..config import Json
 from .events import ToolCall
-from .schema import JSON_TYPES, properties, schema_types
+from .schema import has_type, properties, schema_types
 from .tokenizer import CALL, END_CALL
 
-JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+("?)', re.DOTALL)
-FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
+JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+(?P<closing_quote>"?)', re.DOTALL)
+FUNCTION = re.compile(r"<function=(?P<name>[^<>\n]+)>(?P<parameters>.*)</function>", re.DOTALL)
 PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
 OPENING_TAG, CLOSING_TAG = "<parameter=", "</parameter>"
 PARAMETER_TAG = re.compile(rf"(?P<line_start>^[ \t]*)?(?:{OPENING_TAG}(?P<name>[^<>\n]*)|{CLOSING_TAG})", re.MULTILINE)
@@ -46,7 +46,7 @@ def _is_json(body: str) -> bool:
 
 def _inside_value(body: str) -> bool:
     if _is_json(body):
-        return not all(JSON_STRING.findall(body))  # each string's closing quote
+        return any(not string["closing_quote"] for string in JSON_STRING.finditer(body))
     return body.rfind(OPENING_TAG) > body.rfind(CLOSING_TAG) or _follows_quoted_call(body)
 
 
@@ -65,7 +65,7 @@ def parse_call(body: str, tools: list[Json], closed: bool) -> ToolCall | None:
     """`closed` says that the model wrote the closing tag, and so took the call for finished."""
     try:
         xml = FUNCTION.fullmatch(body.strip())
-        call = _xml_call(xml[1], xml[2], tools) if xml else _json_call(body, tools, closed)
+        call = _xml_call(xml["name"], xml["parameters"], tools) if xml else _json_call(body, tools, closed)
         # NaN and lone surrogates parse, but no client could be sent them.
         json.dumps([call.name, call.arguments], allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
@@ -78,7 +78,10 @@ def _malformed(*_: object) -> NoReturn:
 
 
 def _parameters(name: str, tools: list[Json]) -> Json:
-    return next((tool["function"].get("parameters", {}) for tool in tools if tool["function"]["name"] == name), {})
+    for tool in tools:
+        if tool["function"]["name"] == name:
+            return tool["function"].get("parameters", {})
+    return {}
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:
@@ -177,7 +180,9 @@ def typed(text: str, types: set[str]) -> Any:
     except json.JSONDecodeError:
         return text
     except (ValueError, RecursionError):  # JSON, but with a repeated key or a NaN
-        return text if "string" in types or not types else _malformed()
-    kind = JSON_TYPES.get(type(value))
-    allowed = kind in types or (kind == "integer" and "number" in types)
-    return value if allowed or "string" not in types else text
+        if types and "string" not in types:
+            _malformed()
+        return text
+    if "string" in types and (isinstance(value, str) or not has_type(value, types)):
+        return text
+    return value

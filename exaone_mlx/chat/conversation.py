@@ -1,6 +1,6 @@
 """A conversation with its tools, as the markup of this prompt and the start of the next."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import Json
 from ..errors import require
@@ -9,6 +9,11 @@ from .messages import normalize_messages, normalize_tools
 from .options import RequestOptions
 from .template import Template
 from .tokenizer import AFTER_REASONING, END_THINK, THINK
+
+
+class Rendered(NamedTuple):
+    markup: str
+    thinking: bool  # whether the reply starts inside its reasoning
 
 
 class Conversation:
@@ -30,22 +35,28 @@ class Conversation:
         final = self.messages.pop()
         require(final["role"] == "assistant", "continue_final_message needs the last message to be the assistant's")
         require(not final["tool_calls"], "continue_final_message cannot continue a message that has tool calls")
-        self.begun_reasoning, self.begun_answer = final["reasoning_content"].lstrip(), final["content"].lstrip()
+        self.begun_reasoning = final["reasoning_content"].lstrip()
+        self.begun_answer = final["content"].lstrip()
         if not self.begun_reasoning and self.begun_answer.startswith(THINK):
-            self.begun_reasoning, self.begun_answer = self.begun_answer.removeprefix(THINK).lstrip(), ""
+            self.begun_reasoning = self.begun_answer.removeprefix(THINK).lstrip()
+            self.begun_answer = ""
 
-    def render(self) -> tuple[str, bool]:
-        """The prompt's markup, and whether the reply starts inside its reasoning."""
+    @property
+    def has_begun_reply(self) -> bool:
+        return bool(self.begun_reasoning or self.begun_answer)
+
+    def render(self) -> Rendered:
         tokenizer = self.template.tokenizer
         arguments = self.arguments
-        if self.begun_reasoning or self.begun_answer:
+        if self.has_begun_reply:
             arguments = arguments | {"enable_thinking": bool(self.begun_reasoning)}
         markup = self.template.render(self.messages, self.tools, arguments)
         thinking = markup.rstrip().endswith(THINK) and END_THINK in tokenizer.control
         if thinking and self.begun_answer:
             markup += f"{tokenizer.shield(self.begun_reasoning.rstrip())}\n{END_THINK}{AFTER_REASONING}"
             thinking = False
-        return markup + tokenizer.shield(self.begun_reasoning if thinking else self.begun_answer), thinking
+        begun = self.begun_reasoning if thinking else self.begun_answer
+        return Rendered(markup + tokenizer.shield(begun), thinking)
 
     def next_turn(self, result: Result) -> list[int]:
         """How the conversation's next prompt will begin."""

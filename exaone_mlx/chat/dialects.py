@@ -44,7 +44,8 @@ def subschemas(root: Json) -> Iterator[Json]:
             yield schema
             pending += listed(schema, *SCHEMA_HOLDERS)
             for key in SCHEMA_MAPS:
-                pending += schema[key].values() if isinstance(schema.get(key), dict) else []
+                if isinstance(schema.get(key), dict):
+                    pending += schema[key].values()
 
 
 def rewritten(given: Json) -> Json:
@@ -102,9 +103,10 @@ def _rewrite_property_names(schema: Json, root: Json) -> None:
     """A dict or a record, whose keys are any string, those of an enum, or those that match a pattern."""
     given = schema.get("propertyNames")
     names = referenced(given, root)
-    if not isinstance(names, dict) or (names is not given and len(given or {}) > 1):
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
-    if names.get("type", "string") != "string":
+    has_rules_beside_reference = names is not given and len(schema["propertyNames"]) > 1
+    if has_rules_beside_reference:
         return
     rules = names.keys() - {"type", "title", "description", "format"}
     values = schema.get("additionalProperties", True)

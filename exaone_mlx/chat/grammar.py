@@ -1,6 +1,7 @@
 """What a reply is held to, as an llguidance grammar that leaves the reasoning free."""
 
 from functools import lru_cache
+from typing import Any
 
 from ..config import Json
 from ..engine.constraint import Grammar, first_problem
@@ -57,11 +58,18 @@ def _callable_functions(options: RequestOptions, tools: list[Json]) -> list[Json
     if choice == "none":
         return []
     if choice not in ("auto", "required"):
-        named = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
-        name = named.get("name") if isinstance(named, dict) else None
+        name = _chosen_name(choice)
         functions = [function for function in functions if function["name"] == name]
     require(functions or choice == "auto", f"tool_choice is {choice!r}, but no such tool was given")
     return functions
+
+
+def _chosen_name(choice: Any) -> Any:
+    """From "name", {"name": ...} or {"function": {"name": ...}}."""
+    if not isinstance(choice, dict):
+        return choice
+    function = choice.get("function", choice)
+    return function.get("name") if isinstance(function, dict) else None
 
 
 def _unchecked(function: Json) -> Json:
@@ -87,7 +95,7 @@ class _Writer:
 
     def answer(self, options: RequestOptions) -> str:
         if (schema := answer_schema(options)) is not None:
-            schema = lark.enforceable(schema, "the schema", True, self.vocabulary)
+            schema = lark.enforceable(schema, "the schema", strict=True, vocabulary=self.vocabulary)
             return lark.json_value(schema, lark.ANSWER_STYLE, strict=True)
         if (pattern := options.get("regex")) is not None:
             return lark.regex(pattern)
@@ -102,7 +110,8 @@ class _Writer:
         if self.thinking:
             start = f"{lark.ANY_TEXT} {self._token(END_THINK)} {lark.literal(AFTER_REASONING)} {start}"
         if functions:
-            rules += SHARED_RULES if self.xml else []
+            if self.xml:
+                rules += SHARED_RULES
             bodies = []
             for function in functions:
                 bodies.append(self._call_body(function, rules))
@@ -127,7 +136,8 @@ class _Writer:
         return schema | {"type": "object"}
 
     def _call_body(self, function: Json, rules: list[str]) -> str:
-        name, strict, schema = function["name"], bool(function.get("strict")), self.parameters(function)
+        name, strict = function["name"], bool(function.get("strict"))
+        schema = self.parameters(function)
         if self.xml:
             opening, closing = f"\n<function={name}>\n", "</function>\n"
             arguments = XmlArguments(schema, strict, rules).rule()

@@ -1,16 +1,16 @@
 """Conversations and tools as people write them, put into the one form that templates read."""
 
-import inspect
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 from ..config import Json
 from ..errors import InputError, require
 from .events import ToolCall
+from .signatures import describe_function
 from .tokenizer import END_THINK, THINK
 
 Tool = Json | Callable[..., Any]
@@ -66,13 +66,19 @@ def normalize_messages(messages: Any) -> list[Json]:
     normalized = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
     normalized = list(_without_billing_lines(normalized))
     require(normalized, "messages has no content")
-    # The template shows no ids, so the model can match results to calls only by their order.
     ordered: list[Json] = []
     for is_result, run in groupby(normalized, key=lambda message: message["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
-        place = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
-        ordered += sorted(run, key=lambda message: place.get(message.get("tool_call_id"), len(place)))
+        if is_result and ordered:
+            ordered += _in_order_of_calls(run, ordered[-1].get("tool_calls", []))
+        else:
+            ordered += run
     return ordered
+
+
+def _in_order_of_calls(results: Iterable[Json], calls: list[Json]) -> list[Json]:
+    """The template shows no ids, so the model can match results to calls only by their order."""
+    place = {call["id"]: i for i, call in enumerate(calls) if call["id"]}
+    return sorted(results, key=lambda result: place.get(result["tool_call_id"], len(place)))
 
 
 def _without_billing_lines(messages: list[Json]) -> Iterator[Json]:
@@ -155,18 +161,11 @@ def _arguments(given: Any) -> Json | str:
     return parsed if isinstance(parsed, dict) else given
 
 
-def _function(given: Any, what: str) -> Json:
-    function = given.get("function", given) if isinstance(given, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise InputError(f"{what} must be an object with a name")
-    return function
-
-
 def normalize_tools(tools: Sequence[Tool] | None) -> list[Json]:
     require(isinstance(tools, list | tuple | None), "tools must be a list")
     schemas = []
     for i, tool in enumerate(tools or []):
-        function = _describe(tool) if callable(tool) else _function(tool, f"tools[{i}]")
+        function = describe_function(tool) if callable(tool) else _function(tool, f"tools[{i}]")
         require(isinstance(function.get("parameters"), dict | None), f"tools[{i}].parameters must be a JSON schema")
         function = {key: value for key, value in function.items() if key != "type" and value is not None}
         if isinstance(tool, dict) and tool.get("strict"):  # written beside the function, not inside it
@@ -175,23 +174,9 @@ def normalize_tools(tools: Sequence[Tool] | None) -> list[Json]:
     return schemas
 
 
-def _describe(function: Callable[..., Any]) -> Json:
-    """A schema from the signature, and descriptions from the docstring and its `Args:` section."""
-    from pydantic import PydanticUserError, TypeAdapter
-
-    name = getattr(function, "__name__", repr(function))
-    try:
-        parameters = TypeAdapter(cast(Any, function)).json_schema()
-    except (PydanticUserError, NameError) as error:
-        raise InputError(f"the parameters of {name} have no JSON schema: {str(error).splitlines()[0]}") from None
-    summary, *sections = re.split(r"^(?:Args|Returns|Raises):", inspect.getdoc(function) or "", flags=re.MULTILINE)
-    described = dict(re.findall(r"^\s+(\w+)(?: \(.*?\))?: *(.+)", "".join(sections), flags=re.MULTILINE))
-    properties = {
-        key: {k: v for k, v in field.items() if k != "title"}
-        | ({"description": described[key]} if key in described else {})
-        for key, field in parameters.get("properties", {}).items()
-    }
-    schema = {"type": "object", "properties": properties} | {
-        k: parameters[k] for k in ("required", "$defs") if k in parameters
-    }
-    return {"name": name, "description": summary.strip() or None, "parameters": schema}
+def _function(given: Any, what: str) -> Json:
+    """The part of a tool or of a call that has its name, which may be nested under "function"."""
+    function = given.get("function", given) if isinstance(given, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise InputError(f"{what} must be an object with a name")
+    return function

@@ -15,6 +15,7 @@ from .messages import Tool
 
 DEFAULT_MAX_TOKENS = 32768  # room to reason for 16K tokens, and then to answer
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
+MAX_TOKEN_ID_DIGITS = 9
 SAMPLING_OPTIONS = [field.name for field in fields(Sampling)]
 ANSWER_FORMATS = ("json_schema", "regex", "choice")
 
@@ -207,6 +208,14 @@ def stop_strings(options: RequestOptions) -> list[str]:
     stop = options.get("stop") or []
     strings = [stop] if isinstance(stop, str) else stop
     return [string for string in strings if string]
+
+
+def logit_bias_from_json(given: Any) -> dict[int, Any]:
+    """JSON's keys are strings."""
+    require(isinstance(given, dict), "logit_bias must map token ids to numbers")
+    are_ids = all(key.isdecimal() and len(key) <= MAX_TOKEN_ID_DIGITS for key in given)
+    require(are_ids, "logit_bias keys must be token ids")
+    return {int(token): bias for token, bias in given.items()}
 
 
 def with_defaults(options: Json, defaults: Json) -> Json:

@@ -26,9 +26,14 @@ class Parser:
         calls_only: bool = False,  # a call is forced
         limited_by_context: bool = False,  # the context leaves less room than max_tokens
     ) -> None:
-        self.tokenizer, self.tools, self.stop = tokenizer, tools, stop
-        self.thinking, self.one_call = thinking, one_call
-        self.exact_answer, self.calls_only, self.limited_by_context = exact_answer, calls_only, limited_by_context
+        self.tokenizer = tokenizer
+        self.thinking = thinking
+        self.tools = tools
+        self.stop = stop
+        self.one_call = one_call
+        self.exact_answer = exact_answer
+        self.calls_only = calls_only
+        self.limited_by_context = limited_by_context
         self.ended = False  # by a stop string, or by the only call allowed
         self.stopped_by: str | None = None
         self.lost_a_call = False  # one did not parse, and became text
@@ -83,23 +88,29 @@ class Parser:
         if self._call is not None:
             self._call.append(text)
             return []
-        if self._to_skip:
-            text, self._to_skip = text[self._to_skip :], max(0, self._to_skip - len(text))
+        text = self._held + self._without_padding(text)
+        stops = [] if self.thinking else self.stop
+        if stop := _first_completed(stops, text):
+            self._held, self.ended, self.stopped_by = "", True, stop
+            return self._wrap(text[: text.index(stop)])
+
+        # Hold back what may prove to be the padding before a tag, or the start of a stop string.
+        tag_may_follow = self.thinking or self.tools
+        safe = len(text.rstrip()) if tag_may_follow else len(text)
+        for stop in stops:
+            safe = min(safe, _start_of_partial(stop, text))
+        self._held = text[safe:]
+        return self._wrap(text[:safe])
+
+    def _without_padding(self, text: str) -> str:
+        """Drops the blanks that the template puts after a tag."""
+        skipped = min(self._to_skip, len(text))
+        self._to_skip -= skipped
+        text = text[skipped:]
         if self._after_tag:
             text = text.lstrip()
             self._after_tag = not text
-        text = self._held + text
-        stops = [] if self.thinking else self.stop
-        if found := [(text.find(stop) + len(stop), -len(stop), stop) for stop in stops if stop in text]:
-            end, _, self.stopped_by = min(found)
-            self._held, self.ended = "", True
-            return self._wrap(text[: end - len(self.stopped_by)])
-        safe = len(text.rstrip()) if self.thinking or self.tools else len(text)
-        for stop in stops:
-            starts = range(max(0, len(text) - len(stop) + 1), safe)
-            safe = next((start for start in starts if stop.startswith(text[start:])), safe)
-        self._held = text[safe:]
-        return self._wrap(text[:safe])
+        return text
 
     def finish(self, cut: bool = False) -> list[Piece]:
         """`cut` says that the model had not ended its turn. The bytes of an unfinished character are dropped."""
@@ -118,4 +129,20 @@ class Parser:
         return self.text(body.replace(END_CALL, ""))
 
     def _wrap(self, text: str) -> list[Piece]:
-        return [(Reasoning if self.thinking else Text)(text)] if text else []
+        if not text:
+            return []
+        return [Reasoning(text) if self.thinking else Text(text)]
+
+
+def _first_completed(stops: list[str], text: str) -> str | None:
+    """The stop string that ends first in `text`. Of two that end together, the longer."""
+    found = [stop for stop in stops if stop in text]
+    return min(found, key=lambda stop: (text.index(stop) + len(stop), -len(stop)), default=None)
+
+
+def _start_of_partial(stop: str, text: str) -> int:
+    """Where `text` ends in a beginning of `stop`, or else its length."""
+    for start in range(max(0, len(text) - len(stop) + 1), len(text)):
+        if stop.startswith(text[start:]):
+            return start
+    return len(text)

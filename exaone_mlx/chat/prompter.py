@@ -24,7 +24,6 @@ from .options import (
     checked,
     stop_strings,
 )
-from .options import with_defaults as with_defaults
 from .parser import Parser
 from .template import Template
 from .tokenizer import AFTER_REASONING, CALL, END_THINK, Tokenizer, valid_unicode
@@ -34,7 +33,8 @@ MAX_COUNTED_TOKENS = 2**20
 MIN_TOKENS_PER_MESSAGE = 3  # an empty one still has an opening mark, a closing mark and a line break
 MANY_CHARACTERS = 2**22
 MAX_SCORED_CHARACTERS = 2**23  # tokenizing takes some hundred bytes for each
-NEVER = -1e9  # as a logit's bias
+BANNING_BIAS = -1e9
+ESTIMATE_MARGIN = 1.1  # for the tokens that counting in parts cuts in two
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Prepared:
 
 
 def is_conversation(prompt: Prompt) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(item, dict) for item in prompt[:1])
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], dict)
 
 
 class Prompter:
@@ -99,7 +99,7 @@ class Prompter:
         """
         limit = max(MAX_COUNTED_TOKENS, self.context)
         if conversation := self._conversation(prompt, checked(options), limit):
-            prompt, _ = conversation.render()
+            prompt = conversation.render().markup
         if not isinstance(prompt, str):
             return len(_as_list(prompt))
         estimate = self._estimate(prompt, limit)
@@ -113,7 +113,8 @@ class Prompter:
         """A request that has no reply, for tokens that have been checked."""
         top = _alternatives(logprobs)
         request = Request(tokens, max_tokens=0, top_logprobs=top, scores_prompt=top is not None, kind=Kind.SCORE)
-        return Prepared(request, partial(Parser, self.tokenizer, chat=False, thinking=False, tools=[], stop=[]), None)
+        parser = partial(Parser, self.tokenizer, chat=False, thinking=False, tools=[], stop=[])
+        return Prepared(request, parser, next_turn=None)
 
     def prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> Prepared:
         options, tokenizer = checked(given), self.tokenizer
@@ -123,16 +124,17 @@ class Prompter:
         if conversation:
             prompt, thinking = conversation.render()
             tools = conversation.tools
-            continuing = bool(conversation.begun_reasoning or conversation.begun_answer)
+            continuing = conversation.has_begun_reply
         tokens = self.token_ids(prompt)
 
         bias = self._logit_bias(options.get("logit_bias", {}))
         if options.get("tool_choice") == "none" and tools and CALL in tokenizer.control:
-            bias[tokenizer.control[CALL]] = NEVER
+            bias[tokenizer.control[CALL]] = BANNING_BIAS
         grammar = reply_grammar(self.template, options, tools, thinking)
         ignore_eos = options.get("ignore_eos") and not grammar  # nothing can follow the end of a grammar
         seed, depth = options.get("seed"), options.get("num_draft_tokens")
-        max_tokens, room = options.get("max_tokens") or DEFAULT_MAX_TOKENS, self.context - len(tokens)
+        max_tokens = options.get("max_tokens") or DEFAULT_MAX_TOKENS
+        room = self.context - len(tokens)
         request = Request(
             tokens,
             min(max_tokens, room),
@@ -183,7 +185,7 @@ class Prompter:
         """Roughly the tokens of a long text, and 0 for a short one. Far beyond `limit`, the rest is left unread."""
         count = 0
         for count in self.tokenizer.running_counts(markup):
-            if count > 1.1 * limit:  # the margin is for tokens that were cut in two
+            if count > ESTIMATE_MARGIN * limit:
                 raise self._too_long(count, exact=False)
         return count
 

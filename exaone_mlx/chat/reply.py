@@ -5,7 +5,7 @@ import time
 import mlx.core as mx
 
 from ..engine.request import Update
-from ..errors import require
+from ..errors import InputError
 from .events import Done, Event, Progress, Reasoning, Result, Stats, Text, ToolCall
 from .parser import Parser, Piece
 
@@ -22,31 +22,42 @@ class Reply:
         return bool(self.result.finish_reason)
 
     def feed(self, update: Update) -> list[Event]:
-        result, stats, parser = self.result, self.result.stats, self.parser
+        result, stats = self.result, self.result.stats
         events: list[Event] = []
         if not result.tokens:
-            stats.cached_tokens, stats.time_to_first_token = update.cached, time.perf_counter() - self._started
+            stats.cached_tokens = update.cached
+            stats.time_to_first_token = time.perf_counter() - self._started
             events.append(Progress(update.prompt_read, stats.prompt_tokens, update.cached))
         result.prompt_logprobs += update.prompt_logprobs
+
+        pieces = self._take_tokens(update)
+        reason = "stop" if self.parser.ended else update.finish_reason
+        if reason:
+            pieces += self.parser.finish(cut=reason != "stop")
+        pieces = _merged(pieces)
+        self._pieces += pieces
+        events += pieces
+        if reason:
+            events.append(self._finish(reason))
+        return events
+
+    def _take_tokens(self, update: Update) -> list[Piece]:
+        """Those after a stop string are no part of the reply, though the engine has made them."""
+        result, stats, parser = self.result, self.result.stats, self.parser
         pieces: list[Piece] = []
         taken = 0
         for token in update.tokens:
-            stats.reasoning_tokens += parser.thinking
+            if parser.thinking:
+                stats.reasoning_tokens += 1
             pieces += parser.feed(token)
             taken += 1
             if parser.ended:
                 break
         result.tokens += update.tokens[:taken]
-        stats.generated_tokens += taken
         result.logprobs += update.logprobs[:taken]
+        stats.generated_tokens += taken
         stats.count_drafts(update.drafted, min(update.accepted, taken))
-        reason = "stop" if parser.ended else update.finish_reason
-        if reason:
-            pieces += parser.finish(cut=reason != "stop")
-        pieces = _merged(pieces)
-        self._pieces += pieces
-        events += pieces
-        return [*events, self._finish(reason)] if reason else events
+        return pieces
 
     def _finish(self, reason: str) -> Done:
         result, stats = self.result, self.result.stats
@@ -59,7 +70,8 @@ class Reply:
         stats.peak_memory = mx.get_peak_memory()
         stats.total_time = time.perf_counter() - self._started
         stats.prompt_tokens_per_second = (stats.prompt_tokens - stats.cached_tokens) / stats.time_to_first_token
-        stats.tokens_per_second = max(0, len(result.tokens) - 1) / (stats.total_time - stats.time_to_first_token)
+        decoded = max(0, len(result.tokens) - 1)  # the first token comes from the prefill
+        stats.tokens_per_second = decoded / (stats.total_time - stats.time_to_first_token)
         return Done(result)
 
     def _checked_stop(self) -> str:
@@ -69,9 +81,8 @@ class Reply:
             return "tool_calls"
         # A grammar cannot rule out all that the parser refuses, such as 1e999 or a repeated key.
         must_parse = parser.calls_only or parser.exact_answer
-        require(
-            not (must_parse and parser.lost_a_call), "the reply cannot follow the schema: its call has no one reading"
-        )
+        if must_parse and parser.lost_a_call:
+            raise InputError("the reply cannot follow the schema: its call has no one reading")
         if parser.exact_answer and parser.stopped_by is not None:
             return "length"
         return "stop"

@@ -1,5 +1,6 @@
 """Reading a JSON schema, and the limits on one that is to be enforced."""
 
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
@@ -62,6 +63,11 @@ def type_of(value: Any) -> str:
     return JSON_TYPES.get(type(value), "string")
 
 
+def has_type(value: Any, types: Collection[Any]) -> bool:
+    kind = type_of(value)
+    return kind in types or (kind == "integer" and "number" in types)
+
+
 def referenced(schema: Any, root: Json) -> Any:
     """What a schema's `$ref` points to, or None. A schema without one stands for itself."""
     if not isinstance(schema, dict) or not isinstance(schema.get("$ref"), str):
@@ -89,5 +95,6 @@ def schema_types(schema: Any, root: Json) -> set[str]:
         types |= stated
         if not stated:
             pending += listed(schema, "anyOf", "oneOf", "allOf")[:MAX_TYPE_LOOKUPS]
-            pending += [referenced(schema, root)] if "$ref" in schema else []
+            if "$ref" in schema:
+                pending.append(referenced(schema, root))
     return types

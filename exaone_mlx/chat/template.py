@@ -85,6 +85,7 @@ class Template:
     def encode_up_to_next_turn(self, messages: list[Json], tools: list[Json], arguments: Json) -> list[int]:
         """How the next prompt will begin, whatever the next message says."""
         role = "tool" if messages[-1].get("tool_calls") else "user"
-        tokens = self.tokenizer.encode(self.render([*messages, {"role": role, "content": ""}], tools, arguments, False))
-        end = next((i for i in reversed(range(len(tokens))) if tokens[i] in self.tokenizer.boundaries), 0)
-        return tokens[: end + 1]
+        markup = self.render([*messages, {"role": role, "content": ""}], tools, arguments, reply=False)
+        tokens = self.tokenizer.encode(markup)
+        marks = [i for i, token in enumerate(tokens) if token in self.tokenizer.boundaries]
+        return tokens[: max(marks, default=0) + 1]

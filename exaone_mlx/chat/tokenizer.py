@@ -18,12 +18,17 @@ THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool
 AFTER_REASONING = "\n\n"  # between END_THINK and the answer
 TURN_MARKS = ("<|system|>", "<|user|>", "<|tool|>", THINK)
 COUNTING_CHARACTERS = 2**17
+TAG = re.compile(r"<\S+>")
 
-# Byte-level BPE spells each byte as one printable character.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {
-    chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
 
 
 def valid_unicode(text: str) -> str:
@@ -38,33 +43,47 @@ def _require_unicode(text: str) -> None:
         raise InputError(f"the prompt is not valid Unicode: {error.reason} at character {error.start}") from None
 
 
+def _read_bpe(files: Files) -> tokenizers.Tokenizer:
+    source = files.read_bytes("tokenizer.json")
+    try:
+        bpe = tokenizers.Tokenizer.from_str(source.decode("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{files.name}/tokenizer.json is damaged: {error}") from None
+    byte_level = isinstance(bpe.decoder, tokenizers.decoders.ByteLevel)
+    require(byte_level, "only byte-level tokenizers are implemented", CheckpointError)
+    bpe.no_truncation()
+    bpe.no_padding()
+    return bpe
+
+
+def _stop_tokens(files: Files, control: dict[str, int]) -> frozenset[int]:
+    tokens = [control.get("<|endofturn|>")]
+    for settings in (files.read_json("generation_config.json", optional=True), files.raw_config):
+        given = settings.get("eos_token_id")
+        tokens += given if isinstance(given, list) else [given]
+    return frozenset(token for token in tokens if token is not None)
+
+
 class Tokenizer:
     def __init__(self, files: Files) -> None:
-        source = files.read_bytes("tokenizer.json")
-        try:
-            self._bpe = tokenizers.Tokenizer.from_str(source.decode("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{files.name}/tokenizer.json is damaged: {error}") from None
-        byte_level = isinstance(self._bpe.decoder, tokenizers.decoders.ByteLevel)
-        require(byte_level, "only byte-level tokenizers are implemented", CheckpointError)
+        self._bpe = _read_bpe(files)
         added = self._bpe.get_added_tokens_decoder()
         self._added = {id: token.content for id, token in added.items()}
-        self.control = {t.content: id for id, t in added.items() if t.special or re.fullmatch(r"<\S+>", t.content)}
+        self.control = {
+            token.content: id for id, token in added.items() if token.special or TAG.fullmatch(token.content)
+        }
+
+        # The library takes every control token for plain text. Only `_encode` finds them, by `_markup`.
         self._bpe.add_special_tokens(list(self.control))
         self._bpe.encode_special_tokens = True
-        self._bpe.no_truncation()
-        self._bpe.no_padding()
-        markup = sorted((text for text in self.control if not text[0].isalnum()), key=len, reverse=True)
-        self._markup = re.compile(f"({'|'.join(map(re.escape, markup)) or '(?!)'})")
-        self._openers = {text[0] for text in markup}
+        marks = sorted((text for text in self.control if not text[0].isalnum()), key=len, reverse=True)
+        any_mark = "|".join(map(re.escape, marks)) or "(?!)"  # with no marks, a pattern that never matches
+        self._markup = re.compile(f"({any_mark})")
+        self._openers = {mark[0] for mark in marks}
         self._shield = f"x{secrets.token_hex(6)}"
 
         self.vocab_size = files.config.vocab_size
-        generation = files.read_json("generation_config.json", optional=True)
-        ends = [generation.get("eos_token_id"), files.raw_config.get("eos_token_id"), self.control.get("<|endofturn|>")]
-        self.stop_tokens = frozenset(
-            id for end in ends for id in (end if isinstance(end, list) else [end]) if id is not None
-        )
+        self.stop_tokens = _stop_tokens(files, self.control)
         self.boundaries = frozenset(self.control[mark] for mark in TURN_MARKS if mark in self.control)
 
     def shield(self, value: Any) -> Any:

@@ -8,7 +8,7 @@ from ..errors import require
 from . import lark
 from .calls import CLOSING_TAG, OPENING_TAG, typed
 from .formats import FORMATS
-from .schema import constants, listed, properties, referenced, schema_types, type_of
+from .schema import constants, has_type, listed, properties, referenced, schema_types
 
 VALUE_END = f"\n{CLOSING_TAG}"
 # A value that held one of the tags could be read in two ways.
@@ -52,7 +52,8 @@ class XmlArguments:
         self._require(not unenforced, f"{', '.join(unenforced)} beside the parameters")
         self._require(all(isinstance(name, str) and name in declared for name in required), "an undeclared parameter")
         others = self.root.get("additionalProperties")
-        if not declared and (unenforced or others or others == {}):
+        allows_others = bool(others) or others == {}  # the empty schema allows any value
+        if not declared and (unenforced or allows_others):
             self._require(others is True or others == {}, "a schema in additionalProperties")
             return "any_parameter*"
         parts, length = [], 0
@@ -115,7 +116,7 @@ class XmlArguments:
             elif rules.keys() == {"anyOf"} or (rules.keys() == {"allOf"} and len(listed(rules, "allOf")) == 1):
                 pending += listed(rules, "anyOf", "allOf")
             elif rules.keys() - {"type"} in ({"enum"}, {"const"}):
-                options += [{"const": value} for value in constants(rules) if _has_type(value, types)]
+                options += [{"const": value} for value in constants(rules) if not types or has_type(value, types)]
             elif types and rules.keys().isdisjoint({"$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const"}):
                 options += [rules | {"type": str(name)} for name in types]
             else:
@@ -164,8 +165,3 @@ class XmlArguments:
         elif not isinstance(schema, dict):
             schema = {"allOf": [schema]}
         return f"{lark.json_value(schema, lark.CALL_STYLE, self.strict)} {lark.literal(VALUE_END)}"
-
-
-def _has_type(value: Any, types: list[Any]) -> bool:
-    kind = type_of(value)
-    return not types or kind in types or (kind == "integer" and "number" in types)
