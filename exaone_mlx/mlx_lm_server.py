@@ -9,37 +9,43 @@ import select
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from http.server import ThreadingHTTPServer
 from types import SimpleNamespace
 from typing import Any
 
 from mlx_lm import server as mlx_lm
 
-from .chat.events import Event, Progress, Reasoning, Text, ToolCall
-from .chat.options import DEFAULT_MAX_TOKENS, with_defaults
-from .chat.prompter import is_conversation
+from .chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
+from .chat.options import DEFAULT_MAX_TOKENS, checked, with_defaults
+from .chat.prompter import Prepared, is_conversation
 from .cli import serve
 from .cli.main import add_version_flag, plain_errors
 from .config import Json
-from .engine.request import Sampling, Update
+from .engine.request import Logprob, Update
 from .errors import ExaoneError, require
-from .llm import LLM, Job
+from .jobs import Job
+from .llm import LLM
 from .server.access import Access, parse_body
 from .server.activity import Activity
+from .server.answer_formats import answer_formats
 from .server.app import model_card
-from .server.fields import answer_formats, common_options, refuse_other_adapter
+from .server.fields import common_options, refuse_other_adapter
 from .server.protocol import openai_message, status_of
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
 TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}
-STATES = mlx_lm.TextStateMachine({state: [(tag, to) for to, tag in TAGS.items()] for state in TAGS})
+TRANSITIONS = [(tag, state) for state, tag in TAGS.items()]  # from any state, a tag leads to its own
+STATES = mlx_lm.TextStateMachine(dict.fromkeys(TAGS, TRANSITIONS))
 
 
 def tagged(event: Event) -> str:
     if isinstance(event, ToolCall):
         return TAGS["tool"] + json.dumps({"name": event.name, "arguments": event.arguments}) + TAGS["normal"]
-    if isinstance(event, Reasoning | Text):
-        return TAGS["normal" if isinstance(event, Text) else "reasoning"] + event.text
+    if isinstance(event, Reasoning):
+        return TAGS["reasoning"] + event.text
+    if isinstance(event, Text):
+        return TAGS["normal"] + event.text
     return ""
 
 
@@ -52,7 +58,7 @@ class Generator:
         self.messages: Any = None  # kept from the handler, which would fetch their images
         self.failure: Exception | None = None
         self.activity: Activity | None = None  # once the request's line has been read
-        sampling = Sampling(**{k: v for k, v in (llm.prompter.sampling | defaults).items() if hasattr(Sampling, k)})
+        sampling = llm.prompter.sampling_for(checked(defaults))
         self.cli_args = SimpleNamespace(
             **vars(sampling),
             temp=sampling.temperature,
@@ -81,38 +87,53 @@ class Generator:
             self.failure, activity.error = error, type(error)
             raise ExaoneError(openai_message(error)) from error
         context = mlx_lm.GenerationContext(
-            True, True, lambda text, _: json.loads(text), STATES, "normal", prepared.request.prompt
+            has_tool_calling=True,
+            has_thinking=True,
+            tool_parser=lambda text, tools: json.loads(text),
+            text_sm=STATES,
+            initial_state="normal",
+            prompt=prepared.request.prompt,
         )
+        return context, self._responses(prepared, context, activity, progress_callback)
 
-        def responses() -> Iterator[Any]:
-            updates: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
-            job = Job(self.llm, prepared, lambda _, update: updates.put(update))
-            result = job.reply.result
-            activity.results = [result]
-            try:
-                while not job.reply.done and not self._client_left():
-                    first, events = len(result.tokens), job.events(updates.get())
-                    context.prompt_cache_count = result.stats.cached_tokens
-                    if events and isinstance(events[0], Progress):
-                        activity.note_progress(0, events[0])
-                        progress_callback(events[0].read, events[0].total)
-                    for i in range(first, len(result.tokens)):
-                        last = i == len(result.tokens) - 1
-                        # The handler drops the text of a response that says "stop", which is its default anyway.
-                        reason = "length" if last and result.finish_reason == "length" else None
-                        yield self._response("".join(map(tagged, events)) if last else "", result, i, reason)
-            finally:
-                job.cancel()
+    def _responses(
+        self, prepared: Prepared, context: Any, activity: Activity, on_progress: Callable[[int, int], None]
+    ) -> Iterator[Any]:
+        """The handler takes one for each token. A step's text goes with its last token."""
+        updates: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
+        job = Job(self.llm, prepared, lambda _, update: updates.put(update))
+        result = job.reply.result
+        activity.results = [result]
+        try:
+            while not job.reply.done and not self._client_left():
+                sent = len(result.tokens)
+                events = job.events(updates.get())
+                context.prompt_cache_count = result.stats.cached_tokens
+                for event in events:
+                    if isinstance(event, Progress):
+                        activity.note_progress(0, event)
+                        on_progress(event.read, event.total)
+                if len(result.tokens) == sent:
+                    continue
+                *earlier, last = range(sent, len(result.tokens))
+                for index in earlier:
+                    yield self._response(result, index)
+                # The handler drops the text of a response that says "stop", which is its default anyway.
+                reason = "length" if result.finish_reason == "length" else None
+                yield self._response(result, last, "".join(map(tagged, events)), reason)
+        finally:
+            job.cancel()
 
-        return context, responses()
-
-    def _response(self, text: str, result: Any, i: int, reason: str | None) -> Any:
-        _, logprob, top = result.logprobs[i] if result.logprobs else (0, 0.0, [])
-        spelled = tuple({"id": id, "token": self.llm.tokenizer.decode([id]), "logprob": value} for id, value in top)
-        return mlx_lm.Response(text, result.tokens[i], logprob, reason, spelled)
+    def _response(self, result: Result, index: int, text: str = "", reason: str | None = None) -> Any:
+        token = result.tokens[index]
+        entry = result.logprobs[index] if result.logprobs else Logprob(token, 0.0, top=[])
+        top = tuple({"id": id, "token": self.llm.tokenizer.decode([id]), "logprob": value} for id, value in entry.top)
+        return mlx_lm.Response(text, token, entry.logprob, reason, top)
 
     def _client_left(self) -> bool:
-        return bool(select.select([self.connection], [], [], 0)[0]) and not self.connection.recv(1, socket.MSG_PEEK)
+        """A socket that the client has closed is readable, and has no data."""
+        readable, _, _ = select.select([self.connection], [], [], 0)
+        return bool(readable) and not self.connection.recv(1, socket.MSG_PEEK)
 
 
 def _refuse_what_the_handler_cannot_do(body: Json) -> None:
@@ -205,9 +226,7 @@ def main() -> None:
     add_version_flag(parser)
     serve.add_arguments(parser)
     with plain_errors(), serve.serving(parser.parse_args()) as (llm, defaults, access, listener):
-        server = ThreadingHTTPServer(
-            ("", 0), lambda *rest: Handler(llm, defaults, access, *rest), bind_and_activate=False
-        )
+        server = ThreadingHTTPServer(("", 0), partial(Handler, llm, defaults, access), bind_and_activate=False)
         server.socket.close()
         server.socket = listener
         server.serve_forever()

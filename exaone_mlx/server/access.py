@@ -74,7 +74,7 @@ class Access:
         length = headers.get("content-length", "0")
         if not length.isdecimal():
             raise Refusal(400, "Content-Length is not a number")
-        check_body_size(int(length[:20]))
+        check_body_size(int(length[:20]))  # `int` refuses thousands of digits, and 20 are enough to be too large
 
 
 def check_body_size(size: int) -> None:
@@ -107,10 +107,18 @@ def parse_json(data: bytes, what: str) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise Refusal(400, f"{what} is not valid JSON: {error}") from None
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
+    if _nesting(value) > MAX_NESTING:
         raise too_deep
     return value
+
+
+def _nesting(value: Any) -> int:
+    """How many objects and arrays lie inside one another."""
+    depth = 0
+    level = [value]
+    while containers := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
+    return depth

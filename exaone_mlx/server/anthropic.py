@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ..chat.events import Progress, Reasoning, Result, Text, ToolCall
+from ..chat.events import Progress, Reasoning, Result, ToolCall
+from ..chat.parser import Piece
 from ..config import Json
 from ..errors import ContextError
 from ..llm import LLM
 from .anthropic_history import conversation
-from .fields import Fields, each_validated, effort_budget, validated
 from .protocol import BlockExchange, new_id, progress_field, sse, status_of
+from .thinking import effort_budget
+from .validation import Fields, each_validated, validated
 
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
 ERROR_TYPES = {
@@ -26,7 +28,7 @@ ERROR_TYPES = {
 }
 
 
-class Tool(Fields):
+class ToolFields(Fields):
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
@@ -39,19 +41,19 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class Output(Fields):
+class OutputConfig(Fields):
     effort: str | None = None
 
 
-class Request(Fields):
+class MessageFields(Fields):
     messages: list[Any] = Field(min_length=1)
     system: str | list[Any] = ""
     tools: list[Any] = []
     tool_choice: ToolChoice = ToolChoice()
-    output_config: Output = Output()
+    output_config: OutputConfig = OutputConfig()
 
 
-def _as_function(tool: Tool) -> Json:
+def _as_function(tool: ToolFields) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
     return function | {"strict": True} if tool.strict else function
 
@@ -73,10 +75,10 @@ def _stop_reason(result: Result) -> str:
 class Message(BlockExchange):
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
-        request = validated(Request, body)
+        request = validated(MessageFields, body)
         messages = conversation(request.system, request.messages)
         self.id, self.prompts = new_id("msg_"), [messages]
-        tools = each_validated(Tool, request.tools, "tools")
+        tools = each_validated(ToolFields, request.tools, "tools")
         self.prefer(
             stop=body.get("stop_sequences"),
             # A tool without a schema is a hosted one, which nobody here could run.
@@ -112,7 +114,7 @@ class Message(BlockExchange):
     def keep_alive(self, prefill: Progress | None) -> str:
         return sse({"type": "ping"} | progress_field(prefill))
 
-    def begin(self, event: Reasoning | Text | ToolCall) -> Iterator[Json]:
+    def begin(self, event: Piece) -> Iterator[Json]:
         if isinstance(event, ToolCall):
             self.blocks.append({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
         elif isinstance(event, Reasoning):
@@ -121,20 +123,25 @@ class Message(BlockExchange):
             self.blocks.append({"type": "text", "text": ""})
         yield self._block_event("start", content_block=self.blocks[-1])
 
-    def delta(self, event: Reasoning | Text | ToolCall) -> Json:
+    def delta(self, event: Piece) -> Json:
         if isinstance(event, ToolCall):
-            return self._block_event(
-                "delta", delta={"type": "input_json_delta", "partial_json": json.dumps(event.arguments)}
-            )
-        kind = self.blocks[-1]["type"]
-        return self._block_event("delta", delta={"type": f"{kind}_delta", kind: event.text})
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(event.arguments)}
+        elif isinstance(event, Reasoning):
+            delta = {"type": "thinking_delta", "thinking": event.text}
+        else:
+            delta = {"type": "text_delta", "text": event.text}
+        return self._block_event("delta", delta=delta)
 
-    def end(self, first: Reasoning | Text | ToolCall, text: str) -> Iterator[Json]:
-        content: Json = {"input": first.arguments} if isinstance(first, ToolCall) else {self.blocks[-1]["type"]: text}
-        if isinstance(first, Reasoning):
-            content["signature"] = SIGNATURE
+    def end(self, first: Piece, text: str) -> Iterator[Json]:
+        content: Json
+        if isinstance(first, ToolCall):
+            content = {"input": first.arguments}
+        elif isinstance(first, Reasoning):
+            content = {"thinking": text, "signature": SIGNATURE}
             yield self._block_event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
-        self.blocks[-1] = self.blocks[-1] | content
+        else:
+            content = {"text": text}
+        self.blocks[-1] = self.blocks[-1] | content  # a copy, since the "start" event may not have been sent yet
         yield self._block_event("stop")
 
     def finish(self, result: Result) -> Iterator[Json]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ..chat.messages import flatten, left_out
 from ..config import Json
 from ..errors import require
-from .fields import Fields, each_validated
+from .validation import Fields, each_validated
 
 
 class Turn(Fields):
@@ -14,7 +14,7 @@ class Turn(Fields):
     content: str | list[Any]
 
 
-class Block(Fields):
+class ContentBlock(Fields):
     type: str
     text: str = ""
     thinking: str = ""
@@ -39,7 +39,7 @@ def conversation(system: str | list[Any], turns: list[Any]) -> list[Json]:
 def _messages(turn: Turn, where: str) -> Iterator[Json]:
     given = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
     texts, reasoning, calls = [], [], []
-    for block in each_validated(Block, given, where):
+    for block in each_validated(ContentBlock, given, where):
         if block.type in ("thinking", "redacted_thinking"):
             reasoning.append(block.thinking)
         elif block.type == "tool_use":
@@ -63,10 +63,11 @@ def _result(content: Any, where: str) -> Any:
         return content
     if not all(isinstance(block, dict) and "type" in block for block in content):
         return content
-    return "\n".join(_text(block, where) for block in each_validated(Block, content, f"a tool result in {where}"))
+    blocks = each_validated(ContentBlock, content, f"a tool result in {where}")
+    return "\n".join(_text(block, where) for block in blocks)
 
 
-def _text(block: Block, where: str) -> str:
+def _text(block: ContentBlock, where: str) -> str:
     if block.type == "text":
         return block.text
     if block.type == "compaction" and isinstance(block.content, str):

@@ -22,11 +22,12 @@ from ..llm import LLM
 from . import anthropic, page_files
 from .access import Access, Refusal
 from .activity import CLIENT_LEFT, Activity
-from .completions import ChatCompletion, Completion
+from .completions import ChatCompletion
 from .protocol import Exchange, sse, status_of
 from .responses import Response as ResponsesExchange
 from .service import LiveResponse, Service, json_response
 from .status import server_status
+from .text_completions import Completion
 
 log = logging.getLogger(__name__)
 PROTOCOLS: dict[str, type[Exchange]] = {

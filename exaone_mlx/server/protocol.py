@@ -7,13 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ..chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
+from ..chat.events import Done, Event, Progress, Result, ToolCall
+from ..chat.parser import Piece
 from ..chat.prompter import Prepared, Prompt
 from ..config import Json
 from ..errors import CapacityError, ContextError, InputError, require
 from ..llm import LLM
 from .access import Refusal
 from .fields import common_options, refuse_other_adapter
+
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def status_of(error: BaseException) -> int:
@@ -54,7 +57,9 @@ class Exchange(ABC):
 
     def __init__(self, body: Json, llm: LLM) -> None:
         require(isinstance(body.get("stream", False), bool), "stream must be true or false")
-        self.llm, self.created, self.stream = llm, int(time.time()), body.get("stream", False)
+        self.llm = llm
+        self.created = int(time.time())
+        self.stream = body.get("stream", False)
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
         refuse_other_adapter(body, llm.settings.adapter_path)
@@ -89,8 +94,7 @@ class Exchange(ABC):
     @staticmethod
     def error(error: BaseException) -> Json:
         status = status_of(error)
-        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-        kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        kind = "server_error" if status >= 500 else ERROR_TYPES.get(status, "invalid_request_error")
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
         return {"error": {"message": openai_message(error), "type": kind, "param": None, "code": code}}
 
@@ -111,30 +115,31 @@ class BlockExchange(Exchange):
         for name in ("logprobs", "top_logprobs"):
             require(not body.get(name), f"{name} is not supported on this route")
         self.blocks: list[Json] = []
-        self._open: Reasoning | Text | ToolCall | None = None
-        self._text: list[str] = []
+        self._open: Piece | None = None  # the event that began the last block, until that is complete
+        self._text: list[str] = []  # of that block
 
     @abstractmethod
-    def begin(self, event: Reasoning | Text | ToolCall) -> Iterator[Json]:
+    def begin(self, event: Piece) -> Iterator[Json]:
         """Append the event's block."""
 
     @abstractmethod
-    def delta(self, event: Reasoning | Text | ToolCall) -> Json: ...
+    def delta(self, event: Piece) -> Json: ...
 
     @abstractmethod
-    def end(self, first: Reasoning | Text | ToolCall, text: str) -> Iterator[Json]:
+    def end(self, first: Piece, text: str) -> Iterator[Json]:
         """Complete the last block."""
 
     @abstractmethod
     def finish(self, result: Result) -> Iterator[Json]: ...
 
     def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
-        if event.type == "progress":
+        if isinstance(event, Progress):
             return
-        if self._open and (type(event) is not type(self._open) or isinstance(event, ToolCall)):
+        continues_block = type(event) is type(self._open) and not isinstance(event, ToolCall)
+        if self._open and not continues_block:
             yield from self.end(self._open, "".join(self._text))
             self._open, self._text = None, []
-        if not isinstance(event, Reasoning | Text | ToolCall):
+        if isinstance(event, Done):
             yield from self.finish(result)
             return
         if not self._open:

@@ -6,12 +6,13 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from ..chat.events import Progress, Reasoning, Result, Text, ToolCall
+from ..chat.parser import Piece
 from ..config import Json
 from ..errors import ContextError, require
 from ..llm import LLM
-from .fields import Fields, each_validated, validated
 from .protocol import BlockExchange, new_id, openai_message, progress_field, sse
 from .responses_history import Item, conversation, loaded_tools, qualified
+from .validation import Fields, each_validated, validated
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 # The fields of a request that its response repeats, and their values when they are absent.
@@ -34,7 +35,7 @@ class InputFormat(Fields):
     definition: str = ""
 
 
-class Tool(Fields):
+class ToolFields(Fields):
     type: str
     name: str = ""
     description: str | None = None
@@ -46,10 +47,16 @@ class Tool(Fields):
 
 class Offered(NamedTuple):
     namespace: str | None
-    tool: Tool
+    tool: ToolFields
 
 
-class Request(Fields):
+class CallPayload(NamedTuple):
+    stem: str  # of the names of the call's events
+    field: str  # that holds its arguments
+    arguments: str
+
+
+class ResponseFields(Fields):
     input: str | list[Any]
     instructions: str | None = None
     tools: list[Any] = []
@@ -59,9 +66,9 @@ class Request(Fields):
 def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
     """By the name that the model sees. Hosted tools, such as web search, have nobody to run them here."""
     offered = []
-    for i, tool in enumerate(each_validated(Tool, declared, "tools")):
+    for i, tool in enumerate(each_validated(ToolFields, declared, "tools")):
         offered.append(Offered(None, tool))
-        offered += [Offered(tool.name, inner) for inner in each_validated(Tool, tool.tools, f"tools[{i}].tools")]
+        offered += [Offered(tool.name, inner) for inner in each_validated(ToolFields, tool.tools, f"tools[{i}].tools")]
     return {
         qualified(entry.namespace, entry.tool.name): entry
         for entry in offered
@@ -69,7 +76,7 @@ def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
     }
 
 
-def _as_function(name: str, tool: Tool) -> Json:
+def _as_function(name: str, tool: ToolFields) -> Json:
     """The model knows only functions, so a custom tool becomes one that takes a single string."""
     if tool.type != "custom":
         function = {"name": name, "description": tool.description, "parameters": tool.parameters}
@@ -101,7 +108,7 @@ def _echoed(body: Json) -> Json:
 class Response(BlockExchange):
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
-        request = validated(Request, body)
+        request = validated(ResponseFields, body)
         for name in ("previous_response_id", "conversation", "background", "prompt"):
             require(not body.get(name), f"{name} is not supported: this server stores nothing, so send the whole input")
         given = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
@@ -131,14 +138,16 @@ class Response(BlockExchange):
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _item_event(self, name: str, /, **fields: Any) -> Json:
-        place = {"item_id": self.blocks[-1]["id"], "output_index": len(self.blocks) - 1}
-        return self._event(name, **place, **({"content_index": 0} if "content" in self.blocks[-1] else {}), **fields)
+        item = self.blocks[-1]
+        place = {"item_id": item["id"], "output_index": len(self.blocks) - 1}
+        if "content" in item:
+            place["content_index"] = 0
+        return self._event(name, **place, **fields)
 
-    def _payload(self, call: ToolCall) -> tuple[str, str, str]:
-        """The stem of a call's event names, the field that holds its arguments, and those."""
+    def _payload(self, call: ToolCall) -> CallPayload:
         if self.blocks[-1]["type"] == "custom_tool_call":
-            return "custom_tool_call_input", "input", _custom_input(call.arguments)
-        return "function_call_arguments", "arguments", json.dumps(call.arguments, ensure_ascii=False)
+            return CallPayload("custom_tool_call_input", "input", _custom_input(call.arguments))
+        return CallPayload("function_call_arguments", "arguments", json.dumps(call.arguments, ensure_ascii=False))
 
     @staticmethod
     def _part(event: Reasoning | Text, text: str) -> Json:
@@ -154,7 +163,7 @@ class Response(BlockExchange):
         return sse(self._event("in_progress", response=self._response, **progress_field(prefill)))
 
     def _call_item(self, call: ToolCall) -> Json:
-        namespace, tool = self._tools.get(call.name, Offered(None, Tool(type="function", name=call.name)))
+        namespace, tool = self._tools.get(call.name, Offered(None, ToolFields(type="function", name=call.name)))
         item = {"id": new_id("fc_"), "call_id": call.id, "name": tool.name}
         if namespace:
             item["namespace"] = namespace
@@ -162,7 +171,7 @@ class Response(BlockExchange):
             return item | {"type": "custom_tool_call", "input": ""}
         return item | {"type": "function_call", "arguments": ""}
 
-    def begin(self, event: Reasoning | Text | ToolCall) -> Iterator[Json]:
+    def begin(self, event: Piece) -> Iterator[Json]:
         item: Json
         if isinstance(event, ToolCall):
             item = self._call_item(event)
@@ -175,18 +184,19 @@ class Response(BlockExchange):
         if not isinstance(event, ToolCall):
             yield self._item_event("content_part.added", part=self._part(event, ""))
 
-    def delta(self, event: Reasoning | Text | ToolCall) -> Json:
+    def delta(self, event: Piece) -> Json:
         if isinstance(event, ToolCall):
-            stem, _, arguments = self._payload(event)
-            return self._item_event(f"{stem}.delta", delta=arguments)
-        return self._item_event(f"{self._part(event, '')['type']}.delta", delta=event.text, logprobs=[])
+            payload = self._payload(event)
+            return self._item_event(f"{payload.stem}.delta", delta=payload.arguments)
+        kind = self._part(event, "")["type"]
+        return self._item_event(f"{kind}.delta", delta=event.text, logprobs=[])
 
-    def end(self, first: Reasoning | Text | ToolCall, text: str) -> Iterator[Json]:
+    def end(self, first: Piece, text: str) -> Iterator[Json]:
         content: Json
         if isinstance(first, ToolCall):
-            stem, field, arguments = self._payload(first)
-            content = {field: arguments}
-            yield self._item_event(f"{stem}.done", name=self.blocks[-1]["name"], **content)
+            payload = self._payload(first)
+            content = {payload.field: payload.arguments}
+            yield self._item_event(f"{payload.stem}.done", name=self.blocks[-1]["name"], **content)
         else:
             part = self._part(first, text)
             content = {"content": [part]}
@@ -200,7 +210,9 @@ class Response(BlockExchange):
         yield self._event(response["status"], response=response)
 
     def whole(self, results: list[Result]) -> Json:
-        stats, cut = results[0].stats, results[0].finish_reason == "length"
+        (result,) = results
+        stats = result.stats
+        cut = result.finish_reason == "length"
         return self._response | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,

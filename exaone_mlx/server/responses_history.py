@@ -6,7 +6,7 @@ from typing import Any
 from ..chat.messages import flatten, left_out
 from ..config import Json
 from ..errors import require
-from .fields import Fields
+from .validation import Fields
 
 # Calls that the client runs, and answers with an item of its own.
 CALLS = (

@@ -1,0 +1,110 @@
+"""OpenAI's text completions, which can also echo a prompt with its log-probabilities."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, cast
+
+from ..chat.events import Done, Event, Progress, Result, Text
+from ..chat.options import checked
+from ..chat.prompter import Prepared, Prompt
+from ..config import Json
+from ..engine.request import MAX_TOP_LOGPROBS, Logprob
+from ..errors import require
+from ..llm import LLM
+from .access import MAX_CHOICES
+from .choices import Choices, CommonFields
+from .text_logprobs import TextOffsets, columns
+from .validation import validated
+
+MAX_ECHOED_CHOICES = 128  # a benchmark sends many at once, and none of them runs for long
+MAX_ECHOED_LOGPROBS = 2**21
+
+
+class TextFields(CommonFields):
+    prompt: Any
+    logprobs: int | bool = False
+    echo: bool = False
+
+
+class Completion(Choices):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+    chat = False
+
+    def __init__(self, body: Json, llm: LLM) -> None:
+        fields = validated(TextFields, body)
+        super().__init__(body, llm, fields)
+        require(not body.get("suffix"), "suffix is not supported")
+        require(body.get("best_of", fields.n) == fields.n, "best_of is not supported")
+        self.options["logprobs"] = fields.logprobs
+        self.echo = fields.echo
+        self.has_reply = not (self.echo and self.options["max_tokens"] == 0)
+
+        several = isinstance(fields.prompt, list) and fields.prompt and isinstance(fields.prompt[0], str | list)
+        self._given = fields.prompt if several else [fields.prompt]
+        most = MAX_ECHOED_CHOICES if self.echo else MAX_CHOICES
+        require(len(self._given) * fields.n <= most, f"prompts times n must be at most {most}")
+        self._tokens = self._tokenize(fields)
+        self.prompts = list(self._tokens)
+        self._offsets: defaultdict[int, TextOffsets] = defaultdict(lambda: TextOffsets(llm.tokenizer))
+        self._echoed: set[int] = set()
+
+    def _tokenize(self, fields: TextFields) -> list[list[int]]:
+        prompts, tokens = [], 0
+        for given in self._given:
+            prompts.append(self.llm.prompter.token_ids(given, self.has_reply))
+            tokens += len(prompts[-1])
+            if self.echo and self.wants_logprobs:
+                alternatives = 0 if fields.logprobs is True else min(fields.logprobs, MAX_TOP_LOGPROBS)
+                message = f"echo gives at most {MAX_ECHOED_LOGPROBS} log-probabilities, alternatives included"
+                require(tokens * fields.n * (1 + alternatives) <= MAX_ECHOED_LOGPROBS, message)
+        return prompts
+
+    def prepare(self, prompt: Prompt, options: Json) -> Prepared:
+        if not self.has_reply:
+            checked(options | {"max_tokens": None})  # unused, but a wrong one is still refused
+            return self.llm.prompter.prepare_scoring(cast(list[int], prompt), options["logprobs"])
+        prepared = super().prepare(prompt, options)
+        scores_prompt = self.echo and self.wants_logprobs
+        return replace(prepared, request=replace(prepared.request, scores_prompt=scores_prompt))
+
+    def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
+        """An echo is a chunk of its own, once the whole prompt has been scored."""
+        if self.stream and self.echo and index not in self._echoed and not isinstance(event, Progress):
+            self._echoed.add(index)
+            echo = {"text": self._prompt_text(index), "logprobs": self._prompt_logprobs(index, result)}
+            yield self.chunk(index, echo)
+        yield from super().chunks(index, event, result)
+
+    def delta(self, index: int, event: Event) -> Json | None:
+        if isinstance(event, Text):
+            return {"text": event.text}
+        return {"text": ""} if isinstance(event, Done) else None
+
+    def choice(self, index: int, result: Result) -> Json:
+        if not self.echo:
+            return {"text": result.text, "logprobs": self.logprobs(index, result)}
+        logprobs = self._prompt_logprobs(index, result)
+        of_reply = self.logprobs(index, result)
+        if logprobs and of_reply:
+            logprobs = {name: logprobs[name] + of_reply[name] for name in logprobs}
+        return {"text": self._prompt_text(index) + result.text, "logprobs": logprobs}
+
+    def spell_logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
+        # Clients find the end of an echo by counting back the tokens that were generated, so there all of them count.
+        shown = logprobs if self.echo else self.without_stop_tokens(logprobs)
+        return columns(shown, self.llm.tokenizer, self._offsets[index])
+
+    def _prompt_text(self, index: int) -> str:
+        given = self._given[index // self.copies]
+        return given if isinstance(given, str) else self.llm.tokenizer.decode(given)
+
+    def _prompt_logprobs(self, index: int, result: Result) -> Json | None:
+        if not self.wants_logprobs:
+            return None
+        first = Logprob(self._tokens[index // self.copies][0], 0.0, [])
+        spelled = self.spell_logprobs(index, [first, *result.prompt_logprobs])
+        spelled["token_logprobs"][0] = spelled["top_logprobs"][0] = None  # nothing predicts the first token
+        self._offsets[index].restart_at(len(self._prompt_text(index)))
+        return spelled
