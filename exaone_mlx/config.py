@@ -71,28 +71,22 @@ class Config:
         return {layer.window for layer in self.layers if layer.window}
 
 
+def _require(condition: object, problem: str) -> None:
+    require(condition, f"config.json: {problem}", CheckpointError)
+
+
 def _parse(raw: Json) -> Config:
     settings = raw | _rope_settings(raw)
     for name, allowed in IMPLEMENTED.items():
         value = settings.get(name)
-        require(value is None or value in allowed, f"config.json: {name}={value!r} is not implemented", CheckpointError)
+        _require(value is None or value in allowed, f"{name}={value!r} is not implemented")
 
     def count(name: str, default: int | None = None) -> int:
         value = raw[name] if default is None else raw.get(name, default)
-        require(type(value) is int and value > 0, f"config.json: {name} must be a positive integer", CheckpointError)
+        _require(type(value) is int and value > 0, f"{name} must be a positive integer")
         return value
 
-    depth = count("num_hidden_layers")
-    windows = _windows(raw, depth)
-    # Global layers have no position encoding, unless the model has no windows at all.
-    hybrid = any(windows) or "sliding_window" in raw
-    clamps = _per_layer(raw, "swiglu_limits", depth) or [0.0] * depth
-    layers = tuple(
-        LayerSpec(window or None, bool(window) or not hybrid, sparse, float(clamp or 0))
-        for window, sparse, clamp in zip(windows, _sparse_layers(raw, depth), clamps, strict=True)
-    )
-    dense_clamp = any(layer.clamp and not layer.sparse for layer in layers)
-    require(not dense_clamp, "config.json: swiglu_limits on a dense layer is not implemented", CheckpointError)
+    layers = _layers(raw, count("num_hidden_layers"))
     return Config(
         vocab_size=count("vocab_size"),
         hidden_size=count("hidden_size"),
@@ -113,8 +107,27 @@ def _parse(raw: Json) -> Config:
         context_length=count("max_position_embeddings"),
         tied_head=bool(raw.get("tie_word_embeddings", False)),
         layers=layers,
-        mtp=LayerSpec((raw.get("mtp_sliding_windows") or [0])[0] or None, rope=True, sparse=False),
+        mtp=_mtp_layer(raw),
     )
+
+
+def _layers(raw: Json, depth: int) -> tuple[LayerSpec, ...]:
+    windows = _windows(raw, depth)
+    # Global layers have no position encoding, unless the model has no windows at all.
+    hybrid = any(windows) or "sliding_window" in raw
+    clamps = _per_layer(raw, "swiglu_limits", depth) or [0.0] * depth
+    layers = []
+    for window, sparse, clamp in zip(windows, _sparse_layers(raw, depth), clamps, strict=True):
+        rope = bool(window) or not hybrid
+        layer = LayerSpec(window or None, rope, sparse, float(clamp or 0))
+        _require(layer.sparse or not layer.clamp, "swiglu_limits on a dense layer is not implemented")
+        layers.append(layer)
+    return tuple(layers)
+
+
+def _mtp_layer(raw: Json) -> LayerSpec:
+    windows = raw.get("mtp_sliding_windows") or [0]
+    return LayerSpec(window=windows[0] or None, rope=True, sparse=False)
 
 
 def _rope_settings(raw: Json) -> Json:
@@ -122,19 +135,22 @@ def _rope_settings(raw: Json) -> Json:
     for key in ("rope_scaling", "rope_parameters"):
         given = raw.get(key, {})
         kind = given.get("rope_type", given.get("type", "default"))
-        require(kind == "default", f"config.json: {key} of type {kind!r} is not implemented", CheckpointError)
+        _require(kind == "default", f"{key} of type {kind!r} is not implemented")
         unknown = given.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-        require(not unknown, f"config.json: {key} with {sorted(unknown)} is not implemented", CheckpointError)
+        _require(not unknown, f"{key} with {sorted(unknown)} is not implemented")
         settings |= given
     return settings
 
 
 def _per_layer(raw: Json, name: str, depth: int, allowed: tuple[str, ...] = ()) -> list[Any]:
-    values = raw.get(name, [])
-    message = f"config.json: {name} has {len(values)} entries for {depth} layers"
-    require(name not in raw or len(values) == depth, message, CheckpointError)
-    for value in values if allowed else ():
-        require(value in allowed, f"config.json: {name} entry {value!r} is not implemented", CheckpointError)
+    """Empty if the setting is absent."""
+    if name not in raw:
+        return []
+    values = raw[name]
+    _require(len(values) == depth, f"{name} has {len(values)} entries for {depth} layers")
+    if allowed:
+        for value in values:
+            _require(value in allowed, f"{name} entry {value!r} is not implemented")
     return values
 
 
@@ -144,21 +160,29 @@ def _windows(raw: Json, depth: int) -> list[int]:
     sliding = [kind == "sliding_attention" for kind in kinds]
     if windows := _per_layer(raw, "sliding_windows", depth):
         agree = not kinds or sliding == [bool(window) for window in windows]
-        require(agree, "config.json: sliding_windows and layer_types disagree", CheckpointError)
+        _require(agree, "sliding_windows and layer_types disagree")
         return [int(window or 0) for window in windows]
     if not kinds:
-        pattern = raw.get("sliding_window_pattern", 4) if "sliding_window" in raw else "G"
-        if isinstance(pattern, int):
-            pattern = "L" * (pattern - 1) + "G"
-        message = f"config.json: sliding_window_pattern={pattern!r} is not implemented"
-        require(set(pattern) <= {"L", "G"}, message, CheckpointError)
+        pattern = _window_pattern(raw)
         sliding = [pattern[i % len(pattern)] == "L" for i in range(depth)]
     return [int(raw["sliding_window"]) if local else 0 for local in sliding]
 
 
+def _window_pattern(raw: Json) -> str:
+    """It repeats over the layers. L is a local layer, and G a global one."""
+    if "sliding_window" not in raw:
+        return "G"
+    pattern = raw.get("sliding_window_pattern", 4)
+    if isinstance(pattern, int):
+        pattern = "L" * (pattern - 1) + "G"
+    _require(set(pattern) <= {"L", "G"}, f"sliding_window_pattern={pattern!r} is not implemented")
+    return pattern
+
+
 def _sparse_layers(raw: Json, depth: int) -> list[bool]:
-    kinds = [kind == "sparse" for kind in _per_layer(raw, "mlp_layer_types", depth, ("dense", "sparse"))]
-    flags = [bool(flag) for flag in _per_layer(raw, "is_moe_layer", depth)]
-    agree = not (kinds and flags) or kinds == flags
-    require(agree, "config.json: mlp_layer_types and is_moe_layer disagree", CheckpointError)
-    return kinds or flags or [i >= raw.get("first_k_dense_replace", 1) for i in range(depth)]
+    kinds = _per_layer(raw, "mlp_layer_types", depth, ("dense", "sparse"))
+    by_kind = [kind == "sparse" for kind in kinds]
+    by_flag = [bool(flag) for flag in _per_layer(raw, "is_moe_layer", depth)]
+    if by_kind and by_flag:
+        _require(by_kind == by_flag, "mlp_layer_types and is_moe_layer disagree")
+    return by_kind or by_flag or [i >= raw.get("first_k_dense_replace", 1) for i in range(depth)]

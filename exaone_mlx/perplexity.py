@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +32,11 @@ class Window(NamedTuple):
     start: int
     first_new: int  # the tokens before this were scored in an earlier window, and are only context here
     end: int
+
+    @property
+    def overlap(self) -> int:
+        """How many of its log-probabilities an earlier window has given. Its first token has none."""
+        return self.first_new - self.start - 1
 
 
 def windows_over(length: int, window: int, stride: int) -> Iterator[Window]:
@@ -73,16 +79,17 @@ def score(
 
 def _score_together(llm: "LLM", tokens: list[int], windows: list[Window], report: Callable[[int], None]) -> list[float]:
     stream = Stream(llm, [llm.prompter.prepare_scoring(tokens[window.start : window.end]) for window in windows])
-    found = [job.reply.result.prompt_logprobs for job in stream.jobs]
-    overlaps = [window.first_new - window.start - 1 for window in windows]
-    try:
+    results = {window: job.reply.result for window, job in zip(windows, stream.jobs, strict=True)}
+    with closing(stream):
         for _ in stream:
-            report(sum(max(0, len(own) - overlap) for own, overlap in zip(found, overlaps, strict=True)))
-    finally:
-        stream.close()
-    was_cancelled = any(job.reply.result.finish_reason == "cancelled" for job in stream.jobs)
-    require(not was_cancelled, "the model was closed before the text had been scored", ExaoneError)
-    return [entry.logprob for own, overlap in zip(found, overlaps, strict=True) for entry in own[overlap:]]
+            report(sum(max(0, len(result.prompt_logprobs) - window.overlap) for window, result in results.items()))
+
+    logprobs = []
+    for window, result in results.items():
+        if result.finish_reason == "cancelled":
+            raise ExaoneError("the model was closed before the text had been scored")
+        logprobs += [entry.logprob for entry in result.prompt_logprobs[window.overlap :]]
+    return logprobs
 
 
 def _perplexity(mean_logprob: float) -> float:

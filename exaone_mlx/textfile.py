@@ -27,11 +27,11 @@ def read_text(path: str | Path) -> str:
     """The path "-" is standard input."""
     with _opened(path) as file:
         data = file.read(MAX_BYTES + 1)
-    require(len(data) <= MAX_BYTES, f"{_name(path)} is larger than {MAX_BYTES // 2**20} MiB")
+    require(len(data) <= MAX_BYTES, f"{name_of(path)} is larger than {MAX_BYTES // 2**20} MiB")
     try:
         return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
-        raise InputError(f"{_name(path)} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
+        raise InputError(f"{name_of(path)} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
 
 
 def read_lines(path: str | Path) -> Iterator[Line]:
@@ -51,7 +51,7 @@ def read_lines(path: str | Path) -> Iterator[Line]:
                 yield Line(number, line.removeprefix("\ufeff").removesuffix("\n"))
 
 
-def _name(path: str | Path) -> str:
+def name_of(path: str | Path) -> str:
     return "standard input" if path == "-" else str(path)
 
 
@@ -63,4 +63,4 @@ def _opened(path: str | Path) -> Iterator[BinaryIO]:
         with open(sys.stdin.fileno() if is_stdin else expanduser(path), "rb", closefd=not is_stdin) as file:
             yield file
     except OSError as error:
-        raise InputError(f"cannot read {_name(path)}: {error.strerror}") from None
+        raise InputError(f"cannot read {name_of(path)}: {error.strerror}") from None

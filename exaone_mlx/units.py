@@ -9,7 +9,7 @@ SUFFIXES = {"": 1, "K": 2**10, "M": 2**20, "G": GIB, "T": 2**40}
 
 
 def parse_bytes(size: str | int) -> int:
-    """ "128GB" is binary, as Apple counts memory."""
+    """A GB is 2**30 bytes, as Apple counts memory."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)(?:I?B)?", str(size).strip().upper())
     if not match:
         raise InputError(f"{size!r} is not a size; write it like 128GB or 512MB")
@@ -21,7 +21,7 @@ def format_bytes(count: float) -> str:
 
 
 def parse_tokens(count: str) -> int:
-    """ "128K" is 131072, as model cards count context."""
+    """A K is 1024 tokens, as model cards count context."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?(?= *[KM])|\d+) *([KM]?)", count.strip().upper())
     if not match:
         raise InputError(f"{count!r} is not a number of tokens; write it like 65536 or 128K")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -26,7 +27,32 @@ from .streams import Streams
 
 log = logging.getLogger(__name__)
 GENERATION_PROMPT_TOKENS = 8  # at most; the next prompt may write them differently
-Command = tuple[str, int, Any]  # what to do, for which request, with what
+
+
+class Verb(StrEnum):
+    SUBMIT = "submit"
+    CANCEL = "cancel"
+    LOGITS = "logits"
+    REPORT_IDLE = "report idle"
+    WAKE = "wake"  # does nothing but end the wait for a command
+    CLOSE = "close"
+
+
+class Command(NamedTuple):
+    verb: Verb
+    id: int = 0  # of its listener, or of the request to cancel; ids start at 1
+    payload: Any = None
+
+    def to_json(self) -> list[Any]:
+        payload = self.payload.to_json() if self.verb is Verb.SUBMIT else self.payload
+        return [self.verb, self.id, payload]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> "Command":
+        verb, id, payload = data
+        if verb == Verb.SUBMIT:
+            payload = Request.from_json(payload)
+        return cls(Verb(verb), id, payload)
 
 
 class NextTurn(NamedTuple):
@@ -70,7 +96,7 @@ class Worker:
     def submit(self, request: Request, listener: Listener) -> int:
         with self.together():
             assert self._client
-            return self._send("submit", replace(request, client=self._client), listener)
+            return self._send(Verb.SUBMIT, replace(request, client=self._client), listener)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -85,13 +111,18 @@ class Worker:
                 self._client = outer
 
     def cancel(self, id: int) -> None:
-        self._commands.put(("cancel", id, None))
+        self._commands.put(Command(Verb.CANCEL, id))
 
     def logits(self, tokens: list[int]) -> mx.array:
         answer: Future[mx.array] = Future()
-        self._send(
-            "logits", tokens, lambda r: answer.set_exception(r) if isinstance(r, Exception) else answer.set_result(r)
-        )
+
+        def deliver(outcome: mx.array | Exception) -> None:
+            if isinstance(outcome, Exception):
+                answer.set_exception(outcome)
+            else:
+                answer.set_result(outcome)
+
+        self._send(Verb.LOGITS, tokens, deliver)
         return answer.result()
 
     def read_when_idle(self, turn: NextTurn) -> None:
@@ -99,11 +130,11 @@ class Worker:
         with self._lock:
             current = [earlier for earlier in self._next_turns if not earlier.is_superseded_by(turn)]
             self._next_turns = deque([*current, turn], maxlen=MAX_READ_AHEAD)
-        self._commands.put(("wake", -1, None))
+        self._commands.put(Command(Verb.WAKE))
 
     def wait_until_idle(self) -> None:
         idle = threading.Event()
-        self._send("idle", None, lambda _: idle.set())
+        self._send(Verb.REPORT_IDLE, None, lambda _: idle.set())
         idle.wait()
 
     def close(self) -> None:
@@ -111,7 +142,7 @@ class Worker:
             return
         with self._lock:
             self._closing = True
-            self._commands.put(("close", -1, None))
+            self._commands.put(Command(Verb.CLOSE))
         if threading.current_thread() is self.thread:
             return
         # Python must not exit while the thread is inside MLX, which would abort. So Ctrl-C waits for the pass to end.
@@ -130,13 +161,13 @@ class Worker:
         message = "a model cannot be used in a forked process, which lacks its thread; load it there, and use 'spawn'"
         require(os.getpid() == self._process, message, ExaoneError)
 
-    def _send(self, verb: str, payload: Any, listener: Callable[[Any], None]) -> int:
+    def _send(self, verb: Verb, payload: Any, listener: Callable[[Any], None]) -> int:
         self._require_this_process()
         with self._lock:
             require(not self._closing, "the model has been closed", ExaoneError)
             id = next(self._ids)
             self._listeners[id] = listener
-            self._commands.put((verb, id, payload))
+            self._commands.put(Command(verb, id, payload))
         return id
 
     def _run(self, start: Callable[[Ranks | None], Engine], started: Future[None]) -> None:
@@ -182,22 +213,26 @@ class Worker:
             for verb, id, payload in commands:
                 listener = self._listeners.pop(id, lambda _: None)
                 with self._contained():
-                    if verb == "submit":
+                    if verb is Verb.SUBMIT:
                         engine.submit(id, payload, listener)
-                    elif verb == "cancel":
+                    elif verb is Verb.CANCEL:
                         engine.cancel(id)
-                    elif verb == "logits":
+                    elif verb is Verb.LOGITS:
                         self._answer_logits(payload, listener)
-                    elif verb == "idle":
+                    elif verb is Verb.REPORT_IDLE:
                         idle_waiters.append(listener)
-                    elif verb == "close":
+                    elif verb is Verb.CLOSE:
                         closing = True
                         engine.close()
             if engine.busy and not closing:
                 with self._contained():
                     engine.step(now)
-            while idle_waiters and (closing or not (engine.busy or self._next_turns)):
+            while idle_waiters and (closing or not self._has_work):
                 idle_waiters.pop()(None)
+
+    @property
+    def _has_work(self) -> bool:
+        return self.engine.busy or bool(self._next_turns)
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
@@ -217,22 +252,27 @@ class Worker:
             listener(error)
 
     def _receive(self) -> tuple[list[Command], float]:
-        commands: list[Command] = []
-        if not self.ranks or not self.ranks.rank:
-            with suppress(queue.Empty):
-                if not self.engine.busy and not self._next_turns:
-                    commands.append(self._commands.get(timeout=HEARTBEAT_SECONDS if self.ranks else None))
-            with self._lock:
-                while not self._commands.empty():
-                    commands.append(self._commands.get())
-                is_idle = not commands and not self.engine.busy
-                turn = self._next_turns.pop() if is_idle and self._next_turns else None
-            if turn:
-                with suppress(ExaoneError):  # a conversation that cannot be rendered is simply not read ahead
-                    request = Request(turn.prompt(), max_tokens=0, kind=Kind.READ_AHEAD)
-                    commands.append(("submit", next(self._ids), request))
+        """The commands for the next step, and the time. With several ranks, all get those of rank 0."""
         if not self.ranks:
-            return commands, time.perf_counter()
-        plain = [(verb, id, data.to_json() if verb == "submit" else data) for verb, id, data in commands]
-        shared, now = self.ranks.broadcast(plain, time.perf_counter())
-        return [(verb, id, Request.from_json(data) if verb == "submit" else data) for verb, id, data in shared], now
+            return self._take_commands(), time.perf_counter()
+        commands = self._take_commands() if self.ranks.rank == 0 else []
+        shared, now = self.ranks.broadcast([command.to_json() for command in commands], time.perf_counter())
+        return [Command.from_json(data) for data in shared], now
+
+    def _take_commands(self) -> list[Command]:
+        """Waits for one if there is no work. Time that is left idle goes to reading ahead."""
+        commands: list[Command] = []
+        if not self._has_work:
+            with suppress(queue.Empty):
+                commands.append(self._commands.get(timeout=HEARTBEAT_SECONDS if self.ranks else None))
+        with self._lock:  # waits until all that is submitted `together` is in the queue
+            while not self._commands.empty():
+                commands.append(self._commands.get())
+            if commands or self.engine.busy or not self._next_turns:
+                return commands
+            turn = self._next_turns.pop()
+        try:
+            request = Request(turn.prompt(), max_tokens=0, kind=Kind.READ_AHEAD)
+        except ExaoneError:  # a conversation that cannot be rendered is simply not read ahead
+            return []
+        return [Command(Verb.SUBMIT, next(self._ids), request)]
