@@ -16,10 +16,11 @@ from ..engine.ranks import launched_rank
 from ..errors import require
 from ..llm import LLM
 from . import flags
-from .batch_job.output import Output
+from .batch_job.output import OutputFile
 from .batch_job.requests import Request, Requests, digest
 from .batch_job.runner import Runner
 from .display import note, printable, progress_bar
+from .launching import follow_rank_zero
 
 # Those that change what the model answers. The others may differ when a job is resumed.
 ANSWER_SETTINGS = ("system_prompt", "dtype", "kv_bits")
@@ -63,10 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if launched_rank():
-        flags.load_model(args)  # serves rank 0, and exits with it
+    follow_rank_zero(args)
     defaults = flags.sampling_options(args) | flags.request_options(args)
-    with closing(Requests(args.input)) as requests, closing(Output(args.output, _setup(args, defaults))) as output:
+    with closing(Requests(args.input)) as requests, closing(OutputFile(args.output, _setup(args, defaults))) as output:
         tally = Tally(requests.count, answered=output.resume(requests))
         if tally.answered:
             note(f"{args.output} already answers {tally.answered} of {tally.total} lines.")
@@ -111,7 +111,7 @@ def _setup(args: argparse.Namespace, defaults: Json) -> str:
 
 
 def _answer(
-    llm: LLM, args: argparse.Namespace, defaults: Json, requests: Requests, output: Output, tally: Tally
+    llm: LLM, args: argparse.Namespace, defaults: Json, requests: Requests, output: OutputFile, tally: Tally
 ) -> None:
     started = logged = time.monotonic()
 

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from ..engine.ranks import launched_rank
 from . import flags
 from .display import note
+from .launching import follow_rank_zero
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from .terminal_chat.session import COMMANDS, Session
     from .terminal_chat.transcript import Transcript
 
-    if launched_rank():
-        flags.load_model(args)  # serves rank 0, and exits with it
+    follow_rank_zero(args)
     options = flags.sampling_options(args) | flags.request_options(args)
     transcript, file = saved.load(args.load) if args.load else (Transcript(), None)  # before the slow load
     if args.system_prompt is not None:

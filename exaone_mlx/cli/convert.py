@@ -93,7 +93,9 @@ def _convert(args: argparse.Namespace) -> None:
     with conversion_progress() as progress:
         result = convert(args.hf_path, args.mlx_path, progress=progress, **keywords)
 
-    print(*result.summary.lines(), *(result.report.lines() if result.report else []), sep="\n")
+    print(*result.summary.lines(), sep="\n")
+    if result.report:
+        print(*result.report.lines(), sep="\n")
     if args.dry_run:
         print(f"{'disk needed':<18}{format_bytes(result.disk_needed)} in {result.path}")
         if args.quantize and args.calibration and not args.q_bits:

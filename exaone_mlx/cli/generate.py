@@ -9,11 +9,11 @@ import stat
 import sys
 
 from ..config import Json
-from ..engine.ranks import launched_rank
 from ..errors import require
 from ..textfile import read_text
 from . import chat, flags
 from .display import Printer, note, show
+from .launching import follow_rank_zero
 
 STDIN_NAMES = ("-", "/dev/stdin")
 # A pipe whose writer is slow looks just like one that was inherited and that nobody will ever write to.
@@ -43,8 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if launched_rank():
-        flags.load_model(args)  # serves rank 0, and exits with it
+    follow_rank_zero(args)
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
     interactive = at_terminal and args.prompt is None and not args.prompt_file
     require(

@@ -16,6 +16,7 @@ from types import ModuleType
 
 from ..errors import ExaoneError
 
+SIGNAL_STATUS = 128  # a shell adds a signal's number to this, for a process that the signal ended
 # A command's module has its name, with underscores for hyphens, and defines `add_arguments` and `run`.
 COMMANDS = {
     "generate": "answer a prompt",
@@ -51,12 +52,12 @@ def plain_errors() -> Iterator[None]:
         yield
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit flushes into it again
-        sys.exit(141)
+        sys.exit(SIGNAL_STATUS + signal.SIGPIPE)
     except (ExaoneError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        sys.exit(130)
+        sys.exit(SIGNAL_STATUS + signal.SIGINT)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

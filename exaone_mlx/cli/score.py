@@ -7,9 +7,10 @@ import time
 
 from ..engine.ranks import launched_rank
 from ..errors import require
-from ..textfile import read_text
+from ..textfile import name_of, read_text
 from . import flags
 from .display import note, progress_bar
+from .launching import follow_rank_zero
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,13 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if launched_rank():
-        flags.load_model(args)  # serves rank 0, and exits with it
+    follow_rank_zero(args)
     from_launcher = args.file == "-" and launched_rank() is not None
     require(not from_launcher, "mlx.launch never ends standard input; give a file")
     # Blank lines around a text are how the file was saved, not part of it.
     text = read_text(args.file).rstrip().lstrip("\n")
-    require(text, f"{'standard input' if args.file == '-' else args.file} is empty")
+    require(text, f"{name_of(args.file)} is empty")
 
     with flags.load_model(args) as llm:
         if llm.is_demo:

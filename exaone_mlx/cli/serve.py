@@ -9,14 +9,22 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import NamedTuple
 
 from ..config import Json
-from ..engine.ranks import launched_rank
 from ..errors import InputError
 from ..llm import LLM
 from ..server.access import Access
 from . import flags
 from .display import note
+from .launching import follow_rank_zero
+
+
+class Serving(NamedTuple):
+    llm: LLM
+    defaults: Json  # for the options that a request leaves out
+    access: Access
+    listener: socket.socket
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,23 +51,26 @@ def _stop_once(number: int, frame: FrameType | None) -> None:
     sys.exit(0)
 
 
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=512)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks wait for acknowledgements
+    return listener
+
+
 @contextmanager
-def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socket.socket]]:
-    """The model, the default options, who may connect, and the listening socket."""
+def serving(args: argparse.Namespace) -> Iterator[Serving]:
     logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper() if args.verbose else logging.WARNING)
     origins = tuple(filter(None, (origin.strip() for origin in args.allowed_origins.split(","))))
-    access, defaults = Access(args.host, args.api_key, origins), flags.sampling_options(args)
+    access = Access(args.host, args.api_key, origins)
+    defaults = flags.sampling_options(args)
     if args.seed is not None:
         defaults["seed"] = args.seed
-    if launched_rank():
-        flags.load_model(args)  # serves rank 0, and exits with it
-    try:  # before the minutes that loading takes
-        listener = socket.create_server(
-            (args.host, args.port), family=socket.AF_INET6 if ":" in args.host else socket.AF_INET, backlog=512
-        )
-    except (OSError, OverflowError) as error:
-        raise InputError(f"cannot listen on {args.host}:{args.port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small chunks wait for acknowledgements
+    follow_rank_zero(args)
+    listener = _listen(args.host, args.port)  # before the minutes that loading takes
     signal.signal(signal.SIGTERM, _stop_once)
     with listener, flags.load_model(args) as llm:
         signal.signal(signal.SIGINT, _stop_once)
@@ -69,11 +80,11 @@ def serving(args: argparse.Namespace) -> Iterator[tuple[LLM, Json, Access, socke
             note(flags.DEMO_NOTICE)
         note(f"The context holds {llm.context_length} tokens on this machine.")
         note(f"Serving {llm.name} on http://{args.host}:{listener.getsockname()[1]}")
-        yield llm, defaults, access, listener
+        yield Serving(llm, defaults, access, listener)
 
 
 def run(args: argparse.Namespace) -> None:
     from ..server.app import serve
 
-    with serving(args) as parts:
-        serve(*parts, args.log_level)
+    with serving(args) as (llm, defaults, access, listener):
+        serve(llm, defaults, access, listener, args.log_level)

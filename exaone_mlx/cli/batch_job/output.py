@@ -35,7 +35,7 @@ class Survey:
     untidy: bool = False  # it has error lines, or its last line did not end
 
 
-class Output:
+class OutputFile:
     def __init__(self, path: Path, setup: str) -> None:
         self.name, self.setup = str(path), setup
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
@@ -96,12 +96,14 @@ class Output:
         for offset, line in self._lines():
             record = _decode(line)
             has_ended = line.endswith(b"\n")
-            if record is None:
-                is_torn = not has_ended and line[: len(OPENING)] == OPENING[: len(line)]
-                require(is_torn, f"{self.name} has lines that `exaone-mlx batch` did not write; give another --output")
-            if record is None or "error" in record or not has_ended:
+            if not has_ended:
                 survey.untidy = True
-            if record is None or "error" in record:
+            if record is None:
+                is_torn = not has_ended and OPENING.startswith(line[: len(OPENING)])  # a kill cut it short
+                require(is_torn, f"{self.name} has lines that `exaone-mlx batch` did not write; give another --output")
+                continue
+            if "error" in record:
+                survey.untidy = True
                 continue
             require(
                 record["setup"] == self.setup,

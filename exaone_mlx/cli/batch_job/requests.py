@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...config import Json
 from ...errors import CapacityError, InputError, require
-from ...textfile import Line, read_lines
+from ...textfile import Line, name_of, read_lines
 
 LABELS = ("id", "custom_id", "metadata")  # the user's own fields, which are copied to the result
 
@@ -58,7 +58,7 @@ class Requests:
     """
 
     def __init__(self, path: str) -> None:
-        self.name = "standard input" if path == "-" else path
+        self.name = name_of(path)
         self.count = 0
         self.has_text_prompts = False
         self.has_conversations = False
@@ -94,7 +94,10 @@ class Requests:
         """Gives `result` to a line that has this digest and no result yet; with `number`, only to that line."""
         if number is None:
             free = "SELECT number FROM lines WHERE digest = ? AND result IS NULL LIMIT 1"
-            [number] = self._database.execute(free, (digest,)).fetchone() or [None]
+            row = self._database.execute(free, (digest,)).fetchone()
+            if row is None:
+                return False
+            (number,) = row
         update = "UPDATE lines SET result = ? WHERE number = ? AND digest = ? AND result IS NULL"
         return self._database.execute(update, (result, number, digest)).rowcount == 1
 

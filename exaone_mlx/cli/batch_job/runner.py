@@ -4,7 +4,7 @@ import queue
 from collections.abc import Iterator
 
 from ...chat.events import Result
-from ...chat.options import with_defaults
+from ...chat.options import logit_bias_from_json, with_defaults
 from ...chat.prompter import Prepared, is_conversation
 from ...config import Json
 from ...engine.request import Update
@@ -46,7 +46,11 @@ class Runner:
                 yield request, error
         # Not `together`: the scheduler would pause that group's replies to be fair to the lines that come later.
         for request, prepared in ready:
-            self._jobs[Job(self.llm, prepared, lambda *delivery: self._updates.put(delivery))] = request
+            job = Job(self.llm, prepared, self._deliver)
+            self._jobs[job] = request
+
+    def _deliver(self, job: Job, update: Update | Exception) -> None:
+        self._updates.put((job, update))
 
     def _take_update(self) -> Finished | None:
         job, update = self._updates.get()
@@ -80,8 +84,8 @@ def _options(fields: Json) -> Json:
     for name, value in options.items():
         if isinstance(value, float) and value.is_integer():  # pandas writes 100.0 in a column that has gaps
             options[name] = int(value)
-    if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
-        options["logit_bias"] = {int(token) if token.isdecimal() else token: bias[token] for token in bias}
+    if options.get("logit_bias") is not None:
+        options["logit_bias"] = logit_bias_from_json(options["logit_bias"])
     return options
 
 

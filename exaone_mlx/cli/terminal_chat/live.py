@@ -49,13 +49,14 @@ class LiveMarkdown:
                 redirect_stdout=False,
             )
             self._live.start()
-        *ended, last = (self._line + printable(text)).split("\n")
-        parts = [part for line in ended for part in _split_long(line)]
-        *parts, self._line = parts + _split_long(last)
-        if parts:
+        lines: list[str] = []
+        for line in (self._line + printable(text)).split("\n"):
+            lines += _split_long(line)
+        *ended, self._line = lines
+        if ended:
             self._live.update(Group(), refresh=True)  # or the old open line is drawn again under each print
-        for part in parts:
-            self._end_line(part)
+        for line in ended:
+            self._end_line(line)
         self._live.update(self._held_back())
 
     def finish(self) -> None:

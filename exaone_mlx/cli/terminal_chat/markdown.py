@@ -22,7 +22,7 @@ INLINE = re.compile(
     r"|~~(?P<struck>[^\s~][^~]*)~~"
 )
 STRESS = {"*": "italic", "**": "bold", "***": "bold italic"}
-HEADING = re.compile(r"(#{1,6}) +(.*)")
+HEADING = re.compile(r"(?P<hashes>#{1,6}) +(?P<title>.*)")
 RULE = re.compile(r" *([-*_])(?: *\1){2,} *")
 LEAD = re.compile(r"(?P<quote>(?:> |>$)*)(?P<indent> *)(?P<marker>(?:[-*+]|\d{1,9}[.)]) +)?")
 FENCE = re.compile(r" *(?P<mark>`{3,}+|~{3,}+) *(?P<language>[^\s`]*)[^`]*")
@@ -63,7 +63,7 @@ class Prose:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         source = self.source.expandtabs(4)
         if heading := HEADING.fullmatch(source):
-            yield _styled(heading[2], "bold underline" if len(heading[1]) <= 2 else "bold")
+            yield _styled(heading["title"], "bold underline" if len(heading["hashes"]) <= 2 else "bold")
         elif RULE.fullmatch(source):
             yield Rule(style="dim")
         else:
@@ -129,16 +129,20 @@ def is_table(lines: list[str]) -> bool:
 
 def table(lines: list[str], width: int) -> RenderableType:
     """The lines as they are, unless they make a table that has room for every column."""
-    if is_table(lines):
-        header, rule, *rows = map(_cells, lines)
-        count = max(map(len, [header, *rows]))
-        if count * MIN_COLUMN_WIDTH <= width:
-            columns = [_column(title, dashes) for _, title, dashes in zip_longest(range(count), header, rule[:count])]
-            drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-            for row in rows:
-                drawn.add_row(*map(inline, row))
-            return drawn
-    return Text("\n".join(lines))
+    as_they_are = Text("\n".join(lines))
+    if not is_table(lines):
+        return as_they_are
+    header, rule, *rows = map(_cells, lines)
+    count = max(map(len, [header, *rows]))
+    if count * MIN_COLUMN_WIDTH > width:
+        return as_they_are
+
+    titles = header + [""] * (count - len(header))
+    columns = [_column(title, dashes) for title, dashes in zip_longest(titles, rule[:count], fillvalue="")]
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        drawn.add_row(*map(inline, row))
+    return drawn
 
 
 def _cells(line: str) -> list[str]:
@@ -148,8 +152,8 @@ def _cells(line: str) -> list[str]:
     return [cell.removesuffix("|").strip().replace("\\|", "|") for cell in CELL.findall(row)]
 
 
-def _column(title: str | None, dashes: str | None) -> Column:
-    column = Column(inline(title or ""), overflow="fold")
-    if dashes and dashes.endswith(":"):
+def _column(title: str, dashes: str) -> Column:
+    column = Column(inline(title), overflow="fold")
+    if dashes.endswith(":"):
         column.justify = "center" if dashes.startswith(":") else "right"
     return column

@@ -128,7 +128,7 @@ class Session:
     # The commands.
 
     def help(self) -> None:
-        lines = [f"{f'{name} {command.argument}':<20}{command.help}" for name, command in COMMANDS.items()]
+        lines = [f"{name} {command.argument}".ljust(20) + command.help for name, command in COMMANDS.items()]
         say("\n".join([*lines, KEYS]), sys.stderr, end="\n")
 
     def think(self, setting: str) -> None:
