@@ -18,9 +18,10 @@ from .files import DTYPES, Folder, SingleFile
 from .loader import StoredWeights
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapters.safetensors"
-FACTOR = re.compile(r"(.+)\.lora_[ab]")
-LAYER = re.compile(r"model\.layers\.(\d+)\..+")
+FACTOR = re.compile(r"(?P<path>.+)\.lora_[ab]")
+LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\..+")
 EMBEDDING = "model.embed_tokens"
+ALL_LAYERS = -1  # as mlx-lm writes num_layers
 OTHER_KINDS = {"dora": "a DoRA adapter", "full": "a full fine-tune"}
 
 
@@ -60,7 +61,8 @@ class Adapter:
             require(isinstance(config.get("lora_parameters"), dict), "lora_parameters must be an object")
             given = config["lora_parameters"]
             self.rank, self.scale = given.get("rank"), given.get("scale")
-            self._keys, self._layer_count = given.get("keys") or [], config.get("num_layers", -1)
+            self._keys = given.get("keys") or []
+            self._layer_count = config.get("num_layers", ALL_LAYERS)
             check_number("rank", self.rank, 1, whole=True)
             require(isinstance(self.scale, int | float), f"scale must be a number, not {self.scale!r}")
             require(isinstance(self._layer_count, int), "num_layers must be an integer")
@@ -75,9 +77,10 @@ class Adapter:
             match = FACTOR.fullmatch(name)
             if not match or not mx.issubdtype(DTYPES[entry.dtype], mx.floating):
                 raise CheckpointError(f"{self._path} holds {name}, which is not a LoRA factor")
-            for factor in (f"{match[1]}.lora_a", f"{match[1]}.lora_b"):
+            path = match["path"]
+            for factor in (f"{path}.lora_a", f"{path}.lora_b"):
                 require(factor in entries, f"{self._path} lacks {factor}", CheckpointError)
-            paths.add(match[1])
+            paths.add(path)
         return paths
 
     @property
@@ -112,14 +115,18 @@ class Adapter:
         first = depth - self._layer_count if self._layer_count > 0 else 0
         for path in sorted(self.paths):
             match = LAYER.fullmatch(path)
-            if match and int(match[1]) < first and path not in self._keys:
-                raise self.misfit(f"layer {match[1]} is not among the last {self._layer_count} of this one's {depth}")
+            if not match or path in self._keys:
+                continue
+            layer = int(match["index"])
+            if layer < first:
+                raise self.misfit(f"layer {layer} is not among the last {self._layer_count} of this one's {depth}")
 
     def _read(self, dtype: mx.Dtype) -> dict[str, Factors]:
         """All of it, so that damage is found before the minutes that the model takes."""
         factors = {}
         for path in sorted(self.paths):
-            a, b = factors[path] = self._factors(path, self._file.tensor, dtype)
+            factors[path] = self._factors(path, self._file.tensor, dtype)
+            a, b = factors[path]
             is_finite = mx.isfinite(a).all() & mx.isfinite(b).all()
             require(is_finite.item(), f"{self._path} has NaN or infinite values in {path}", CheckpointError)
         is_unchanged = self._path.stat().st_mtime_ns == self._written_at  # or the fingerprint would be another's

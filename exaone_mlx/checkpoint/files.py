@@ -33,8 +33,10 @@ DTYPES = {
     "U8": mx.uint8,
     "F8_E4M3": mx.uint8,
 }
-TYPE_NAMES = {str(dtype): name for name, dtype in reversed(DTYPES.items())}
+TYPE_NAMES = {str(dtype): name for name, dtype in reversed(DTYPES.items())}  # reversed, so that uint8 is U8
+LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+SAMPLE_BYTES = 256  # of each tensor, in a fingerprint
 CONNECTIONS = 8  # to a remote checkpoint
 DSPARK_HEAD = "mtp.markov_head"  # a DSpark drafter's tensors are also named mtp.*, but it is no MTP layer
 
@@ -56,6 +58,12 @@ class Entry(NamedTuple):
     def placeholder(self) -> mx.array:
         """Of the right shape and type, and free until it is evaluated."""
         return mx.zeros(self.shape, DTYPES[self.dtype])
+
+
+def read_part(path: Path, offset: int, size: int) -> bytes:
+    with open(path, "rb") as stream:
+        stream.seek(offset)
+        return stream.read(size)
 
 
 class Files(ABC):
@@ -156,10 +164,11 @@ class Files(ABC):
     def _header(self, file: str) -> dict[str, Entry]:
         size = self.sizes[file]
         damaged = f"{self.name}/{file} is truncated or damaged; fetch it again"
-        start = 8 + int.from_bytes(self.read_range(file, 0, min(8, size)), "little")
-        require(8 < start <= min(size, MAX_HEADER_BYTES), damaged, CheckpointError)
+        length = int.from_bytes(self.read_range(file, 0, min(LENGTH_BYTES, size)), "little")
+        start = LENGTH_BYTES + length  # of the tensors
+        require(length > 0 and start <= min(size, MAX_HEADER_BYTES), damaged, CheckpointError)
         try:
-            header = json.loads(self.read_range(file, 8, start - 8))
+            header = json.loads(self.read_range(file, LENGTH_BYTES, length))
             header.pop("__metadata__", None)
             entries = {
                 name: Entry(file, field["dtype"], tuple(field["shape"]), start + field["data_offsets"][0])
@@ -177,18 +186,19 @@ class Files(ABC):
         return self.read_entry(self.entries[name], rows)
 
     def read_entry(self, entry: Entry, rows: slice = slice(None)) -> mx.array:
-        file, dtype, shape, offset = entry
-        length, *rest = shape or (1,)
+        length, *row_shape = entry.shape or (1,)
         first, end, _ = rows.indices(length)
-        stride = entry.nbytes // length
-        data = np.frombuffer(self.read_range(file, offset + first * stride, (end - first) * stride), np.uint8)
-        return mx.array(data.reshape(end - first, stride)).view(DTYPES[dtype]).reshape(end - first, *rest)
+        count, row_bytes = end - first, entry.nbytes // length
+        data = self.read_range(entry.file, entry.offset + first * row_bytes, count * row_bytes)
+        # As bytes, since numpy has no bfloat16. In rows, since one axis of an MLX array holds under 2**31 items.
+        raw = mx.array(np.frombuffer(data, np.uint8).reshape(count, row_bytes))
+        return raw.view(DTYPES[entry.dtype]).reshape(count, *row_shape)
 
     def fingerprint(self) -> str:
         """The same for copies of a checkpoint on two machines: config, headers and a sample of the weights."""
         digest = hashlib.sha256(repr((self.config, sorted(self.entries.items()))).encode())
         for _, entry in sorted(self.entries.items()):
-            digest.update(self.read_range(entry.file, entry.offset, min(entry.nbytes, 256)))
+            digest.update(self.read_range(entry.file, entry.offset, min(entry.nbytes, SAMPLE_BYTES)))
         return digest.hexdigest()
 
 
@@ -213,9 +223,7 @@ class Folder(Files):
         require(usable, f"{path} is an unfinished conversion; run the same command to resume", CheckpointError)
 
     def read_range(self, file: str, offset: int, size: int) -> bytes:
-        with open(self.path / file, "rb") as stream:
-            stream.seek(offset)
-            return stream.read(size)
+        return read_part(self.path / file, offset, size)
 
     def version(self) -> str:
         # Hashing 160 GB would take minutes at each start; any write changes a file's time.

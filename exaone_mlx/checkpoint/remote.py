@@ -17,8 +17,8 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import HFValidationError, build_hf_headers, hf_raise_for_status, validate_repo_id
 
 from ..errors import CheckpointError, require
-from .files import CONNECTIONS, Folder, RemoteFiles, TransferError
-from .retries import FAILURES, LOOKUP_PATIENCE, Notices, Retries, status_of
+from .files import CONNECTIONS, Folder, RemoteFiles, TransferError, read_part
+from .retries import FAILURES, LOOKUP_PATIENCE, Notices, Retries, http_status
 from .workers import Workers
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class HubRepo(RemoteFiles):
                 self._use_only(snapshot)
                 return
             cause = error.__cause__
-            if status_of(cause) in NOT_FOUND and not revision and not isinstance(cause, GatedRepoError):
+            if http_status(cause) in NOT_FOUND and not revision and not isinstance(cause, GatedRepoError):
                 hint = "For a private repository, run `hf auth login`"
                 raise CheckpointError(f"{repo}: no such folder or public repository. {hint}") from None
             raise
@@ -121,14 +121,12 @@ class HubRepo(RemoteFiles):
 
     def read_range(self, file: str, offset: int, size: int) -> bytes:
         if file in self.cached:
-            with open(self.cached[file], "rb") as stream:
-                stream.seek(offset)
-                return stream.read(size)
+            return read_part(self.cached[file], offset, size)
 
-        def read_part(start: int) -> bytes:
+        def fetch_part(start: int) -> bytes:
             return b"".join(self.chunks(file, start, min(PART_BYTES, offset + size - start)))
 
-        return b"".join(self.read_each(read_part, range(offset, offset + size, PART_BYTES)))
+        return b"".join(self.read_each(fetch_part, range(offset, offset + size, PART_BYTES)))
 
     def chunks(self, file: str, offset: int, size: int, stop: threading.Event | None = None) -> Iterator[bytes]:
         """A broken transfer goes on from the byte that it reached."""

@@ -91,7 +91,7 @@ class Retries:
         if self._failing_since is None:
             self._failing_since = time.monotonic()
         outage = time.monotonic() - self._failing_since
-        rate_limited = status_of(error) == TOO_MANY_REQUESTS
+        rate_limited = http_status(error) == TOO_MANY_REQUESTS
         patience = PATIENCE if rate_limited and self._patience else self._patience
         if outage >= patience or not _may_pass(error):
             raise TransferError(f"cannot {self._what}: {describe(error)}") from error
@@ -110,7 +110,7 @@ class Retries:
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
 
 
-def status_of(error: BaseException | None) -> int | None:
+def http_status(error: BaseException | None) -> int | None:
     response = getattr(error, "response", None)
     return None if response is None else int(response.status_code)
 
@@ -128,7 +128,7 @@ def describe(error: Exception) -> str:
 
 
 def _may_pass(error: Exception) -> bool:
-    status = status_of(error)
+    status = http_status(error)
     if status is None:
         return not isinstance(error, OfflineModeIsEnabled | httpx.UnsupportedProtocol)
     return status in (TIMED_OUT, TOO_MANY_REQUESTS) or status >= 500

@@ -14,14 +14,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from .files import CONNECTIONS, Entry, Files, RemoteFiles
+from .files import CONNECTIONS, Entry, Files, RemoteFiles, read_part
 from .workers import Workers
 
 PIECE_BYTES = 64 * 2**20  # the most that one request asks for
 STAGES_HELD = 2  # the one being read, and the next
 
 
-class Span(NamedTuple):
+class Stages(NamedTuple):
     """The first and the last stage that read something."""
 
     first: int
@@ -32,7 +32,7 @@ class Span(NamedTuple):
 class Piece:
     """Neighbouring tensors that the same stages read, or a part of a large one."""
 
-    span: Span
+    stages: Stages
     file: str
     start: int
     end: int
@@ -45,35 +45,42 @@ class Piece:
     def name(self) -> str:
         return f"{self.file}.{self.start}-{self.end}"
 
+    def is_followed_by(self, other: "Piece") -> bool:
+        return self.stages == other.stages and self.file == other.file and self.end == other.start
+
 
 def plan_pieces(stages: list[list[Entry]]) -> list[Piece]:
     """In the order in which they are needed."""
-    spans: dict[Entry, Span] = {}
+    readers: dict[Entry, Stages] = {}
     for stage, entries in enumerate(stages):
         for entry in entries:
-            first = spans[entry].first if entry in spans else stage
-            spans[entry] = Span(first, stage)
+            first = readers[entry].first if entry in readers else stage
+            readers[entry] = Stages(first, stage)
 
+    tensors = [
+        Piece(read_by, entry.file, entry.offset, entry.offset + entry.nbytes) for entry, read_by in readers.items()
+    ]
     runs: list[Piece] = []
-    for tensor in sorted(Piece(span, e.file, e.offset, e.offset + e.nbytes) for e, span in spans.items()):
-        if runs and (runs[-1].span, runs[-1].file, runs[-1].end) == (tensor.span, tensor.file, tensor.start):
+    for tensor in sorted(tensors):
+        if runs and runs[-1].is_followed_by(tensor):
             runs[-1] = replace(runs[-1], end=tensor.end)
         else:
             runs.append(tensor)
-    return [
-        replace(run, start=start, end=min(start + PIECE_BYTES, run.end))
-        for run in runs
-        for start in range(run.start, run.end, PIECE_BYTES)
-    ]
+
+    pieces = []
+    for run in runs:
+        for start in range(run.start, run.end, PIECE_BYTES):
+            pieces.append(replace(run, start=start, end=min(start + PIECE_BYTES, run.end)))
+    return pieces
 
 
 def capacity(pieces: list[Piece]) -> int:
     """The most that a spool of these pieces holds."""
-    kept = sum(piece.size for piece in pieces if piece.span.first != piece.span.last)
+    kept = sum(piece.size for piece in pieces if piece.stages.first != piece.stages.last)
     stage_bytes: Counter[int] = Counter()
     for piece in pieces:
-        if piece.span.first == piece.span.last:
-            stage_bytes[piece.span.first] += piece.size
+        if piece.stages.first == piece.stages.last:
+            stage_bytes[piece.stages.first] += piece.size
     return kept + sum(size for _, size in stage_bytes.most_common(STAGES_HELD))
 
 
@@ -110,7 +117,7 @@ class Spool(Files):
 
     def begin(self, stage: int) -> None:
         """Delete what only earlier stages read, and fill the room with what comes next."""
-        for piece in [piece for piece in self._held if piece.span.last < stage]:
+        for piece in [piece for piece in self._held if piece.stages.last < stage]:
             self._held.pop(piece).result()  # in case the stage never read it, and it is still being written
             (self._folder / piece.name).unlink(missing_ok=True)
         room = self._capacity - sum(piece.size for piece in self._held)
@@ -129,9 +136,7 @@ class Spool(Files):
                 break
             self._held[piece].result()
             count = min(end, piece.end) - offset
-            with open(self._folder / piece.name, "rb") as stream:
-                stream.seek(offset - piece.start)
-                parts.append(stream.read(count))
+            parts.append(read_part(self._folder / piece.name, offset - piece.start, count))
             offset += count
         return b"".join(parts)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +16,10 @@ from ..config import Config, Json
 from ..errors import CapacityError, require
 from ..model.linear import Format
 from ..units import format_bytes
-from .files import TYPE_NAMES, Files
+from .files import LENGTH_BYTES, TYPE_NAMES, Files
 
-HEADER_BYTES = 16384
+HEADER_BYTES = 16384  # kept free at the start of a shard, whose header is known only at the end
+DROPPED_SETTINGS = ("quantization_config", "torch_dtype", "model_file")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_CLASS = "PreTrainedTokenizerFast"
 MODEL_FILE = "exaone_mlx_model.py"
@@ -67,11 +69,13 @@ class Shard:
     def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
         """`length` is that of the whole tensor's first axis."""
         if name not in self._header:
-            shape = [length or piece.shape[0], *piece.shape[1:]]
-            start, self._end = self._end, self._end + piece.nbytes // piece.shape[0] * shape[0]
+            rows, *row_shape = piece.shape
+            length = length or rows
+            start = self._end
+            self._end += length * (piece.nbytes // rows)
             self._header[name] = {
                 "dtype": TYPE_NAMES[str(piece.dtype)],
-                "shape": shape,
+                "shape": [length, *row_shape],
                 "data_offsets": [start, self._end],
             }
             self._cursors[name] = start
@@ -80,11 +84,11 @@ class Shard:
         self._cursors[name] += piece.nbytes
 
     def close(self) -> None:
-        header = json.dumps(self._header).encode().ljust(HEADER_BYTES - 8)
-        assert len(header) == HEADER_BYTES - 8
+        header = json.dumps(self._header).encode().ljust(HEADER_BYTES - LENGTH_BYTES)
+        assert len(header) == HEADER_BYTES - LENGTH_BYTES
         assert all(self._header[name]["data_offsets"][1] == end for name, end in self._cursors.items())
         self._file.seek(0)
-        self._file.write(len(header).to_bytes(8, "little") + header)
+        self._file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
 
 
 @contextmanager
@@ -97,9 +101,13 @@ def write_shard(path: Path) -> Iterator[Shard]:
 
 def mlx_lm_can_run(config: Config) -> bool:
     """Its exaone_moe has one window, no clamp, and RoPE on global layers only if there are no others."""
-    return len(config.windows) <= 1 and all(
-        not layer.clamp and layer.rope == bool(layer.window or not config.windows) for layer in config.layers
-    )
+    if len(config.windows) > 1:
+        return False
+    for layer in config.layers:
+        gets_rope = bool(layer.window) or not config.windows
+        if layer.clamp or layer.rope != gets_rope:
+            return False
+    return True
 
 
 def with_plain_tokenizer(source: Files, file: str) -> Json:
@@ -114,9 +122,7 @@ def with_plain_tokenizer(source: Files, file: str) -> Json:
 
 
 def output_config(raw: Json, config: Config, dtype: mx.Dtype, formats: dict[str, Format]) -> Json:
-    output = {
-        key: value for key, value in raw.items() if key not in ("quantization_config", "torch_dtype", "model_file")
-    }
+    output = {key: value for key, value in raw.items() if key not in DROPPED_SETTINGS}
     output["dtype"] = str(dtype).rpartition(".")[2]
     if mlx_lm_can_run(config):
         output |= {
@@ -134,6 +140,13 @@ def output_config(raw: Json, config: Config, dtype: mx.Dtype, formats: dict[str,
         output.pop("is_moe_layer", None)
         output["mlp_layer_types"] = ["sparse" if layer.sparse else "dense" for layer in config.layers]
     if trunk := {path: format for path, format in formats.items() if not path.startswith("mtp.")}:
-        usual = max(sorted(set(trunk.values())), key=list(trunk.values()).count)
-        output["quantization"] = usual._asdict() | {path: f._asdict() for path, f in trunk.items() if f != usual}
+        output["quantization"] = _quantization(trunk)
     return output
+
+
+def _quantization(formats: dict[str, Format]) -> Json:
+    """As mlx-lm writes it: the commonest format, and then each matrix that has another."""
+    counts = Counter(formats.values())
+    usual = max(sorted(counts), key=lambda format: counts[format])
+    exceptions = {path: format._asdict() for path, format in formats.items() if format != usual}
+    return usual._asdict() | exceptions
