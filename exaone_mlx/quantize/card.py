@@ -26,12 +26,13 @@ def model_card(source: Files, summary: Summary, report: Report | None, custom_co
     quality = "Not measured: the conversion ran no text through the model."
     if report:
         quality = _fenced("```", report.lines())
+    condition = ", with exaone-mlx installed and `--trust-remote-code`" if custom_code else ""
     sections = [
         _fenced("---", _metadata(source)),
         f"# {model_name(source, summary)}",
         f"{origin}, converted for MLX by exaone-mlx, which modified the weights.",
         _fenced("```", ["exaone-mlx generate --model THIS_FOLDER_OR_REPOSITORY"]),
-        "mlx-lm loads it too" + (", with exaone-mlx installed and `--trust-remote-code`." if custom_code else "."),
+        f"mlx-lm loads it too{condition}.",
         "## Recipe",
         _fenced("```", summary.lines()),
         "## Quality",

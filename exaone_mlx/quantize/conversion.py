@@ -26,6 +26,7 @@ from .recipe import Recipe
 from .report import Report
 from .steps import conversion_steps
 from .summary import Summary
+from .tensors import is_quantized
 from .unfinished import find_unfinished, recorded_options
 from .upload import check_name, create_repository, send
 
@@ -54,14 +55,14 @@ def convert(
     public: bool = False,
     dry_run: bool = False,
     progress: OnProgress = lambda done, total: None,
-    **options: Any,
+    **keywords: Any,
 ) -> Converted:
     """Convert a folder or a Hugging Face id; with neither, the bundled toy model. See `Options`."""
     # 1. Read what was asked, and find the conversion that the same command began.
-    settings = Options.from_keywords(options)
+    options = Options.from_keywords(keywords)
     require(upload_repo or not public, "--public needs --upload-repo")
-    own_text = corpus.read_own_text(settings.calibration_data) if settings.calibration_data else None
-    recorded = recorded_options(settings, own_text)
+    own_text = corpus.read_own_text(options.calibration_data) if options.calibration_data else None
+    recorded = recorded_options(options, own_text)
     files = stream(hf_path, revision)
     output = Path(expanduser(mlx_path)) if mlx_path else None
     budget = None
@@ -73,14 +74,14 @@ def convert(
     # 2. Plan, from the config and the headers.
     if dry_run and not files.has_weights:
         mtp = bool(files.raw_config.get("num_nextn_predict_layers"))
-        dtype = float_type(settings.dtype or files.raw_config.get("dtype") or "bfloat16")
+        dtype = float_type(options.dtype or files.raw_config.get("dtype") or "bfloat16")
     else:
-        mtp, dtype = _check_source(files, settings.dtype)
-    recipe = Recipe(files.config, mtp, dtype.size, settings, budget)
+        mtp, dtype = _check_source(files, options.dtype)
+    recipe = Recipe(files.config, mtp, dtype.size, options, budget)
     summary = recipe.summary()
     if budget:
         summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
-    elif sys.platform == "darwin" and settings.default_size:
+    elif sys.platform == "darwin" and options.default_size:
         summary = _with_choice_on_this_mac(recipe, summary)
     output = output or Path(card.model_name(files, summary))
     disk = _disk_needed(files, recipe, summary)
@@ -106,8 +107,8 @@ def convert(
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
     """Whether it has an MTP layer, and the type to store."""
     headers = placeholder_layout(files)
-    quantized = any(name.endswith(".scales") for name in headers.names)
-    require(not quantized, f"{files.name} is already quantized; convert from the original weights", CheckpointError)
+    if is_quantized(headers):
+        raise CheckpointError(f"{files.name} is already quantized; convert from the original weights")
     model = build_model(files.config, StoredWeights(headers, stored_dtype(headers), lazy=True))
     return model.mtp is not None, float_type(dtype) if dtype else stored_dtype(headers)
 
@@ -119,14 +120,14 @@ def _with_choice_on_this_mac(recipe: Recipe, summary: Summary) -> Summary:
 
 
 def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
-    settings = recipe.options
+    options = recipe.options
     needed = summary.size + sum(files.sizes[file] for file in copied_files(files))
-    if settings.calibrated:
-        tokens = corpus.MAX_TOKENS if settings.calibration_data else BUNDLED_TOKENS
+    if options.calibrated:
+        tokens = corpus.MAX_TOKENS if options.calibration_data else BUNDLED_TOKENS
         needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
     if files.has_weights:
         steps = conversion_steps(files.config, recipe.mtp, end_of_thinking=None)
-        needed += Downloads(files, settings.calibrated).disk_needed(steps)
+        needed += Downloads(files, options.calibrated).disk_needed(steps)
     return needed
 
 

@@ -27,7 +27,11 @@ Documents = list[list[int]]
 
 def bundled(template: Template, held_out: bool) -> Documents:
     entries = tomllib.loads(BUNDLED.read_text(encoding="utf-8"))["conversation"]
-    return _documents(template, [_conversation(entry) for entry in entries if entry.get("held_out", False) == held_out])
+    documents = []
+    for entry in entries:
+        if entry.get("held_out", False) == held_out:
+            documents += _documents(template, _conversation(entry))
+    return documents
 
 
 @dataclass(frozen=True)
@@ -63,16 +67,12 @@ def calibration(template: Template, own: OwnText | None) -> Documents:
     return documents
 
 
-def from_file(template: Template, path: Path) -> Documents:
-    return _own_documents(template, read_own_text(path), room=MAX_TOKENS)
-
-
 def _own_documents(template: Template, own: OwnText, room: int) -> Documents:
     kept: Documents = []
     left = room
     for place, record in own.records.items():
         try:
-            documents = _documents(template, [record])
+            documents = _documents(template, record)
         except ValueError as error:
             raise InputError(f"{place}: {error}") from None
         for document in documents:
@@ -146,21 +146,22 @@ def _conversation(entry: Json) -> Json:
     return {"messages": messages, "tools": tools}
 
 
-def _documents(template: Template, records: list[Json]) -> Documents:
-    documents = []
-    for record in records:
-        if "messages" not in record:
-            markup = template.tokenizer.shield(record["text"])
-        else:
-            messages = normalize_messages(record["messages"])
-            if "reasoning_content" not in template.source:  # it would drop the reasoning, which is text worth having
-                messages = [
-                    m | {"content": f"{m.get('reasoning_content', '')}\n\n{m['content']}".strip()} for m in messages
-                ]
-            if template.source:
-                markup = template.render(messages, normalize_tools(record.get("tools")), {}, reply=False)
-            else:
-                markup = template.tokenizer.shield("\n\n".join(message["content"] for message in messages))
-        tokens = template.tokenizer.encode(markup)
-        documents += [tokens[start : start + DOCUMENT_TOKENS] for start in range(0, len(tokens), DOCUMENT_TOKENS)]
-    return documents
+def _documents(template: Template, record: Json) -> Documents:
+    tokens = template.tokenizer.encode(_markup(template, record))
+    return [tokens[start : start + DOCUMENT_TOKENS] for start in range(0, len(tokens), DOCUMENT_TOKENS)]
+
+
+def _markup(template: Template, record: Json) -> str:
+    if "messages" not in record:
+        return template.tokenizer.shield(record["text"])
+    messages = normalize_messages(record["messages"])
+    if "reasoning_content" not in template.source:  # it would drop the reasoning, which is text worth having
+        messages = [_with_reasoning_as_content(message) for message in messages]
+    if not template.source:
+        return template.tokenizer.shield("\n\n".join(message["content"] for message in messages))
+    return template.render(messages, normalize_tools(record.get("tools")), {}, reply=False)
+
+
+def _with_reasoning_as_content(message: Json) -> Json:
+    reasoning = message.get("reasoning_content", "")
+    return message | {"content": f"{reasoning}\n\n{message['content']}".strip()}

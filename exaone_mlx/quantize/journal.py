@@ -1,9 +1,9 @@
 """Lets a conversion resume: what was asked, and how far it got."""
 
-import fcntl
 import json
 import logging
 import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -14,6 +14,7 @@ from ..checkpoint.files import UNFINISHED, SingleFile, TransferError
 from ..checkpoint.writer import atomic, write_file
 from ..config import Json
 from ..errors import CheckpointError, InputError, require
+from ..locations import locked
 
 log = logging.getLogger(__name__)
 JOB_FILE, STATE_FILE = "job.json", "state.safetensors"
@@ -48,7 +49,8 @@ class Journal:
 
     def __init__(self, output: Path, job: Json, revision: str | None = None) -> None:
         """`revision` is the name that the source was asked for by. It is recorded, but need not stay the same."""
-        self.output, self.job = output, json.loads(json.dumps(job))
+        self.output = output
+        self.job = json.loads(json.dumps(job))  # as it will be read back, so that the two compare equal
         self._revision = revision
         self.folder = output / UNFINISHED
         self._state_file = self.folder / STATE_FILE
@@ -71,19 +73,17 @@ class Journal:
         )
 
     def __enter__(self) -> Self:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = open(self.folder / "lock", "w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.output.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.output, wait=False))
+            except BlockingIOError:
+                raise InputError(f"another conversion is writing to {self.output}") from None
             self._check_folder()  # again, as another conversion may have begun before we had the lock
-        except BlockingIOError:
-            self._lock.close()
-            raise InputError(f"another conversion is writing to {self.output}") from None
-        except InputError:
-            self._lock.close()
-            raise
-        if not (self.folder / JOB_FILE).exists():
-            write_file(self.folder / JOB_FILE, self.job | {"revision": self._revision})
+            self.folder.mkdir(exist_ok=True)
+            if not (self.folder / JOB_FILE).exists():
+                write_file(self.folder / JOB_FILE, self.job | {"revision": self._revision})
+            self._lock = stack.pop_all()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:

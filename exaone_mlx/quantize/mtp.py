@@ -14,7 +14,7 @@ from ..model.linear import Format
 from ..model.network import MTP
 from .options import Options
 from .plan import DRAFTER, Unit, fitted, mtp_units
-from .tensors import Source, convert_without_data
+from .tensors import Source, convert_without_data, floats_as, is_quantized
 
 PREFIX = "mtp."
 FINAL_NORM = "model.norm.weight"
@@ -24,9 +24,9 @@ def mtp_tensors(files: Files, dtype: mx.Dtype, bits: int | None = None) -> dict[
     """The `mtp.*` tensors of `files` under mlx-lm's names, quantized unless they already are. Reads no others."""
     _check_has_mtp(files, dtype)
     source = Source(_part(files, PREFIX), dtype)
-    if _is_quantized(source.layout):
+    if is_quantized(source.layout):
         require(not bits, f"the MTP layer of {files.name} is already quantized, so --q-bits cannot apply")
-        return {name: _as_type(source.layout.read(name), dtype) for name in sorted(source.layout.names)}
+        return {name: floats_as(source.layout.read(name), dtype) for name in sorted(source.layout.names)}
 
     shard = _ShardInMemory()
     formats = _formats(files, bits)
@@ -67,7 +67,7 @@ def add_mtp(
     _check_has_mtp(files, dtype)
     check_same_model(files, target)
 
-    if _is_quantized(_part(files, PREFIX)):
+    if is_quantized(_part(files, PREFIX)):
         size = sum(entry.nbytes for entry in files.entries_under(PREFIX).values())
     else:
         size = sum(unit.nbytes(format, dtype.size) for unit, format in _formats(files, q_bits).items())
@@ -104,10 +104,6 @@ def _check_has_mtp(files: Files, dtype: mx.Dtype) -> None:
     weights.check_all_used(files.config)
 
 
-def _is_quantized(layout: Layout) -> bool:
-    return any(name.endswith(".scales") for name in layout.names)
-
-
 def _formats(files: Files, bits: int | None) -> dict[Unit, Format | None]:
     format = Format(bits or DRAFTER.bits, DRAFTER.group_size)
     return {unit: fitted(unit, format) for unit in mtp_units(files.config)}
@@ -117,7 +113,3 @@ def _final_norm(files: Files) -> mx.array:
     layout = _part(files, FINAL_NORM)
     require(FINAL_NORM in layout.names, f"{files.name} lacks {FINAL_NORM}", CheckpointError)
     return layout.read(FINAL_NORM).astype(mx.float32)
-
-
-def _as_type(tensor: mx.array, dtype: mx.Dtype) -> mx.array:
-    return tensor.astype(dtype) if mx.issubdtype(tensor.dtype, mx.floating) else tensor

@@ -53,12 +53,12 @@ class Options:
 
     def __post_init__(self) -> None:
         sizes = {
-            "--no-quantize": not self.quantize or None,
-            "--q-bits": self.q_bits,
-            "--bpw": self.bpw,
-            "--fit": self.fit,
+            "--no-quantize": not self.quantize,
+            "--q-bits": self.q_bits is not None,
+            "--bpw": self.bpw is not None,
+            "--fit": self.fit is not None,
         }
-        given = [flag for flag, value in sizes.items() if value is not None]
+        given = [flag for flag, is_given in sizes.items() if is_given]
         require(len(given) < 2, f"{' and '.join(given)} each set the size; give only one")
         require(self.q_bits in (None, *BITS), f"--q-bits must be one of {', '.join(map(str, BITS))}")
         require(self.q_group_size in (None, 32, 64, 128), "--q-group-size must be 32, 64 or 128")

@@ -45,7 +45,8 @@ class Recipe:
         self.fixed_bytes = unquantized_bytes(config, itemsize)
         self.weights = sum(unit.weights for unit in self.units)
         per_mac = narrowed(config, options.macs)
-        self.caches = CacheLayout(per_mac, config.layers + (config.mtp,) * mtp, itemsize, options.kv_bits)
+        layers = (*config.layers, config.mtp) if mtp else config.layers
+        self.caches = CacheLayout(per_mac, layers, itemsize, options.kv_bits)
         self.context = min(options.context or DEFAULT_CONTEXT, config.context_length)
         self.mac = parse_bytes(options.fit) if options.fit else None
         self.plan = self._plan(budget)
@@ -86,7 +87,7 @@ class Recipe:
 
     def _for_mac(self, installed: int) -> Plan:
         choices = self._choices()
-        smallest = {unit.name: options[0] for unit, options in choices.items()}
+        smallest = {unit.name: formats[0] for unit, formats in choices.items()}
         # Calibration may yet give the tables, which every Mac holds whole, their largest format.
         cautious = smallest | {unit.name: choices[unit][-1] for unit in table_units(self.config)}
         spare = memory.usable_on_mac(installed) - self._memory(cautious)
@@ -96,7 +97,8 @@ class Recipe:
         )
         require(spare >= 0, message, CapacityError)
         base = smallest if self.options.macs > 1 else cautious
-        return Plan(choices, self.itemsize, Plan(choices, self.itemsize).nbytes(base) + spare * self.options.macs)
+        budget = Plan(choices, self.itemsize).nbytes(base) + spare * self.options.macs
+        return Plan(choices, self.itemsize, budget)
 
     def _memory_plan(self, formats: Formats) -> MemoryPlan:
         """Of each Mac, with `load`'s default settings."""

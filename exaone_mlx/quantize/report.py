@@ -1,6 +1,7 @@
 """How close a conversion is to its original, on text that it was not calibrated on."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 import mlx.core as mx
 import numpy as np
@@ -27,9 +28,11 @@ class Report:
             "top-1 agreement": f"{self.top1_agreement:.1%}",
         }
         if self.end_of_thinking:
-            rows["P(</think>)"] = "{1:.3f} where reasoning ends (original {0:.3f})".format(*self.end_of_thinking)
+            original, converted = self.end_of_thinking
+            rows["P(</think>)"] = f"{converted:.3f} where reasoning ends (original {original:.3f})"
         if self.mtp_agreement:
-            rows["MTP agreement"] = "{1:.1%} (original {0:.1%})".format(*self.mtp_agreement)
+            original, converted = self.mtp_agreement
+            rows["MTP agreement"] = f"{converted:.1%} (original {original:.1%})"
         return [f"{name:<18}{value}" for name, value in rows.items()]
 
 
@@ -42,6 +45,38 @@ def _logits(states: mx.array, head: Linear) -> mx.array:
     return mx.concatenate(bands, axis=1)
 
 
+class Predictions:
+    """What one of the two models makes of each position of the text. Its logits are never all held."""
+
+    def __init__(self, head: Linear, trunk: list[mx.array], mtp: list[mx.array] | None, ending: int | None) -> None:
+        """`trunk` and `mtp` have the hidden states of each document. `ending` is the token that ends reasoning."""
+        self._head = head
+        self._trunk = mx.concatenate(trunk)
+        self._mtp = mx.concatenate(mtp) if mtp else None
+        self._ending = ending
+        self.best: list[int] = []
+        self.drafts: list[int] = []
+        self.ending_probabilities: list[float] = []
+
+    def predict(self, rows: slice) -> mx.array:
+        """Records the next `rows`, and returns their log-probabilities."""
+        if self._mtp is not None:
+            self.drafts += _logits(self._mtp[rows], self._head).argmax(-1).tolist()
+        logits = _logits(self._trunk[rows], self._head)
+        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        self.best += logprobs.argmax(-1).tolist()
+        if self._ending is not None:
+            self.ending_probabilities += mx.exp(logprobs[:, self._ending]).tolist()
+        return logprobs
+
+    def ending_probability(self, positions: list[int]) -> float:
+        return fmean(self.ending_probabilities[position] for position in positions)
+
+    def mtp_agreement(self, positions: list[int]) -> float:
+        """A draft is for the token that the trunk predicts one position later."""
+        return _share_equal([self.drafts[i] for i in positions], [self.best[i + 1] for i in positions])
+
+
 def compare(
     documents: Documents,
     heads: tuple[Linear, Linear],
@@ -49,27 +84,39 @@ def compare(
     end_of_thinking: int | None,
 ) -> Report:
     """Each pair is (original, converted). `hidden` has the trunk's states, then perhaps the MTP layer's."""
-    trunk, *mtp = ([mx.concatenate(side) for side in pair] for pair in hidden)
-    measured = []
-    for start in range(0, len(trunk[0]), ROWS_AT_ONCE):
-        rows = slice(start, start + ROWS_AT_ONCE)
-        logits = [_logits(states[rows], head) for states, head in zip(trunk, heads, strict=True)]
-        p, q = (side - mx.logsumexp(side, axis=-1, keepdims=True) for side in logits)
-        columns = [(mx.exp(p) * (p - q)).sum(-1), *(side.argmax(-1) for side in (p, q))]
-        columns += [mx.exp(side[:, end_of_thinking or 0]) for side in (p, q)]
-        columns += [
-            _logits(states[rows], head).argmax(-1) for pair in mtp for states, head in zip(pair, heads, strict=True)
-        ]
-        measured.append(np.array([np.array(column) for column in columns], np.float64))
-    kl, best, best_converted, ending, ending_converted, *drafts = np.concatenate(measured, axis=1)
-
-    following = np.concatenate([[*document[1:], -1] for document in documents])
-    ends, inner = following == end_of_thinking, following[:-1] >= 0
-    agreement = [float((d[:-1] == t[1:])[inner].mean()) for d, t in zip(drafts, (best, best_converted), strict=False)]
-    return Report(
-        tokens=len(kl),
-        kl=float(kl.mean()),
-        top1_agreement=float((best == best_converted).mean()),
-        end_of_thinking=(float(ending[ends].mean()), float(ending_converted[ends].mean())) if ends.any() else None,
-        mtp_agreement=(agreement[0], agreement[1]) if agreement else None,
+    has_mtp = len(hidden) > 1
+    trunks = hidden[0]
+    mtps = hidden[1] if has_mtp else (None, None)
+    original, converted = (
+        Predictions(head, trunk, mtp, end_of_thinking) for head, trunk, mtp in zip(heads, trunks, mtps, strict=True)
     )
+
+    tokens = sum(map(len, documents))
+    divergences: list[float] = []
+    for start in range(0, tokens, ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        p, q = original.predict(rows), converted.predict(rows)
+        divergences += (mx.exp(p) * (p - q)).sum(-1).tolist()
+
+    next_tokens = _next_tokens(documents)
+    ending = mtp_agreement = None
+    if ends := [position for position, token in next_tokens.items() if token == end_of_thinking]:
+        ending = (original.ending_probability(ends), converted.ending_probability(ends))
+    if has_mtp:
+        positions = list(next_tokens)
+        mtp_agreement = (original.mtp_agreement(positions), converted.mtp_agreement(positions))
+    return Report(tokens, fmean(divergences), _share_equal(original.best, converted.best), ending, mtp_agreement)
+
+
+def _next_tokens(documents: Documents) -> dict[int, int]:
+    """By position, with the documents laid end to end. A document's last position has none."""
+    next_tokens: dict[int, int] = {}
+    start = 0
+    for document in documents:
+        next_tokens.update(enumerate(document[1:], start))
+        start += len(document)
+    return next_tokens
+
+
+def _share_equal(first: list[int], second: list[int]) -> float:
+    return float(np.equal(first, second).mean())

@@ -21,6 +21,10 @@ def pieces(length: int, weights_each: int) -> Iterator[slice]:
     return (slice(start, min(length, start + step)) for start in range(0, length, step))
 
 
+def is_quantized(layout: Layout) -> bool:
+    return any(name.endswith(".scales") for name in layout.names)
+
+
 class Source:
     """Checked tensors. As the `Weights` of a module it gives float32, and leaves matrices to be filled in."""
 
@@ -29,16 +33,15 @@ class Source:
 
     def read(self, name: str, rows: slice = ALL) -> mx.array:
         values = self.layout.read(name, rows)
-        finite = mx.abs(values).reshape(values.shape[0], -1).max(axis=1).astype(mx.float32) <= mx.finfo(self.dtype).max
-        if not finite.all():
-            index = int(mx.argmin(finite).item())
-            problem = (
-                "NaN or infinite values"
-                if not mx.isfinite(values[index]).all()
-                else f"values too large for {self.dtype}"
-            )
-            raise CheckpointError(f"{self.layout.stored_name(name, (rows.start or 0) + index)} has {problem}")
-        return values
+        largest = mx.abs(values).reshape(values.shape[0], -1).max(axis=1)  # of each row, or each expert
+        fits = largest.astype(mx.float32) <= mx.finfo(self.dtype).max  # a NaN does not
+        if fits.all():
+            return values
+        index = int(mx.argmin(fits).item())
+        stored_name = self.layout.stored_name(name, (rows.start or 0) + index)
+        if mx.isfinite(values[index]).all():
+            raise CheckpointError(f"{stored_name} has values too large for {self.dtype}")
+        raise CheckpointError(f"{stored_name} has NaN or infinite values")
 
     def unit(self, unit: Unit, experts: slice = ALL) -> mx.array:
         """[experts or 1, out, in], with the unit's matrices one above the other."""
@@ -81,9 +84,12 @@ def quantize(weights: mx.array, format: Format | None, dtype: mx.Dtype, inputs: 
 
 def restored(packed: Linear, rows: slice = ALL) -> mx.array:
     """The float32 values that a quantized matrix stands for."""
-    return packed.map(lambda a: a[rows].astype(mx.float32 if mx.issubdtype(a.dtype, mx.floating) else a.dtype)).rows(
-        ALL
-    )
+    return packed.map(lambda array: floats_as(array[rows], mx.float32)).rows(ALL)
+
+
+def floats_as(array: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Packed integers stay as they are."""
+    return array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
 
 
 def write_matrix(shard: Shard, path: str, packed: Linear, length: int) -> None:
@@ -103,5 +109,7 @@ def write_unit(shard: Shard, unit: Unit, packed: Linear) -> None:
 def convert_without_data(source: Source, shard: Shard, unit: Unit, format: Format | None) -> None:
     for path, rows in zip(unit.paths, unit.rows, strict=True):
         length = unit.stack or rows
-        for piece in pieces(length, unit.columns * (rows if unit.stack else 1)):
+        weights_each = rows * unit.columns if unit.stack else unit.columns  # in an expert, or in a row
+        for piece in pieces(length, weights_each):
+            # Pass the piece straight on: a local variable would keep it alive while the next is read.
             write_matrix(shard, path, quantize(source.read(f"{path}.weight", piece), format, source.dtype), length)

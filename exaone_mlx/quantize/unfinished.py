@@ -20,13 +20,13 @@ class Unfinished:
     budget: int | None  # None if it has other options, for which the journal will refuse it
 
 
-def recorded_options(settings: Options, own_text: OwnText | None) -> Json:
+def recorded_options(options: Options, own_text: OwnText | None) -> Json:
     """The calibration text counts by its content, wherever the file is."""
-    options = asdict(settings)
-    if settings.context is None:  # the default may have changed since, and the size that it led to is recorded
-        del options["context"]
-    options["calibration_data"] = own_text.digest if own_text else None
-    return options
+    recorded = asdict(options)
+    if options.context is None:  # the default may have changed since, and the size that it led to is recorded
+        del recorded["context"]
+    recorded["calibration_data"] = own_text.digest if own_text else None
+    return recorded
 
 
 def find_unfinished(files: Files, revision: str | None, options: Json, output: Path | None) -> Unfinished | None:
