@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
@@ -223,7 +224,7 @@ def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Mode
 def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, outline: Outline) -> DiskTier | None:
     if not settings.prompt_cache_dir:
         return None
-    directory = Path(settings.prompt_cache_dir).expanduser()
+    directory = Path(expanduser(settings.prompt_cache_dir))
     capacity = parse_bytes(settings.prompt_cache_dir_bytes)
     require(not directory.is_file(), f"cannot use {directory} as a prompt cache: it is not a folder", ExaoneError)
     identity = f"{folder.version()}/{outline.dtype}"

@@ -224,8 +224,8 @@ def test_the_command_names_a_bad_line(data, tmp_path):
 
 def test_data_as_people_save_it_gives_the_same_tasks(data, tmp_path):
     lines = data.read_text().split("\n")
-    (tmp_path / "saved.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(reversed(lines + lines[:1]))).encode())
-    prompts = [[task.prompt for task in tasks_from_file(path)] for path in (data, tmp_path / "saved.txt")]
+    (tmp_path / "saved.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(reversed(lines + lines[:1]))).encode())
+    prompts = [[task.prompt for task in tasks_from_file(path)] for path in (data, tmp_path / "saved.jsonl")]
     assert prompts[0] == prompts[1]
     assert len(prompts[0]) == 10
 

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from dataclasses import replace
+from os.path import expanduser, isfile
 from pathlib import Path
 
 import mlx.core as mx
@@ -73,7 +74,7 @@ def how_to_get_one(folder: Folder) -> str:
 def _locate(source: str | Path, model: Folder) -> Path:
     """A drafter file: the one that is named, or one made of a checkpoint's MTP layer, which is then cached."""
     is_file_name = str(source).endswith(".safetensors")
-    require(not is_file_name or Path(source).expanduser().is_file(), f"there is no drafter {source}", CheckpointError)
+    require(not is_file_name or isfile(expanduser(source)), f"there is no drafter {source}", CheckpointError)
     path = local_path(source)
     if path and path.is_file():
         return path

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import tomllib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from ..chat.messages import normalize_messages, normalize_tools
 from ..chat.template import Template
 from ..config import Json
+from ..datafile import values_in
 from ..errors import InputError, require
 from ..textfile import read_text
 
@@ -20,7 +20,6 @@ BUNDLED = Path(__file__).with_name("calibration.toml")
 DOCUMENT_TOKENS = 1024
 MAX_TOKENS = 65536  # bounds the activations that are held: 1.6 GB a copy at real width
 MAX_CHARACTERS = 32 * MAX_TOKENS  # more than those tokens could hold
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 Documents = list[list[int]]
 
@@ -47,7 +46,7 @@ def read_own_text(path: str | Path) -> OwnText:
     """Plain text, JSON lines, or a JSON array. Stops once it has more than calibration could use."""
     text = read_text(path)
     records, characters = {}, 0
-    for place, value in _values(text, path):
+    for place, value in values_in(text, path):
         try:
             records[place] = _record(value)
         except ValueError as error:
@@ -84,38 +83,6 @@ def _own_documents(template: Template, own: OwnText, room: int) -> Documents:
             kept.append(document)
             left -= len(document)
     return kept
-
-
-def _values(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
-    """Each value of the file, after its place."""
-    if Path(path).suffix.lower() not in JSON_SUFFIXES:
-        yield str(path), text
-        return
-    try:
-        whole = json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data" or not text.strip():
-            yield from _lines(text, path)
-            return
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if isinstance(whole, list):
-        yield from ((f"{path}, item {number}", value) for number, value in enumerate(whole, 1))
-    else:
-        yield str(path), whole
-
-
-def _lines(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
-        try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{place}: not valid JSON: {error}") from None
-        yield place, value
 
 
 def _record(value: object) -> Json:

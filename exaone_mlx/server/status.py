@@ -26,6 +26,8 @@ def server_status(service: Service, access: Access) -> Json:
 
 
 def _thinks_by_default(defaults: Json) -> bool:
+    if defaults.get("thinking_budget") == 0:
+        return False
     if defaults.get("thinking") is not None:
         return defaults["thinking"]
     template_args = defaults.get("template_args") or {}

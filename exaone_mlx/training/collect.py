@@ -46,6 +46,13 @@ class Recording:
     def kept_from(self) -> int:
         return max(0, self.first - CONTEXT_ROWS)
 
+    @property
+    def thinks(self) -> bool:
+        prompt = self.task.prompt
+        if self.task.wants_reply or isinstance(prompt, str):
+            return self.request.budget is not None  # a template may have no thinking mode
+        return bool(prompt[-1].get("reasoning_content"))
+
     def write(self, position: int, states: np.ndarray) -> None:
         """The rows of rejected drafts are overwritten by the next pass."""
         start = position - self.kept_from
@@ -149,7 +156,7 @@ class Collector:
             seed=recording.request.seed,
             held_out=recording.held_out,
             language=task.language,
-            thinking=recording.request.budget is not None,
+            thinking=recording.thinks,
         )
         if example.drafted_rows >= DEPTH:
             self._examples.add(example, tokens, recording.states[: example.rows])

@@ -10,9 +10,11 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..chat.messages import normalize_messages, normalize_tools
 from ..config import Json
+from ..datafile import values_in
 from ..errors import InputError, require
 from ..textfile import read_text
 
@@ -22,7 +24,6 @@ BUNDLED_TASKS = 4096  # more than a Mac answers in a night
 FUNCTION_CHARACTERS = range(200, 900)
 MIN_TASKS = 2  # one to train on, and one to hold out
 TEXT_CHARACTERS = 4000  # plain text is cut into passages of about this length
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 @dataclass(frozen=True)
@@ -91,32 +92,23 @@ def _tool(name: str, description: str, arguments: list[str]) -> Json:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-def tasks_from_file(path: Path) -> list[Task]:
-    """JSON lines of `prompt`, `messages` or `text`; or plain text."""
-    text = read_text(path)
-    is_json = path.suffix.lower() in JSON_SUFFIXES or text.lstrip().startswith('{"')
-    tasks = list(_json_tasks(text, path) if is_json else _passages(text, str(path)))
+def tasks_from_file(path: str | Path) -> list[Task]:
+    """JSON objects with `prompt`, `messages` or `text`; or plain text. Shuffled, and the same in any order."""
+    tasks: list[Task] = []
+    for place, value in values_in(read_text(path), path):
+        record = {"text": value} if isinstance(value, str) else value
+        try:
+            tasks += _record_tasks(record, place)
+        except (InputError, RecursionError) as error:
+            raise InputError(f"{place}: {error}") from None
     # A repeated task could be both trained on and held out.
     distinct = {json.dumps([task.prompt, task.tools, task.thinking]): task for task in tasks}
-    message = f"{path} is too short: it needs {MIN_TASKS} different lines, or over {TEXT_CHARACTERS} characters of text"
-    require(len(distinct) >= MIN_TASKS, message)
+    least = f"{MIN_TASKS} different items, or over {TEXT_CHARACTERS} characters of text"
+    require(len(distinct) >= MIN_TASKS, f"{path} has too little to train on and to hold out: it needs {least}")
     return [distinct[key] for key in sorted(distinct, key=lambda key: zlib.crc32(key.encode()))]
 
 
-def _json_tasks(text: str, path: Path) -> Iterator[Task]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        origin = f"{path}, line {number}"
-        try:
-            yield from _record_tasks(json.loads(line), origin)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{origin} is not a whole JSON object: {error.msg}") from None
-        except (InputError, RecursionError) as error:
-            raise InputError(f"{origin}: {error}") from None
-
-
-def _record_tasks(record: Json, origin: str) -> Iterator[Task]:
+def _record_tasks(record: Any, origin: str) -> Iterator[Task]:
     expected = 'expected an object with "prompt", "messages" or "text"'
     require(isinstance(record, dict), expected)
     language, thinking = record.get("language") or "", record.get("thinking")

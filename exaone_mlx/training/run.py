@@ -54,7 +54,7 @@ def train_drafter(
     """Train the MTP layer, and write it if it is better. `settings` are those of `load`."""
     started = time.monotonic()
     check_number("minutes", minutes, 0.01, 7 * 24 * 60)
-    tasks = tasks_from_file(Path(data)) if data else bundled_tasks()
+    tasks = tasks_from_file(data) if data else bundled_tasks()
     destination = _destination(model, output)
     settings = {name: value for name, value in settings.items() if value is not None}
     if destination.exists():  # it is replaced only by a better one
@@ -81,7 +81,7 @@ def train_drafter(
 
 def _destination(model: str | Path | None, output: str | Path | None) -> Path:
     if output:
-        path = Path(output).expanduser()
+        path = Path(os.path.expanduser(output))
         require(not path.is_dir(), f"--output names a file, but {path} is a folder")
         require(not path.name.startswith("model"), f"{path.name} would be taken for part of a checkpoint")
     else:
