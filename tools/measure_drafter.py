@@ -2,13 +2,15 @@
 
 python -m tools.measure_drafter collect MODEL STATES --minutes 60    keeps the states that train-drafter deletes
 python -m tools.measure_drafter train MODEL STATES [--share 0.25] [--depth 1] [--output FILE]
-python -m tools.measure_drafter step                                 one step at K-EXAONE's width: 12 GiB
+python -m tools.measure_drafter check MODEL STATES DRAFTER           its window, shortlist and confidence
+python -m tools.measure_drafter step                                 one step at K-EXAONE's width: 15 GiB
 """
 
 import argparse
 import resource
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +22,10 @@ from exaone_mlx import memory
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.loader import weight_bytes
 from exaone_mlx.config import Config
-from exaone_mlx.model.synthetic import RandomWeights, raw_config
+from exaone_mlx.engine.draft_head import DraftHead
+from exaone_mlx.engine.sampling import noise_keys, noise_origin, sample
+from exaone_mlx.memory_plan import DRAFT_VOCABULARY
+from exaone_mlx.model.synthetic import REAL_WIDTH, RandomWeights, raw_config
 from exaone_mlx.startup import Settings
 from exaone_mlx.training import layer, needs
 from exaone_mlx.training.acceptance import Judge
@@ -30,7 +35,7 @@ from exaone_mlx.training.prompts import bundled_tasks
 from exaone_mlx.training.subject import Subject
 from exaone_mlx.training.teacher import Part, Teacher, parts_of
 from exaone_mlx.training.trainer import BATCH_CHAINS, FINE_TUNING, FROM_SCRATCH, Trainer
-from exaone_mlx.training.unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS
+from exaone_mlx.training.unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS, unroll
 from exaone_mlx.units import format_bytes
 
 SHORTLIST = 4096  # about as many tokens as are likely somewhere in a batch of real text
@@ -62,6 +67,52 @@ def train(args: argparse.Namespace) -> None:
     judge = Judge(teacher, list(parts_of(examples.held_out)), subject.sampling, subject.config.mtp.window)
     for name, acceptance in judge.by_group(layer.build(subject.config, trainer.parameters)).items():
         print(f"{name:<14}{acceptance.drafted[0]:>6} tokens", *(f"{rate:.3f}" for rate in acceptance.rates))
+
+
+class Conversation:
+    """All that the shortlist asks of a sequence."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+
+
+def check(args: argparse.Namespace) -> None:
+    """First drafts on the held-out replies."""
+    subject, examples = Subject(Folder(args.model), Settings(drafter=args.drafter)), Examples(args.states)
+    embedding, head = (table.map(lambda array: array.astype(mx.float32)) for table in subject.tables())
+    teacher = Teacher(embedding, head, examples)
+    mtp = layer.build(subject.config, subject.starting_parameters())
+    shortlist_size = int(teacher.vocab_size * DRAFT_VOCABULARY / REAL_WIDTH["vocab_size"])
+    hits, confidences = defaultdict(list), []
+    for part in parts_of(examples.held_out):
+        piece = teacher.piece(part)
+        tokens = examples.read(part.example, slice(None))[0].tolist()
+        drafted = range(part.first + 2, min(part.first + 2 + part.chains, len(tokens)))
+        keys = noise_keys([noise_origin(part.example.seed) + part.example.position + row for row in drafted])
+        outputs = {f"window {window}": unroll(mtp, [piece], window, 1)[0] for window in (None, 16, 128)}
+        outputs["as trained"] = unroll(mtp, [piece], subject.config.mtp.window, 1)[0]
+        logits = {name: head(output[: len(drafted)]) for name, output in outputs.items()}
+
+        draft_head, conversation, listed = DraftHead(head, shortlist_size), Conversation([]), []
+        for chain, row in enumerate(drafted):
+            conversation.tokens = tokens[: row - 1]
+            draft_head.observe(conversation, piece.states, piece.context + chain)
+            draft_head.follow([conversation])
+            listed.append(draft_head(outputs["as trained"][chain : chain + 1]))
+            mx.eval(listed[-1])
+        logits["shortlist"] = mx.concatenate(listed)
+
+        for name, rows in logits.items():
+            drafts, confidence = sample(rows, keys, subject.sampling)
+            hits[name] += (np.array(drafts) == tokens[drafted.start : drafted.stop]).tolist()
+            if name == "as trained":
+                confidences += confidence.tolist()
+    for name, outcomes in hits.items():
+        print(f"{name:<14}{np.mean(outcomes):.3f} of {len(outcomes)}")
+    quarters = np.minimum(np.array(confidences) * 4, 3).astype(int)
+    for quarter in range(4):
+        outcomes = np.array(hits["as trained"])[quarters == quarter]
+        print(f"confidence from {quarter / 4:.2f}: {outcomes.mean():.3f} of {len(outcomes)}")
 
 
 class RandomTeacher(Teacher):
@@ -100,7 +151,7 @@ def step(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for function in (collect, train, step):
+    for function in (collect, train, check, step):
         command = commands.add_parser(function.__name__)
         command.set_defaults(run=function)
         if function is not step:
@@ -110,6 +161,7 @@ def main() -> None:
     commands.choices["train"].add_argument("--share", type=float, default=1.0, help="of the training examples")
     commands.choices["train"].add_argument("--depth", type=int, default=DEPTH)
     commands.choices["train"].add_argument("--output", type=Path)
+    commands.choices["check"].add_argument("drafter", type=Path)
     args = parser.parse_args()
     args.run(args)
 

@@ -164,9 +164,7 @@ def real(model: str, tokens: int, mtp_variants: bool, context_length: int) -> li
         run = Run(OURS, model, prompts, tokens, 3, thinking=thinking)
         workloads.append(Workload(f"acceptance at depth 3, thinking {mode}", run, None))
     for name in ("chat", "code editing"):
-        workloads += [
-            _against_mlx_lm(f"depth {depth}, {name}", replace(runs[name], depth=depth)) for depth in (1, 2, 3)
-        ]
+        workloads += [_against_mlx_lm(f"depth {depth}, {name}", replace(runs[name], depth=depth)) for depth in range(4)]
     if context_length > LONG_PROMPT:
         workloads.append(_long_prompt(model))
     variants: dict[str, Json] = {
