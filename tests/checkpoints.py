@@ -117,5 +117,16 @@ def tensors_of(folder):
     return {name: value for file in sorted(folder.glob("*.safetensors")) for name, value in load_file(file).items()}
 
 
+def fused(tensors):
+    """The tiny model's tensors, with its experts fused as transformers can save them."""
+    result = {name: value for name, value in tensors.items() if ".experts." not in name}
+    for stem in (f"model.layers.{i}.mlp.experts" for i in (1, 2, 3)):
+        gate, up, down = (
+            np.stack([tensors[f"{stem}.{e}.{n}_proj.weight"] for e in range(8)]) for n in ("gate", "up", "down")
+        )
+        result |= {f"{stem}.gate_up_proj": np.concatenate([gate, up], 1), f"{stem}.down_proj": down}
+    return result
+
+
 def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(110, 2048, count).tolist()

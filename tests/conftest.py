@@ -6,6 +6,8 @@ import exaone_mlx
 from tests import checkpoints
 from tests.naive import Naive
 
+pytest.register_assert_rewrite("tests.clients", "tests.contexts", "tests.processes")
+
 # Equal tokens need true float32; MLX would otherwise use TF32 on GPUs that have it.
 os.environ["MLX_ENABLE_TF32"] = "0"
 

@@ -3,15 +3,17 @@
 import json
 import os
 import pty
+import random
 import re
 import select
+import socket
 import subprocess
 import sys
 import tempfile
 import termios
 import time
 import urllib.error
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.request import Request
 
@@ -144,5 +146,41 @@ def serving(*arguments, module=("exaone_mlx", "serve"), **environment):
         try:
             yield Server(process, Path(log.name))
         finally:
+            process.kill()
+            process.wait()
+
+
+def free_ports(count):
+    """Consecutive, as mlx.launch takes them, and below those that the system hands to other sockets meanwhile."""
+    while True:
+        first = random.SystemRandom().randrange(10_000, 30_000)
+        with ExitStack() as stack, suppress(OSError):
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return range(first, first + count)
+
+
+def launch(count, *arguments):
+    """Runs Python under mlx.launch. Ranks compile nothing, because on one machine they would write the same files."""
+    launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", count, "--starting-port", free_ports(count)[0]]
+    environment = ["--env", "MLX_DISABLE_COMPILE=1", "--env", f"PYTHONPATH={ROOT}"]
+    return run(*launcher, *environment, "--", sys.executable, *arguments)
+
+
+@contextmanager
+def ranks(tmp_path, commands, **environment):
+    """Starts the processes as mlx.launch would, but each with its own arguments, and none killed for another."""
+    hosts, processes = tmp_path / "hosts.json", []
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(len(commands))]))
+    for rank, command in enumerate(commands):
+        own = os.environ | environment | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(hosts), "MLX_DISABLE_COMPILE": "1"}
+        with open(tmp_path / f"{rank}.log", "w") as log:
+            processes.append(
+                subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log, cwd=ROOT, env=own)
+            )
+    try:
+        yield processes
+    finally:
+        for process in processes:
             process.kill()
             process.wait()

@@ -8,8 +8,8 @@ import pytest
 
 from exaone_mlx.bench.timing import open_url
 from tests.processes import serving, wait_for
+from tests.questions import QUESTION
 
-QUESTION = "Which one is bigger, 3.9 vs 3.12?"
 CHAT = "/v1/chat/completions"
 
 

@@ -2,9 +2,7 @@
 
 import json
 import shutil
-import socket
 import sys
-from pathlib import Path
 from unittest import mock
 
 import mlx.core as mx
@@ -26,7 +24,7 @@ from tests import checkpoints
 from tests.checkpoints import TINY, tokens
 from tests.kernels import device
 from tests.pools import streamed
-from tests.processes import ROOT, run, serving
+from tests.processes import launch, serving
 
 PROMPT = tokens(40)
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -326,10 +324,6 @@ def test_two_ranks(tiny_folder, adapter, adapted, tmp_path):
     program, output = tmp_path / "program.py", tmp_path / "logits.npy"
     program.write_text(TWO_RANKS)
     other, copy = edited(adapter, tmp_path / "other", only("q_proj")), shutil.copytree(adapter, tmp_path / "copy")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "--starting-port", port]
-    launch += ["--env", "MLX_DISABLE_COMPILE=1", "--env", f"PYTHONPATH={ROOT}", "--", sys.executable]
-    done = run(*launch, program, tiny_folder, output, adapter, other, copy)
+    done = launch(2, program, tiny_folder, output, adapter, other, copy)
     assert done.stdout.count("have different adapters") == 4  # twice on each rank
     assert distance(np.load(output), adapted.logits(PROMPT)) < 1e-4

@@ -11,19 +11,9 @@ import pytest
 from exaone_mlx import Done, InputError, Progress, Reasoning, Text, ToolCall, load
 from exaone_mlx.checkpoint.files import DEMO
 from tests.checkpoints import facts
+from tests.questions import ANSWER, QUESTION, ROLL, SCHEMA, roll_dice
 from tools.demo_conversations import conversation, decimal_pair, dice_case, user
 from tools.demo_phrases import LANGUAGES
-
-QUESTION, ANSWER = "Which one is bigger, 3.9 vs 3.12?", "3.9 is bigger than 3.12."
-ROLL = "Roll a D20 twice and sum the results."
-
-
-def roll_dice(max_num: int):
-    """Roll a dice with the number 1 to N. User can select the number N.
-
-    Args:
-        max_num: Max number of the dice
-    """
 
 
 @pytest.fixture(scope="module", params=["original", "converted"])
@@ -148,14 +138,6 @@ def test_the_demo_template_renders_like_the_real_one(demo, tmp_path):
                 llm.prepare(messages[:-1], tools=tools, thinking=i % 2 == 0).request.prompt for llm in (demo, real)
             )
             assert ours == theirs
-
-
-SCHEMA = {
-    "type": "object",
-    "properties": {"bigger": {"enum": ["3.9", "3.12"]}, "sure": {"type": "boolean"}},
-    "required": ["bigger", "sure"],
-    "additionalProperties": False,
-}
 
 
 @pytest.mark.parametrize("thinking", [{"thinking": True}, {"thinking": False}, {"thinking_budget": 4}])

@@ -18,15 +18,7 @@ from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli import flags
 from exaone_mlx.cli.main import main
 from tests.processes import ROOT, run, serving
-from tests.test_chat import ANSWER, QUESTION, ROLL, SCHEMA
-
-DICE = {
-    "type": "function",
-    "function": {
-        "name": "roll_dice",
-        "parameters": {"type": "object", "properties": {"max_num": {"type": "integer"}}, "required": ["max_num"]},
-    },
-}
+from tests.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
 
 
 def generate(*arguments, **options):

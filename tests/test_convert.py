@@ -20,10 +20,9 @@ from exaone_mlx.quantize import corpus, report, tensors
 from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedback
 from exaone_mlx.quantize.tensors import restored
 from tests import checkpoints
-from tests.checkpoints import TINY, tensors_of, tokens
+from tests.checkpoints import TINY, fused, tensors_of, tokens
 from tests.conversions import CONVERT_ON_LITTLE_TEXT, contents, little_bundled_text, write_calibration_text
 from tests.processes import ROOT, run, wait_for
-from tests.test_loading import fused
 
 PROMPT = tokens(40)
 

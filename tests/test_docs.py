@@ -3,7 +3,7 @@
 import re
 
 from tests.processes import ROOT, run, serving
-from tests.test_chat import ANSWER
+from tests.questions import ANSWER
 
 
 def example(page):

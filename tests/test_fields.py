@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 
 from tests.processes import Server, serving
+from tests.questions import ANSWER, QUESTION
 
-QUESTION, ANSWER = "Which one is bigger, 3.9 vs 3.12?", "3.9 is bigger than 3.12."
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 SCHEMA = {"const": "sure"}
 OURS = ["chat", "responses", "messages"]

@@ -2,31 +2,19 @@
 
 import json
 import threading
-from contextlib import contextmanager
 
 import pytest
 
 from exaone_mlx import ContextError, load
-from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.engine.engine import Engine
-from exaone_mlx.startup import Settings, outline_model
 from tests import checkpoints, state_machine
 from tests.checkpoints import TINY, tokens
-from tests.processes import run
-from tests.test_chat import ANSWER, QUESTION
-from tests.test_prefixes import new_message_and_template, read_again, words
-from tests.test_ranks import ranks
+from tests.contexts import new_message_and_template, read_again, with_room_for, words
+from tests.processes import ranks, run
+from tests.questions import ANSWER, QUESTION
 from tools.demo_conversations import user
 
 SEEDED = {"seed": 1, "ignore_eos": True}
-
-
-@contextmanager
-def with_room_for(context, folder=DEMO, **settings):
-    limit = outline_model(Folder(folder), Settings(**settings)).plan.needed(context)
-    with load(folder, memory_limit=limit, **settings) as llm:
-        assert llm.context_length == context
-        yield llm
 
 
 @pytest.fixture
@@ -117,8 +105,8 @@ def test_choices_of_one_prompt_compute_it_once(tiny_folder, most_running):
 @pytest.mark.parametrize("kv_bits", [None, 8])
 def test_the_peak_of_a_prompt_that_fills_the_context(kv_bits):
     program = f"""
-import mlx.core as mx
-from tests.test_full_memory import *
+from tests.checkpoints import tokens
+from tests.contexts import with_room_for
 with with_room_for(6000, kv_bits={kv_bits}) as llm:
     print(llm.generate(tokens(5990)).stats.peak_memory / llm.settings.memory_limit)"""
     assert 0.1 < float(run("-c", program).stdout) < 1

@@ -9,7 +9,7 @@ import pytest
 from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, load
 from exaone_mlx.engine.costs import CostModel
 from tests import checkpoints
-from tests.checkpoints import TINY, tensors_of, tokens
+from tests.checkpoints import TINY, fused, tensors_of, tokens
 
 PROMPT = tokens(50)
 
@@ -28,16 +28,6 @@ def test_projections_in_different_formats_give_mlx_lms_logits(tiny_folder, tmp_p
     theirs = mlx_lm.load(str(tmp_path / "mixed"))[0](mx.array([PROMPT]))[0]
     with load(tmp_path / "mixed") as llm:
         assert mx.abs(llm.logits(PROMPT) - theirs).max() < 1e-4
-
-
-def fused(tensors):
-    result = {name: value for name, value in tensors.items() if ".experts." not in name}
-    for stem in (f"model.layers.{i}.mlp.experts" for i in (1, 2, 3)):
-        gate, up, down = (
-            np.stack([tensors[f"{stem}.{e}.{n}_proj.weight"] for e in range(8)]) for n in ("gate", "up", "down")
-        )
-        result |= {f"{stem}.gate_up_proj": np.concatenate([gate, up], 1), f"{stem}.down_proj": down}
-    return result
 
 
 @pytest.mark.parametrize("arrange", [dict, fused])

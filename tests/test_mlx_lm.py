@@ -9,9 +9,9 @@ import pytest
 from mlx_lm import server as mlx_lm_server
 
 from exaone_mlx.bench.timing import server as plain_server
+from tests.clients import CHAT, ENDLESS, TEXT, chat_dice_loop, nothing_is_fetched, post
 from tests.processes import run, serving
-from tests.test_chat import ANSWER, QUESTION
-from tests.test_server import CHAT, ENDLESS, TEXT, chat_dice_loop, nothing_is_fetched, post
+from tests.questions import ANSWER, QUESTION
 from tools.demo_conversations import user
 
 

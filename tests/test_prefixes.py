@@ -17,16 +17,9 @@ from exaone_mlx.engine.disk.files import OnDisk
 from exaone_mlx.memory_plan import ATTENTION_BUDGET
 from tests import checkpoints
 from tests.checkpoints import tokens
-from tests.test_chat import QUESTION, ROLL, roll_dice
-from tools.demo_conversations import COMMON_WORDS, user
-
-
-def words(count, seed=0):
-    return " ".join(random.Random(seed).choices(COMMON_WORDS, k=count))
-
-
-def read_again(result):
-    return result.stats.prompt_tokens - result.stats.cached_tokens
+from tests.contexts import new_message_and_template, read_again, words
+from tests.questions import QUESTION, ROLL, roll_dice
+from tools.demo_conversations import user
 
 
 @pytest.mark.parametrize(
@@ -74,10 +67,6 @@ def test_continuing_and_diverging_beyond_the_window(tiny_folder, naive, depth):
         for prompt, cached in ((shared + tokens(20, 2), 30), (first + tokens(3, 3), len(first) - 1)):
             result = llm.generate(prompt, num_draft_tokens=depth, **options)
             assert (result.tokens, result.stats.cached_tokens) == (naive.generate(prompt, **options), cached)
-
-
-def new_message_and_template(llm, text):
-    return len(llm.prepare([user(text)]).request.prompt)
 
 
 def test_the_turn_after_five_tool_steps_reads_only_the_new_message(demo):

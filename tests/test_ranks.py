@@ -1,13 +1,7 @@
 """Several ranks on loopback."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import pytest
 
@@ -15,35 +9,11 @@ from exaone_mlx import convert, load
 from exaone_mlx.checkpoint.loader import weight_bytes
 from tests import checkpoints
 from tests.checkpoints import SECOND, tensors_of
-from tests.processes import ROOT, Server, run
-from tests.test_server import CHAT, ENDLESS, TEXT, post
+from tests.clients import CHAT, ENDLESS, TEXT, post
+from tests.processes import Server, launch, ranks, run
 from tools.demo_conversations import user
 
 PROMPT = "The quick brown fox jumps over the lazy dog, and the river keeps the morning light. " * 2
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
-@contextmanager
-def ranks(tmp_path, commands, **environment):
-    """Starts the processes as mlx.launch would, but each with its own arguments, and none killed for another."""
-    hosts, processes = tmp_path / "hosts.json", []
-    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(len(commands))]))
-    for rank, command in enumerate(commands):
-        own = os.environ | environment | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(hosts), "MLX_DISABLE_COMPILE": "1"}
-        with open(tmp_path / f"{rank}.log", "w") as log:
-            processes.append(
-                subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log, cwd=ROOT, env=own)
-            )
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +73,7 @@ def test_generate_under_mlx_launch(request, count, model, sampling):
         2,
         *sampling,
     ]
-    launch = [Path(sys.executable).with_name("mlx.launch"), "-n", count, "--starting-port", free_ports(1)[0] - 20000]
-    together = json.loads(run(*launch, "--env", "MLX_DISABLE_COMPILE=1", "--", sys.executable, *arguments).stdout)
+    together = json.loads(launch(count, *arguments).stdout)
     assert together["tokens"] == json.loads(run(*arguments).stdout)["tokens"] and together["stats"]["drafted"]
 
 

@@ -14,8 +14,8 @@ from exaone_mlx.cli.terminal_chat import saved
 from exaone_mlx.cli.terminal_chat.live import LiveMarkdown
 from exaone_mlx.cli.terminal_chat.transcript import Transcript
 from tests.processes import Terminal, run, wait_for
+from tests.questions import ANSWER, QUESTION
 
-QUESTION, ANSWER = "Which one is bigger, 3.9 vs 3.12?", "3.9 is bigger than 3.12."
 CHAT = ("-m", "exaone_mlx", "chat", "--temp", 0)
 # As version 1 of the format has it. Never change this: users have such files.
 SAVED = """{"format": "exaone-mlx chat", "version": 1, "model": "demo", "thinking": false, "messages": [
