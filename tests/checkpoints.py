@@ -2,10 +2,8 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
-import pytest
 from safetensors.numpy import load_file, save_file
 
 from exaone_mlx.checkpoint.files import DEMO
@@ -38,55 +36,59 @@ XML_CALL = """{{- "<tool_call>\\n<function=" ~ function.name ~ ">\\n" }}
         {{ "<parameter=" ~ name ~ ">\\n" ~ (value if value is string else value | tojson) ~ "\\n</parameter>\\n" }}
       {%- endfor -%}
       {{ "</function>\\n</tool_call>" }}"""
+GAINS = {"down_proj": 0.2, "o_proj": 0.5, "lm_head": 2.5, "fc": 0.2}
 
 
-def facts(name):
-    """A file about the real models, if a copy lies beside the checkout."""
-    path = Path(__file__).parents[2] / "shared/k-exaone" / name
-    if not path.exists():
-        pytest.skip(f"{name} is third-party data that is not at hand")
-    return path
+def tensor_shapes(config):
+    """The name and shape of every tensor in a checkpoint of LG's."""
+    shapes, hidden, width = {}, config["hidden_size"], config["head_dim"]
 
-
-def random_tensors(config, seed):
-    rng, tensors = np.random.default_rng(seed), {}
-    hidden, width = config["hidden_size"], config["head_dim"]
-
-    def matrix(name, rows, columns, gain=1.0):
-        tensors[f"{name}.weight"] = rng.normal(0, gain / columns**0.5, (rows, columns))
-
-    def norm(name, size=hidden):
-        tensors[f"{name}.weight"] = rng.uniform(0.8, 1.2, size)
+    def weight(name, *shape):
+        shapes[f"{name}.weight"] = shape
 
     def mlp(name, inner):
-        matrix(f"{name}.gate_proj", inner, hidden)
-        matrix(f"{name}.up_proj", inner, hidden)
-        matrix(f"{name}.down_proj", hidden, inner, 0.2)
+        weight(f"{name}.gate_proj", inner, hidden)
+        weight(f"{name}.up_proj", inner, hidden)
+        weight(f"{name}.down_proj", hidden, inner)
 
     def block(name, kind):
         for part in ("input", "post_attention"):
-            norm(f"{name}.{part}_layernorm")
+            weight(f"{name}.{part}_layernorm", hidden)
         for part, heads in zip("qkv", ("attention", "key_value", "key_value")):
-            matrix(f"{name}.self_attn.{part}_proj", config[f"num_{heads}_heads"] * width, hidden)
+            weight(f"{name}.self_attn.{part}_proj", config[f"num_{heads}_heads"] * width, hidden)
         for part in "qk":
-            norm(f"{name}.self_attn.{part}_norm", width)
-        matrix(f"{name}.self_attn.o_proj", hidden, config["num_attention_heads"] * width, 0.5)
+            weight(f"{name}.self_attn.{part}_norm", width)
+        weight(f"{name}.self_attn.o_proj", hidden, config["num_attention_heads"] * width)
         if kind == "dense":
             return mlp(f"{name}.mlp", config["intermediate_size"])
-        matrix(f"{name}.mlp.gate", config["num_experts"], hidden)
-        tensors[f"{name}.mlp.e_score_correction_bias"] = rng.normal(0, 0.1, config["num_experts"])
+        weight(f"{name}.mlp.gate", config["num_experts"], hidden)
+        shapes[f"{name}.mlp.e_score_correction_bias"] = (config["num_experts"],)
         for expert in ["shared_experts", *(f"experts.{e}" for e in range(config["num_experts"]))]:
             mlp(f"{name}.mlp.{expert}", config["moe_intermediate_size"])
 
-    matrix("model.embed_tokens", config["vocab_size"], hidden, hidden**0.5)
-    matrix("lm_head", config["vocab_size"], hidden, 2.5)
+    weight("model.embed_tokens", config["vocab_size"], hidden)
+    weight("lm_head", config["vocab_size"], hidden)
     for i, kind in enumerate(config["mlp_layer_types"]):
         block(f"model.layers.{i}", kind)
     block("mtp.layers.0", "dense")
     for name in ("model.norm", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"):
-        norm(name)
+        weight(name, hidden)
+    weight("mtp.fc", hidden, 2 * hidden)
+    return shapes
+
+
+def random_tensors(config, seed):
+    rng, tensors, hidden = np.random.default_rng(seed), {}, config["hidden_size"]
+    gains = GAINS | {"embed_tokens": hidden**0.5}
+    for name, shape in tensor_shapes(config).items():
+        if name.endswith("bias"):
+            tensors[name] = rng.normal(0, 0.1, shape)
+        elif "norm" in name:
+            tensors[name] = rng.uniform(0.8, 1.2, shape)
+        else:
+            module = name.split(".")[-2]
+            tensors[name] = rng.normal(0, gains.get(module, 1.0) / shape[1] ** 0.5, shape)
     # Mostly the embedding, so that drafts are often right and often wrong.
-    matrix("mtp.fc", hidden, 2 * hidden, 0.2)
     tensors["mtp.fc.weight"] += np.eye(hidden, 2 * hidden)
     return {name: value.astype(np.float32) for name, value in tensors.items()}
 

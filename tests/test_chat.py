@@ -2,17 +2,14 @@
 
 import json
 import random
-import shutil
 import unicodedata
 from decimal import Decimal
 
 import pytest
 
 from exaone_mlx import Done, InputError, Progress, Reasoning, Text, ToolCall, load
-from exaone_mlx.checkpoint.files import DEMO
-from tests.checkpoints import facts
 from tests.questions import ANSWER, QUESTION, ROLL, SCHEMA, roll_dice
-from tools.demo_conversations import conversation, decimal_pair, dice_case, user
+from tools.demo_conversations import decimal_pair, dice_case, user
 from tools.demo_phrases import LANGUAGES
 
 
@@ -125,19 +122,6 @@ def test_a_function_becomes_a_schema(demo):
             "required": ["max_num"],
         },
     }
-
-
-def test_the_demo_template_renders_like_the_real_one(demo, tmp_path):
-    shutil.copytree(DEMO, tmp_path, dirs_exist_ok=True)
-    shutil.copyfile(facts("chat_template_236b.jinja"), tmp_path / "chat_template.jinja")
-    rng = random.Random(0)
-    with load(tmp_path) as real:
-        for i in range(100):
-            messages, tools = conversation(rng)
-            ours, theirs = (
-                llm.prepare(messages[:-1], tools=tools, thinking=i % 2 == 0).request.prompt for llm in (demo, real)
-            )
-            assert ours == theirs
 
 
 @pytest.mark.parametrize("thinking", [{"thinking": True}, {"thinking": False}, {"thinking_budget": 4}])

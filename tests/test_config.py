@@ -1,5 +1,3 @@
-import json
-
 import mlx.core as mx
 import pytest
 
@@ -7,7 +5,9 @@ from exaone_mlx import CheckpointError
 from exaone_mlx.checkpoint.files import Entry, Files
 from exaone_mlx.checkpoint.loader import StoredWeights, build_model, placeholder_layout, weight_bytes
 from exaone_mlx.config import Config, LayerSpec
-from tests.checkpoints import TINY, facts
+from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
+from tests.checkpoints import TINY, tensor_shapes
+from tests.real_models import CONFIG_2_0, CONFIG_236B, CONFIG_236B_AT_FIRST, FIRST_GENERATION, SECOND_GENERATION
 
 
 def without(*names):
@@ -60,37 +60,31 @@ class Headers(Files):
     name = "headers"
     read_range = version = None
 
-    def __init__(self, config, listing):
-        self.raw_config, self.entries = config, {}
-        for pattern, tensor in listing["tensors"].items():
-            layers = range(listing["layers"] if "{L}" in pattern else 1)
-            if ".mlp." in pattern and "{L}" in pattern:
-                dense = pattern.split(".mlp.")[1].split(".")[0].endswith("_proj")
-                layers = [i for i in layers if (i in listing["dense_layers"]) == dense]
-            for layer in layers:
-                for expert in range(listing["experts"] if "{E}" in pattern else 1):
-                    self.entries[pattern.format(L=layer, E=expert)] = Entry(
-                        "", tensor["dtype"], tuple(tensor["shape"]), 0
-                    )
-        assert len(self.entries) == listing["tensor_count"]
+    def __init__(self, config, shapes):
+        self.raw_config = config
+        self.entries = {
+            name: Entry("", "F32" if name.endswith("bias") else "BF16", shape, 0) for name, shape in shapes.items()
+        }
 
 
 @pytest.mark.parametrize(
-    ("file", "model"),
-    [
-        ("config_236b.json", "236b"),
-        ("config_236b_dec2025.reconstructed.json", "236b"),
-        ("config_2.0.reconstructed.json", "2.0"),
-    ],
+    ("spelling", "model"),
+    [(CONFIG_236B, FIRST_GENERATION), (CONFIG_236B_AT_FIRST, FIRST_GENERATION), (CONFIG_2_0, SECOND_GENERATION)],
+    ids=["236B", "236B at first", "2.0"],
 )
-def test_real_checkpoints_map_with_nothing_left_over(file, model):
-    listing = json.loads(facts("tensors.json").read_text())[model]
-    files, before = Headers(json.loads(facts(file).read_text()), listing), mx.get_active_memory()
+def test_real_checkpoints_map_with_nothing_left_over(spelling, model):
+    files, before = Headers(spelling, tensor_shapes(model.config)), mx.get_active_memory()
+    assert len(files.entries) == model.tensors
+    assert sum(entry.nbytes for entry in files.entries.values()) == model.nbytes
     weights = StoredWeights(placeholder_layout(files), mx.bfloat16, lazy=True)
     built = build_model(files.config, weights)
     assert built.mtp and not weights.unused
-    assert weight_bytes(built) == pytest.approx(listing["payload_bytes"], rel=1e-3)
+    assert weight_bytes(built) == pytest.approx(model.nbytes, rel=1e-3)
     assert mx.get_active_memory() - before < 2**26
-    if model == "2.0":
+    if model is SECOND_GENERATION:
         assert [layer.window for layer in files.config.layers[:3]] + [files.config.mtp.window] == [None, 4096, 128, 128]
         assert [i for i, layer in enumerate(files.config.layers) if layer.clamp == 7] == list(range(62, 78))
+
+
+def test_the_planners_built_in_shape_is_the_real_one():
+    assert Config.parse(raw_config(REAL_WIDTH)) == Config.parse(CONFIG_236B) == Config.parse(CONFIG_236B_AT_FIRST)

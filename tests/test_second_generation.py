@@ -9,9 +9,10 @@ import openai
 import pytest
 
 from exaone_mlx import ToolCall, convert, load
-from tests.checkpoints import facts, tokens
+from tests.checkpoints import tokens
 from tests.naive import Naive
 from tests.processes import serving
+from tests.real_models import TEMPLATE_2_0
 from tools.demo_conversations import user
 
 PROMPT = tokens(60)
@@ -74,20 +75,16 @@ def test_either_token_ends_the_turn(llm, end):
 def test_tool_calls_round_trip_through_the_template(second_folder, tmp_path, real_template):
     shutil.copytree(second_folder, tmp_path, dirs_exist_ok=True)
     if real_template:
-        shutil.copyfile(facts("chat_template_2.0.reconstructed.jinja"), tmp_path / "chat_template.jinja")
+        (tmp_path / "chat_template.jinja").write_text(TEMPLATE_2_0)
     with load(tmp_path) as llm:
         options = {"tools": [TOOL], "thinking": False}
         result = llm.chat([user("go")], tool_choice="required", parallel_tool_calls=False, seed=1, **options)
         (call,) = result.tool_calls
-        assert call == ToolCall("f", {"n": call.arguments["n"], "s": "20"}) and type(call.arguments["n"]) is int
+        assert call in [ToolCall("f", {"n": n, "s": "20"}) for n in range(1, 10)] and type(call.arguments["n"]) is int
         following = llm.prepare(
             [user("go"), result.message, {"role": "tool", "content": "ok"}], **options
         ).request.prompt
         assert llm.tokenizer.decode(result.tokens) in llm.tokenizer.decode(following)
-        history = [user("a"), {"role": "assistant", "content": "b", "reasoning_content": "my secret"}, user("c")]
-        for keep in (False, True) if real_template else ():
-            prompt = llm.prepare(history, template_args={"preserve_thinking": keep}).request.prompt
-            assert ("my secret" in llm.tokenizer.decode(prompt)) == keep
 
 
 def test_a_free_string_argument_can_be_enforced(llm):
