@@ -1,8 +1,9 @@
 # Each target makes the environment that it needs: with uv if that is installed, or else with venv and pip.
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 DEMO := build/K-EXAONE-demo
-PIP_INSTALL := $(if $(shell command -v uv),uv pip install --python $(BIN)/python,$(BIN)/pip install) --quiet
+PIP_INSTALL := $(if $(shell command -v uv),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/pip install) --quiet
 
 .PHONY: install demo test page kernels lint reference
 
@@ -23,8 +24,10 @@ demo: install
 	$(BIN)/python convert.py --mlx-path $(DEMO)
 	$(BIN)/python generate.py --model $(DEMO) --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?"
 
+# The tests start many processes, none of which should have to compile the package again.
 test: install
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m compileall -q exaone_mlx tests tools
+	$(BIN)/python -m pytest -q --disable-plugin-autoload -p xdist --numprocesses $(WORKERS) --dist loadfile
 
 .venv/page-installed: .venv/installed
 	$(PIP_INSTALL) -e '.[page]'
@@ -51,7 +54,7 @@ lint: install
 # torch is large and is no dependency, so the comparison with transformers has its own environment.
 .venv-reference/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-reference
-	.venv-reference/bin/pip install --quiet torch==2.13.0 pytest -e .
+	.venv-reference/bin/pip install --quiet torch==2.13.0 filelock pytest threadpoolctl -e .
 	touch $@
 
 reference: .venv-reference/installed

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from exaone_mlx.checkpoint.files import DEMO
 
 WINDOW = 16
+SHORT_CONTEXT = 512
 TINY = json.loads((DEMO / "config.json").read_text()) | {
     "hidden_size": 64,
     "intermediate_size": 128,

@@ -1,5 +1,6 @@
 """What the converter's tests share."""
 
+import signal
 from contextlib import contextmanager
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 
 from exaone_mlx import convert
 from exaone_mlx.quantize import corpus
+from tests.processes import run
 
 
 def contents(folder, pattern="*"):
@@ -19,7 +21,7 @@ def weights(folder):
 
 def write_calibration_text(folder):
     path = folder / "text.txt"
-    path.write_text("The quick brown fox 잠겼다.\nIt jumps over 3.12 lazy dogs.\n" * 25, encoding="utf-8")
+    path.write_text("The quick brown fox 잠겼다.\nIt jumps over 3.12 lazy dogs.\n" * 6, encoding="utf-8")
     return path
 
 
@@ -35,14 +37,39 @@ def little_bundled_text():
         yield
 
 
-# For `python -c`: the command, in a process that can be killed.
-CONVERT_ON_LITTLE_TEXT = """
-import sys
+@contextmanager
+def a_quarter_of_the_bundled_text():
+    """Whole documents, and enough of them to calibrate well. The report still has all its held-out text."""
+    bundled = corpus.bundled
+
+    def every_fourth(template, held_out):
+        return bundled(template, held_out)[:: 1 if held_out else 4]
+
+    with mock.patch.object(corpus, "bundled", every_fourth):
+        yield
+
+
+CONVERT_UNTIL_KILLED = """
+import os, signal, sys
+from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.cli.main import main
 from tests.conversions import little_bundled_text
+
+fatal, *arguments = sys.argv[1:]
+append = Shard.append
+def append_and_die(shard, name, *rest):
+    append(shard, name, *rest)
+    if name.startswith(fatal):
+        os.kill(os.getpid(), signal.SIGKILL)
+Shard.append = append_and_die
 with little_bundled_text():
-    main(["convert", *sys.argv[1:]])
+    main(["convert", *arguments])
 """
+
+
+def kill_while_writing(layer, *arguments):
+    """Runs the command, on little text, until it is in the middle of that layer's shard."""
+    assert run("-c", CONVERT_UNTIL_KILLED, f"model.layers.{layer}.mlp", *arguments).returncode == -signal.SIGKILL
 
 
 def interrupt(source, out, after, **options):

@@ -3,8 +3,6 @@ import io
 import json
 import re
 import shutil
-import subprocess
-import sys
 import unicodedata
 
 import mlx.core as mx
@@ -15,14 +13,14 @@ import pytest
 from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.writer import Shard
+from exaone_mlx.cli.main import main
 from exaone_mlx.model.linear import Format, Linear
 from exaone_mlx.quantize import corpus, report, tensors
 from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedback
 from exaone_mlx.quantize.tensors import restored
 from tests import checkpoints
 from tests.checkpoints import TINY, fused, tensors_of, tokens
-from tests.conversions import CONVERT_ON_LITTLE_TEXT, contents, little_bundled_text, write_calibration_text
-from tests.processes import ROOT, run, wait_for
+from tests.conversions import contents, kill_while_writing, little_bundled_text, write_calibration_text
 
 PROMPT = tokens(40)
 
@@ -33,10 +31,13 @@ def both_agree(folder, **options):
         return mx.abs(llm.logits(PROMPT) - theirs).max().item() < 2e-3
 
 
+def log_probabilities(llm, documents):
+    logits = mx.concatenate([llm.logits(document) for document in documents])
+    return logits - mx.logsumexp(logits, -1, keepdims=True)
+
+
 def kl(llm, original, documents):
-    p, q = (mx.concatenate([model.logits(document) for document in documents]) for model in (original, llm))
-    p, q = (logits - mx.logsumexp(logits, -1, keepdims=True) for logits in (p, q))
-    return (mx.exp(p) * (p - q)).sum(-1).mean().item()
+    return (mx.exp(original) * (original - log_probabilities(llm, documents))).sum(-1).mean().item()
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_we_load_mlx_lms_conversions_and_add_mtp_to_them(tiny_folder, tmp_path, 
     before = contents(theirs)
     with pytest.raises(CheckpointError, match="not converted from"):
         add_mtp(checkpoints.write(tmp_path / "other", seed=1), theirs)
-    assert run("convert.py", "--add-mtp", "--hf-path", tiny_folder, "--mlx-path", theirs).returncode == 0
+    main(["convert", "--add-mtp", "--hf-path", str(tiny_folder), "--mlx-path", str(theirs)])
     after = contents(theirs)
     assert after.pop("model-mtp.safetensors") and after == before and both_agree(theirs)
     with load(theirs) as llm:
@@ -118,13 +119,13 @@ def test_no_operation_is_queued_behind_the_cpus_factorisation(monkeypatch):
 def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted_demo, tmp_path):
     documents, report = corpus.bundled(demo.prompter.template, held_out=True), converted_demo.report
     plain = convert(None, tmp_path / "plain", calibration=False)
+    original = log_probabilities(demo, documents)
     with load(converted_demo.path) as calibrated, load(plain.path) as uncalibrated:
-        measured = kl(calibrated, demo, documents)
-        assert report.kl == pytest.approx(measured, rel=0.05) and measured < 0.8 * kl(uncalibrated, demo, documents)
+        measured = kl(calibrated, original, documents)
+        assert report.kl == pytest.approx(measured, rel=0.05) and measured < 0.8 * kl(uncalibrated, original, documents)
     assert converted_demo.summary.size <= plain.summary.size and both_agree(converted_demo.path)
-    ends = [
-        mx.softmax(demo.logits(d[:i])[-1])[55].item() for d in documents for i, token in enumerate(d) if token == 55
-    ]
+    following = [token for document in documents for token in [*document[1:], None]]
+    ends = [mx.exp(original[row, 55]).item() for row, token in enumerate(following) if token == 55]
     assert report.end_of_thinking[0] == pytest.approx(np.mean(ends), abs=1e-3)
     assert report.mtp_agreement[1] == pytest.approx(report.mtp_agreement[0], abs=0.05) and report.top1_agreement > 0.8
     assert json.loads((converted_demo.path / "quality.json").read_text())["kl"] == report.kl
@@ -134,13 +135,7 @@ def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted
 def test_a_killed_or_starved_conversion_resumes_to_the_same_bytes(tiny_folder, tmp_path, monkeypatch, calibration_text):
     whole = convert(tiny_folder, tmp_path / "whole", calibration_data=calibration_text)
     out = tmp_path / "out"
-    arguments = ["--hf-path", tiny_folder, "--mlx-path", out, "--calibration-data", calibration_text]
-    process = subprocess.Popen(
-        [sys.executable, "-c", CONVERT_ON_LITTLE_TEXT, *arguments], cwd=ROOT, stderr=subprocess.DEVNULL
-    )
-    wait_for((out / "model-00003-of-00006.safetensors").exists)
-    process.kill()
-    process.wait()
+    kill_while_writing(2, "--hf-path", tiny_folder, "--mlx-path", out, "--calibration-data", calibration_text)
     with pytest.raises(CheckpointError, match="unfinished"):
         load(out)
     with pytest.raises(FileNotFoundError):

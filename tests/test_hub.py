@@ -1,8 +1,6 @@
 """Converting and loading by Hub id, against a mock Hub."""
 
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -17,9 +15,9 @@ from exaone_mlx.checkpoint.hub import download, stream
 from exaone_mlx.quantize.mtp import mtp_tensors
 from tests import checkpoints
 from tests.checkpoints import TINY, tensors_of
-from tests.conversions import CONVERT_ON_LITTLE_TEXT, contents, little_bundled_text, weights
+from tests.conversions import contents, kill_while_writing, little_bundled_text, weights
 from tests.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
-from tests.processes import ROOT, wait_for
+from tests.processes import wait_for
 
 SHARDS = 3
 
@@ -74,15 +72,10 @@ def test_killed_twice_on_a_bad_hub_it_gives_the_bytes_of_a_local_conversion(hub,
     hub.latency, hub.bandwidth = 0.002, 20e6
     hub.drop_every, hub.expire_every, hub.limit_every = 7, 11, 13
     out = tmp_path / "out"
-    for shard in (2, 4):
-        command = [sys.executable, "-c", CONVERT_ON_LITTLE_TEXT, "--hf-path", REPO, "--mlx-path", out]
-        with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as process:
-            wait_for((out / f"model-{shard:05}-of-00006.safetensors").exists)
-            hub.down = True  # so that it cannot finish first
-            process.kill()
-        hub.down = False
+    for layer in (1, 3):
+        kill_while_writing(layer, "--hf-path", REPO, "--mlx-path", out)
         assert not (out / "config.json").exists()
-        hub.history[NEXT_REVISION] = checkpoints.write(tmp_path / f"newer{shard}", seed=1)
+        hub.history[NEXT_REVISION] = checkpoints.write(tmp_path / f"newer{layer}", seed=1)
     convert(REPO, out)
     assert weights(out) == calibrated
     assert all(hub.counts[fault] for fault in ("dropped", "403", "429"))
@@ -125,7 +118,7 @@ def test_downloads_run_ahead_within_their_room_and_outlast_a_stop(hub, source, t
 
     def watch(done, total):
         if done == 3:  # layer 1 is written, and nothing has asked for layer 2 yet
-            wait_for(lambda: arrived(2), seconds=10)
+            wait_for(lambda: arrived(2))
             held.append(size_of(downloads))
             raise KeyboardInterrupt
 
