@@ -77,7 +77,7 @@ class Naive:
 
     def drafts(self, tokens, depth):
         """The MTP layer's greedy drafts after `tokens`."""
-        hidden, following = self.hidden(tokens[:-1]), list(tokens[1:])
+        hidden, following = self.hidden(list(tokens[:-1])), list(tokens[1:])
         for _ in range(depth):
             state = self.mtp(following, hidden)
             hidden = np.concatenate([hidden, state])

@@ -20,6 +20,7 @@ from urllib.request import Request
 from exaone_mlx.bench.timing import open_url
 
 ROOT = Path(__file__).parents[1]
+HURRIED_SERVER = ("tests.hurried", "serve")
 
 
 def run(*arguments, input=b"", **environment):

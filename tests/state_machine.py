@@ -12,6 +12,7 @@ from collections import Counter
 import mlx.core as mx
 
 from exaone_mlx import Done, load, startup
+from exaone_mlx.engine import caches as cache_manager
 from exaone_mlx.engine.engine import Engine
 from tools.demo_conversations import COMMON_WORDS, user
 
@@ -62,7 +63,7 @@ def new_request(rng, conversations):
     messages = [*earlier, user(" ".join(rng.choices(COMMON_WORDS, k=rng.choice([3, 10, 40, 200]))))]
     options = {
         "seed": rng.randrange(1000),
-        "max_tokens": rng.choice([1, 5, 30, 60, 120]),
+        "max_tokens": rng.choice([1, 5, 15, 25, 45]),
         "num_draft_tokens": rng.choice([0, 0, 3, "auto"]),
         "thinking": rng.random() < 0.5,
     }
@@ -72,6 +73,7 @@ def new_request(rng, conversations):
 
 def main(folder, seed, actions):
     leave_only(CONTEXT)
+    cache_manager.MIN_GROWTH = 32  # so that short replies outgrow their caches too
     audit_steps()
     rng, conversations, open_streams, replies = random.Random(seed), [[]], [], []
     with load(folder, **SETTINGS) as llm:
@@ -89,9 +91,9 @@ def main(folder, seed, actions):
             action = rng.random()
             if index == actions // 2:  # these start together, and cannot all reach their ends; the last is cancelled
                 llm.wait_until_idle()
-                for word in COMMON_WORDS[:4]:
-                    messages = [user(word)]
-                    options = {"seed": seed, "max_tokens": 400, "ignore_eos": True}
+                for digit in "1234":
+                    messages = [user(digit * 270)]  # a token each
+                    options = {"seed": seed, "max_tokens": 115, "ignore_eos": True}
                     open_streams.append((messages, options, llm.stream(messages, **options)))
                 open_streams[-1][2].cancel()
                 llm.wait_until_idle()

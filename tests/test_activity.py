@@ -7,7 +7,7 @@ from urllib.request import Request
 import pytest
 
 from exaone_mlx.bench.timing import open_url
-from tests.processes import serving, wait_for
+from tests.processes import HURRIED_SERVER, serving, wait_for
 from tests.questions import QUESTION
 
 CHAT = "/v1/chat/completions"
@@ -36,7 +36,7 @@ def test_a_long_prompt_shows_its_progress(path, kind):
     """No machine prefills this in the few seconds that the test waits."""
     messages = [{"role": "user", "content": "1" * 250_000}]
     body = json.dumps({"input": messages, "messages": messages, "stream": True}).encode()
-    with serving("--prefill-step-size", 16) as server:
+    with serving("--prefill-step-size", 16, module=HURRIED_SERVER) as server:
         with open_url(Request(server.url + path, body), timeout=120) as stream:
             events = (json.loads(line.removeprefix(b"data: ")) for line in stream if line.startswith(b"data: "))
             event = next(event for event in events if "prompt_progress" in event)

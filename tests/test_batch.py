@@ -183,4 +183,5 @@ def test_a_second_run_is_refused_and_a_killed_one_resumes(tmp_path):
     batch.write({"prompt": "slow", "max_tokens": 1}, *quick)
     done = run(*command)
     assert done.returncode == 0 and "already answers 2 of 3" in done.stderr and "3 of 3 lines answered" in done.stderr
-    assert sorted(first) == [2, 3] and batch.results() == first | {1: batch.results()[1]}
+    second = batch.results()
+    assert len(second.pop(1)["tokens"]) == 1 and second == first and sorted(first) == [2, 3]

@@ -8,14 +8,17 @@ from decimal import Decimal
 import pytest
 
 from exaone_mlx import Done, InputError, Progress, Reasoning, Text, ToolCall, load
+from exaone_mlx.checkpoint.files import DEMO
 from tests.questions import ANSWER, QUESTION, ROLL, SCHEMA, roll_dice
 from tools.demo_conversations import decimal_pair, dice_case, user
 from tools.demo_phrases import LANGUAGES
 
 
 @pytest.fixture(scope="module", params=["original", "converted"])
-def either(request, demo, converted_demo):
-    return demo if request.param == "original" else load(converted_demo.path)
+def either(request):
+    folder = DEMO if request.param == "original" else request.getfixturevalue("converted_demo").path
+    with load(folder, read_ahead=False) as llm:  # nothing will follow these answers
+        yield llm
 
 
 def test_unseen_comparisons(either):
@@ -30,19 +33,23 @@ def test_unseen_comparisons(either):
 
 
 def test_unseen_tool_calls(either):
-    rng, right = random.Random(2), 0
+    rng, options = random.Random(2), {"tools": [roll_dice], "temperature": 0}
+    either.chat([user(ROLL)], max_tokens=1, **options)  # so that the batch finds the tool's declaration computed
+    cases, chats = [], []
     for say in list(LANGUAGES.values()) * 4:
         sides, a, b = dice_case(rng, unseen=True)
-        messages = [user(rng.choice(say.roll).format(n=sides))]
-        first = either.chat(messages, tools=[roll_dice], temperature=0, max_tokens=120)
+        cases.append((say, sides, a, b))
+        chats.append([user(rng.choice(say.roll).format(n=sides))])
+    firsts = either.generate_batch(chats, max_tokens=120, **options)
+    for messages, first, (*_, a, b) in zip(chats, firsts, cases):
         messages += [first.message, {"role": "tool", "content": a}, {"role": "tool", "content": b}]
-        second = either.chat(messages, tools=[roll_dice], temperature=0, max_tokens=120)
-        calls = [ToolCall("roll_dice", {"max_num": sides})] * 2
-        right += (first.tool_calls, first.finish_reason, second.text) == (
-            calls,
-            "tool_calls",
-            say.roll_sum.format(a=a, b=b, total=a + b),
-        )
+    seconds = either.generate_batch(chats, max_tokens=120, **options)
+
+    right = 0
+    for first, second, (say, sides, a, b) in zip(firsts, seconds, cases, strict=True):
+        called = first.tool_calls == [ToolCall("roll_dice", {"max_num": sides})] * 2
+        summed = second.text == say.roll_sum.format(a=a, b=b, total=a + b)
+        right += called and summed and first.finish_reason == "tool_calls"
     assert right >= 23
 
 

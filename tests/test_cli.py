@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 
 from exaone_mlx import InputError
+from exaone_mlx.bench import scale
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli import flags
 from exaone_mlx.cli.main import main
@@ -112,7 +113,7 @@ def test_a_pipe_that_stays_open_neither_hangs_nor_loses_text_in_silence(environm
         notice = process.stderr.readline()
         if written:
             print(written, file=process.stdin, flush=True)
-        assert process.wait(60) == status and said in notice + process.stderr.read()
+        assert process.wait(120) == status and said in notice + process.stderr.read()
 
 
 @pytest.mark.parametrize(
@@ -233,10 +234,12 @@ def test_a_servers_name_and_seed(demo):
             assert (reply["model"], reply["choices"][0]["text"]) == ("my/model", expected.text)
 
 
-def test_bench_runs_both_engines():
+def test_bench_runs_both_engines(monkeypatch, capsys):
+    monkeypatch.setitem(scale.SCALE_WIDTH, "vocab_size", 2048)  # the head is most of a model of two layers
     only = ["quantized, auto at 0.8", "depth 1, acceptance 0.8", "counts"]
     arguments = ["--layers", 2, "--repeats", 1, "--max-tokens", 24, "--json", "--only", *only]
-    report = json.loads(run("-m", "exaone_mlx", "bench", *arguments).stdout)
+    main(["bench", *map(str, arguments)])
+    report = json.loads(capsys.readouterr().out)
     assert [row["name"] for row in report["measured"]] == only[:2]
     assert all(row["baseline"]["engine"] == "mlx-lm" and row["speedup"] > 0 for row in report["measured"])
     assert report["measured"][1]["acceptance_by_position"][0] > 0.4

@@ -103,7 +103,7 @@ def test_the_mac_is_kept_awake_while_it_converts(tiny_folder, tmp_path, monkeypa
 
     def progress(done, total):
         if done == total - 1:
-            while_converting.extend(wait_for(lambda: record.exists() and record.read_text().split(), seconds=10))
+            while_converting.extend(wait_for(lambda: record.exists() and record.read_text().split()))
             os.kill(int(while_converting[0]), 0)  # raises unless it is running
 
     convert(tiny_folder, tmp_path / "out", calibration=False, progress=progress)

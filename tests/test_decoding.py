@@ -15,8 +15,10 @@ from exaone_mlx.engine.engine import Engine
 from exaone_mlx.engine.policy import NO_DRAFT, Draft, DraftPolicy
 from exaone_mlx.engine.step import Stepper
 from exaone_mlx.model.cache import WindowCache, extend_full_windows
-from tests.checkpoints import WINDOW, tokens
+from tests.checkpoints import SHORT_CONTEXT, WINDOW, tokens
 from tests.naive import Naive
+from tests.questions import ANSWER, QUESTION
+from tools.demo_conversations import user
 
 LENGTH = 24
 GREEDY, SEEDED = {"temperature": 0}, {"temperature": 1.0, "top_p": 0.95, "seed": 3}
@@ -32,15 +34,40 @@ def expected(naive):
     return lambda sampling: replies(sampling["temperature"])
 
 
+def one_by_one(llm, replies, **options):
+    """Each reply goes half a window past the first full window, or past its prompt, and must begin as `replies` do."""
+    results = []
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        length = max(0, WINDOW - len(prompt)) + WINDOW // 2
+        results.append(llm.generate(prompt, **options | {"max_tokens": length}))
+        assert results[-1].tokens == reply[:length]
+    return results
+
+
+@pytest.fixture
+def fresh_policy(tiny, monkeypatch):
+    """What earlier tests taught the policy plays no part."""
+    monkeypatch.setattr(tiny.worker.engine.scheduler, "policy", DraftPolicy())
+
+
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
 @pytest.mark.parametrize("depth", [0, 1, 2, 3, 4, 5, "auto"])
-def test_alone_and_in_a_ragged_batch(tiny, expected, depth, sampling):
+def test_alone_and_in_a_ragged_batch(tiny, expected, fresh_policy, depth, sampling):
     options = sampling | {"max_tokens": LENGTH, "num_draft_tokens": depth, "ignore_eos": True}
-    alone = [tiny.generate(prompt, **options) for prompt in PROMPTS]
-    assert [result.tokens for result in alone] == expected(sampling)
+    alone = one_by_one(tiny, expected(sampling), **options)
     assert [result.tokens for result in tiny.generate_batch(PROMPTS, **options)] == expected(sampling)
     drafted, accepted = (sum(getattr(result.stats, name) for result in alone) for name in ("drafted", "accepted"))
-    assert drafted == 0 if depth == 0 else depth == "auto" or 0 < accepted < drafted
+    assert bool(drafted) == bool(depth)
+    if depth not in (0, "auto"):  # how many "auto" drafts depends on this machine's timing
+        assert 0 < accepted < drafted
+
+
+def test_auto_is_the_default_and_drafts_where_that_pays(demo, monkeypatch):
+    monkeypatch.setattr(demo.worker.engine.scheduler, "policy", DraftPolicy())
+    monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
+    result = demo.chat([user(QUESTION)], temperature=0)
+    assert result.text == ANSWER and result.stats.accepted > len(result.tokens) / 2
+    assert result.stats.accepted_by_position[1]
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
@@ -58,7 +85,7 @@ def test_a_rejection_at_every_draft_position(tiny, expected, monkeypatch, depth,
 
     monkeypatch.setattr(DraftPolicy, "choose", oracle)
     options = sampling | {"max_tokens": LENGTH, "num_draft_tokens": depth, "ignore_eos": True}
-    assert [tiny.generate(prompt, **options).tokens for prompt in PROMPTS] == expected(sampling)
+    one_by_one(tiny, expected(sampling), **options)
     assert [result.tokens for result in tiny.generate_batch(PROMPTS, **options)] == expected(sampling)
     assert outcomes == set(range(depth + 1))
 
@@ -69,7 +96,7 @@ def drafts_seen(monkeypatch):
 
     def spy(self, work, *rest):
         if work.draft.length:
-            seen.append((list(work.sequence.tokens), work.drafts.tolist()))
+            seen.append((tuple(work.sequence.tokens), work.drafts.tolist()))
         return accept(self, work, *rest)
 
     monkeypatch.setattr(Engine, "_accept", spy)
@@ -82,11 +109,9 @@ def test_chained_drafts_are_those_of_the_mtp_layer(request, shape, drafts_seen):
     with load(folder, prefill_step_size=32) as llm:
         for _ in range(2):  # the second time from cached prefixes
             llm.generate_batch(PROMPTS[-3:], max_tokens=14, num_draft_tokens=4, **GREEDY)
-    reference = Naive(folder)
+    reference = functools.cache(Naive(folder).drafts)
     assert len(drafts_seen) > 20
-    assert [drafts for _, drafts in drafts_seen] == [
-        reference.drafts(text, len(drafts)) for text, drafts in drafts_seen
-    ]
+    assert [drafts for _, drafts in drafts_seen] == [reference(text, len(drafts)) for text, drafts in drafts_seen]
 
 
 @pytest.mark.parametrize(
@@ -163,8 +188,7 @@ def test_log_probabilities(tiny, naive):
         assert [id for id, _ in entry.top] == np.argsort(-row)[:3].tolist()
 
 
-def test_copying_drafts_long_spans_and_changes_nothing(tiny, monkeypatch):
-    monkeypatch.setattr(tiny.worker.engine.scheduler, "policy", DraftPolicy())
+def test_copying_drafts_long_spans_and_changes_nothing(tiny, fresh_policy, monkeypatch):
     monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
     monkeypatch.setattr(DraftPolicy, "wants_guess", lambda *_: False)  # so that every draft is a copy
     options = {"max_tokens": 200, "temperature": 0, "logit_bias": dict.fromkeys(range(500, 504), 30.0)}
@@ -201,12 +225,12 @@ def test_cancelling(tiny):
     assert sequence.generated < 2000
 
 
-def test_the_context_is_a_limit(tiny):
-    with pytest.raises(ContextError, match="5000 tokens.*4096"):
-        tiny.generate(tokens(5000))
-    with pytest.raises(ContextError, match="over .* tokens.*4096"):
-        tiny.generate("word " * 5_000_000)
-    result = tiny.generate(tokens(4090), max_tokens=100, num_draft_tokens=5, ignore_eos=True)
+def test_the_context_is_a_limit(short):
+    with pytest.raises(ContextError, match=f"600 tokens.*{SHORT_CONTEXT}"):
+        short.generate(tokens(600))
+    with pytest.raises(ContextError, match=f"over .* tokens.*{SHORT_CONTEXT}"):
+        short.generate("word " * 5_000_000)
+    result = short.generate(tokens(SHORT_CONTEXT - 6), max_tokens=100, num_draft_tokens=5, ignore_eos=True)
     assert (len(result.tokens), result.finish_reason) == (6, "length")
 
 

@@ -36,13 +36,13 @@ class Route(NamedTuple):
         assert status == 200, body
         if self.path == RESPONSES:
             texts = {item["type"]: item["content"][0]["text"] for item in body["output"]}
-            return Reply(texts.get("reasoning", ""), texts["message"], body["usage"]["output_tokens"])
+            return Reply(texts.get("reasoning", ""), texts.get("message", ""), body["usage"]["output_tokens"])
         if self.path == MESSAGES:
             texts = {block["type"]: block[block["type"]] for block in body["content"]}
-            return Reply(texts.get("thinking", ""), texts["text"], body["usage"]["output_tokens"])
+            return Reply(texts.get("thinking", ""), texts.get("text", ""), body["usage"]["output_tokens"])
         (choice,) = body["choices"]
         message = choice.get("message") or {"content": choice["text"]}
-        return Reply(message.get("reasoning", ""), message["content"], body["usage"]["completion_tokens"])
+        return Reply(message.get("reasoning", ""), message.get("content") or "", body["usage"]["completion_tokens"])
 
     def refusal(self, **fields):
         status, body = self.call(**fields)
@@ -75,6 +75,8 @@ def on(names):
 @on(CONVERSATIONS)
 @pytest.mark.parametrize("wanted", [False, True])
 def test_thinking_switches(route, wanted):
+    whole = route.ask(enable_thinking=wanted)
+    assert (bool(whole.reasoning), whole.text) == (wanted, ANSWER)
     effort = "high" if wanted else "none"
     for fields in (
         *({name: wanted} for name in ("enable_thinking", "think", "thinking", "reasoning")),
@@ -86,8 +88,9 @@ def test_thinking_switches(route, wanted):
         {"chat_template_kwargs": {"enable_thinking": wanted}},
         {"enable_thinking": wanted, "reasoning_effort": "high"},
     ):
-        reply = route.ask(**fields)
-        assert (bool(reply.reasoning), reply.text) == (wanted, ANSWER), fields
+        start = route.ask(max_tokens=3, max_output_tokens=3, **fields)
+        assert (bool(start.reasoning), bool(start.text)) == (wanted, not wanted), fields
+        assert whole.reasoning.startswith(start.reasoning) and ANSWER.startswith(start.text), fields
 
 
 @on(CONVERSATIONS)

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from exaone_mlx import ContextError, load
+from exaone_mlx.engine import caches
 from exaone_mlx.engine.engine import Engine
 from tests import checkpoints, state_machine
 from tests.checkpoints import TINY, tokens
@@ -86,9 +87,10 @@ def test_the_oldest_prefix_goes_first(tiny_folder):
 
 @pytest.mark.parametrize("settings", [{}, {"prompt_cache_bytes": 0}, {"kv_bits": 8}])
 @pytest.mark.parametrize("depth", [0, 3])
-def test_the_newest_is_paused_and_carries_on_with_the_same_tokens(tiny_folder, settings, depth):
-    prompts = [tokens(40, seed) for seed in range(3)]
-    options = SEEDED | {"max_tokens": 420, "num_draft_tokens": depth}
+def test_the_newest_is_paused_and_carries_on_with_the_same_tokens(tiny_folder, monkeypatch, settings, depth):
+    monkeypatch.setattr(caches, "MIN_GROWTH", 32)  # all four have room to start, and soon need more
+    prompts = [tokens(200, seed) for seed in range(4)]
+    options = SEEDED | {"max_tokens": 125, "num_draft_tokens": depth}
     with with_room_for(1024, tiny_folder, **settings) as llm:
         together = llm.generate_batch(prompts, **options)
         assert llm.worker.engine.scheduler.pauses
@@ -107,8 +109,8 @@ def test_the_peak_of_a_prompt_that_fills_the_context(kv_bits):
     program = f"""
 from tests.checkpoints import tokens
 from tests.contexts import with_room_for
-with with_room_for(6000, kv_bits={kv_bits}) as llm:
-    print(llm.generate(tokens(5990)).stats.peak_memory / llm.settings.memory_limit)"""
+with with_room_for(2200, kv_bits={kv_bits}, prefill_step_size=384) as llm:
+    print(llm.generate(tokens(2190)).stats.peak_memory / llm.settings.memory_limit)"""
     assert 0.1 < float(run("-c", program).stdout) < 1
 
 
@@ -123,13 +125,13 @@ def test_one_client_does_not_keep_every_slot(tiny_folder):
         assert {stream.results()[0].finish_reason for stream in greedy} == {"cancelled"}
 
 
-@pytest.mark.parametrize("short", [100, 600])
-def test_a_long_prompt_is_served_among_endless_shorter_ones(tiny_folder, short):
+@pytest.mark.parametrize("length", [100, 600])
+def test_a_long_prompt_is_served_among_endless_shorter_ones(tiny_folder, length):
     served, answered = threading.Event(), []
 
     def ask_again_and_again():
         while not served.is_set() and len(answered) < 200:
-            answered.append(llm.generate(tokens(short), max_tokens=2))
+            answered.append(llm.generate(tokens(length), max_tokens=2))
 
     with load(tiny_folder, prompt_cache_bytes=0, prefill_step_size=128) as llm:
         clients = [threading.Thread(target=ask_again_and_again) for _ in range(4)]
@@ -142,14 +144,22 @@ def test_a_long_prompt_is_served_among_endless_shorter_ones(tiny_folder, short):
     assert len(answered) < 100
 
 
-@pytest.fixture(scope="module")
-def wide_kv(tmp_path_factory):
-    """Its keys and values are much of its memory, so that holding them twice would show."""
-    return checkpoints.write(tmp_path_factory.mktemp("wide"), TINY | {"num_attention_heads": 2, "head_dim": 256})
+# Its keys and values are much of its memory, so that holding them twice would show.
+WIDE_KV = TINY | {"num_attention_heads": 2, "head_dim": 256}
+# Ranks spin while they wait for each other, twice a layer, which is slow where they have no core each.
+ONE_LAYER_OF_EACH_KIND = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "mlp_layer_types": ["dense", "sparse"],
+    "is_moe_layer": None,
+}
 
 
-@pytest.mark.parametrize(("rank_count", "seed"), [(1, 0), (2, 1)])
-def test_state_machine(wide_kv, tmp_path, rank_count, seed):
+@pytest.mark.parametrize(
+    ("rank_count", "seed", "config"), [(1, 0, WIDE_KV), (2, 1, WIDE_KV | ONE_LAYER_OF_EACH_KIND)], ids=["one", "two"]
+)
+def test_state_machine(tmp_path, rank_count, seed, config):
+    wide_kv = checkpoints.write(tmp_path / "model", config)
     command = ["-m", "tests.state_machine", wide_kv, seed, 30]
     if rank_count == 1:
         outputs = [run(*command).stdout]

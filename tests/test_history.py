@@ -8,6 +8,7 @@ from exaone_mlx import ContextError, InputError
 from exaone_mlx.chat.messages import left_out
 from exaone_mlx.chat.prompter import MAX_COUNTED_TOKENS, Prompter
 from exaone_mlx.checkpoint.hub import download
+from tests.checkpoints import SHORT_CONTEXT
 from tests.processes import run
 from tests.replies import GO
 from tools.demo_conversations import user
@@ -97,9 +98,9 @@ def test_a_huge_conversation_is_refused_before_it_is_rendered(demo, monkeypatch,
         demo.chat(messages)
 
 
-def test_a_result_tells_the_context_from_max_tokens(tiny):
-    prompt = [100] * 4090
-    by_context, by_limit = (tiny.generate(prompt, max_tokens=limit, ignore_eos=True) for limit in (7, 6))
+def test_a_result_tells_the_context_from_max_tokens(short):
+    prompt = [100] * (SHORT_CONTEXT - 6)
+    by_context, by_limit = (short.generate(prompt, max_tokens=limit, ignore_eos=True) for limit in (7, 6))
     assert (by_context.finish_reason, by_context.context_full) == ("length", True)
     assert (by_limit.finish_reason, by_limit.context_full) == ("length", False)
 

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, load
+from exaone_mlx.engine import drafter
 from exaone_mlx.engine.costs import CostModel
+from exaone_mlx.engine.policy import PROBE_STEPS
 from tests import checkpoints
 from tests.checkpoints import TINY, fused, tensors_of, tokens
 
@@ -78,10 +80,11 @@ def test_without_usable_mtp_weights_the_text_is_right_and_there_is_one_notice(
 
 def test_a_useless_drafter_is_given_up_with_one_notice(tiny_folder, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
+    monkeypatch.setattr(drafter, "HOPELESS_MISSES", 16)
     tensors = tensors_of(tiny_folder)
     tensors["mtp.norm.weight"] *= -1
     with load(checkpoints.write(tmp_path, tensors=tensors)) as llm:
-        llm.generate(PROMPT, max_tokens=1100, seed=1, temperature=0.7, ignore_eos=True)
+        llm.generate(PROMPT, max_tokens=17 * PROBE_STEPS + 20, seed=1, temperature=0.7, ignore_eos=True)
         assert llm.generate(PROMPT, max_tokens=100, seed=2, ignore_eos=True).stats.drafted < 15
     assert ["in a row" in record.message for record in caplog.records] == [True]
 

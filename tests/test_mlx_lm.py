@@ -42,7 +42,8 @@ def test_unmodified_lora(converted_demo, tmp_path):
         "--adapter-path",
         tmp_path,
     ]
-    assert run("-m", "mlx_lm", "lora", "--model", converted_demo.path, *arguments).returncode == 0
+    done = run("-m", "mlx_lm", "lora", "--model", converted_demo.path, *arguments, MLX_DISABLE_COMPILE="1")
+    assert done.returncode == 0
     assert (tmp_path / "adapters.safetensors").exists()
 
 

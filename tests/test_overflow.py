@@ -8,6 +8,7 @@ import pytest
 from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.startup import Settings, outline_model
+from tests.checkpoints import SHORT_CONTEXT
 from tests.processes import serving
 
 MEMORY_LIMIT = outline_model(Folder(DEMO), Settings()).plan.needed(2000)
@@ -65,10 +66,10 @@ def test_anthropic_errors_give_the_count(server, llm, demo, too_long):
     assert (status, *map(int, numbers)) == (400, count, llm.context_length - 1)
 
 
-def test_a_reply_that_the_context_cuts(tiny_folder):
+def test_a_reply_that_the_context_cuts(short_folder):
     """Claude Code always asks for 32000 tokens."""
-    body = {"messages": [{"role": "user", "content": "1" * 4000}], "ignore_eos": True}  # this context is 4096
-    with serving("--model", tiny_folder) as server:
+    body = {"messages": [{"role": "user", "content": "1" * (SHORT_CONTEXT - 50)}], "ignore_eos": True}
+    with serving("--model", short_folder) as server:
         reasons = [server.call(MESSAGES, body | {"max_tokens": limit})[1]["stop_reason"] for limit in (32000, 2)]
     assert reasons == ["model_context_window_exceeded", "max_tokens"]
 

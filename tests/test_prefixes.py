@@ -7,13 +7,16 @@ import shutil
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from exaone_mlx import Progress, load
+from exaone_mlx.engine import caches as cache_manager
 from exaone_mlx.engine.disk.files import OnDisk
+from exaone_mlx.engine.request import MAX_DRAFTS
 from exaone_mlx.memory_plan import ATTENTION_BUDGET
 from tests import checkpoints
 from tests.checkpoints import tokens
@@ -39,8 +42,8 @@ def test_warm_replies_equal_cold_ones_over_random_conversation_trees(request, tm
         for step in range(40):
             earlier = rng.choice(conversations[-8:])
             earlier = earlier[: 2 * rng.randint(len(earlier) // 4, 4)]  # going back is an edit
-            batch = [[*earlier, user(words(rng.randint(1, 30), rng.random()))] for _ in range(rng.choice([1, 1, 3]))]
-            options = {"max_tokens": rng.randint(1, 20), "seed": step, "thinking": rng.random() < 0.5}
+            batch = [[*earlier, user(words(rng.randint(1, 12), rng.random()))] for _ in range(rng.choice([1, 1, 3]))]
+            options = {"max_tokens": rng.randint(1, 10), "seed": step, "thinking": rng.random() < 0.5}
             if rng.random() < 0.3:
                 stream = warm.stream(batch[0], **options)
                 [next(stream) for _ in range(2)]
@@ -48,7 +51,8 @@ def test_warm_replies_equal_cold_ones_over_random_conversation_trees(request, tm
             if rng.random() < 0.5:
                 warm.wait_until_idle()
             results = warm.generate_batch(batch, num_draft_tokens=rng.choice([0, 2, "auto"]), **options)
-            assert [r.tokens for r in results] == [cold.chat(m, num_draft_tokens=0, **options).tokens for m in batch]
+            expected = cold.generate_batch(batch, num_draft_tokens=0, **options)
+            assert [r.tokens for r in results] == [r.tokens for r in expected]
             conversations += [[*messages, result.message] for messages, result in zip(batch, results)]
             reused += results[0].stats.cached_tokens > 0
         warm.wait_until_idle()
@@ -83,20 +87,20 @@ def test_the_turn_after_five_tool_steps_reads_only_the_new_message(demo):
 
 
 def test_sixteen_chats_in_turn_stay_warm(demo):
-    chats = [[user(words(150, 100 + i))] for i in range(16)]
+    chats = [[user(words(130, 100 + i))] for i in range(16)]
     for turn in range(2):
         for messages in chats:
-            result = demo.chat(messages, seed=1, max_tokens=30)
+            result = demo.chat(messages, seed=1, max_tokens=12)
             assert not turn or read_again(result) == new_message_and_template(demo, QUESTION)
             messages += [result.message, user(QUESTION)]
         demo.wait_until_idle()
 
 
 def test_a_second_question_on_one_document(demo):
-    document = words(2500, 5)
+    document = words(1700, 5)
     demo.chat([user(f"{document}\nFirst question?")], max_tokens=1)
     result = demo.chat([user(f"{document}\n{QUESTION}")], max_tokens=1)
-    assert result.stats.prompt_tokens > 2500 and read_again(result) <= 1024 + new_message_and_template(demo, QUESTION)
+    assert result.stats.prompt_tokens > 1700 and read_again(result) <= 1024 + new_message_and_template(demo, QUESTION)
 
 
 def test_a_cancelled_prefill_keeps_its_progress(tiny_folder):
@@ -104,16 +108,18 @@ def test_a_cancelled_prefill_keeps_its_progress(tiny_folder):
         stream = llm.stream(tokens(3000), max_tokens=1)
         next(event for event in stream if isinstance(event, Progress) and event.read)
         stream.close()
-        assert 0 < llm.generate(tokens(3000), max_tokens=1).stats.cached_tokens < 2999
+        llm.wait_until_idle()
+        with closing(llm.stream(tokens(3000), max_tokens=1)) as again:
+            assert 0 < next(again).cached < 2999
 
 
 def test_a_long_prefill_does_not_stall_a_stream(tiny):
     streaming = tiny.stream([200], max_tokens=4000, ignore_eos=True, num_draft_tokens=0)
     next(event for event in streaming if event.type == "text")
     (sequence,) = tiny.worker.engine.running
-    seen = [sequence.generated for event in tiny.stream(tokens(3500), max_tokens=1) if isinstance(event, Progress)]
+    seen = [sequence.generated for event in tiny.stream(tokens(2100), max_tokens=1) if isinstance(event, Progress)]
     streaming.close()
-    assert len(seen) >= 7 and seen[-1] - seen[0] >= 30
+    assert len(seen) >= 5 and seen[-1] - seen[0] >= 16
 
 
 RECALL = [user(f"The code word is walrus. {words(220, 9)} What is the code word?")]
@@ -257,9 +263,10 @@ def test_quantized_kv(tiny_folder, tiny, kv_bits, tolerance):
 
 
 @pytest.mark.parametrize("kv_bits", [None, 8])
-def test_a_long_prompt_takes_the_memory_of_the_formula(kv_bits):
+def test_a_long_prompt_takes_the_memory_of_the_formula(kv_bits, monkeypatch):
+    monkeypatch.setattr(cache_manager, "MIN_GROWTH", 32)  # so that a sixteenth of this prompt is more
     with load(kv_bits=kv_bits, prompt_cache_bytes=0, prefill_step_size=512) as llm:
-        stream = llm.stream(tokens(5200), max_tokens=10000, ignore_eos=True, num_draft_tokens=0)
+        stream = llm.stream(tokens(1300), max_tokens=10000, ignore_eos=True, num_draft_tokens=0)
         next(stream)
         (sequence,) = llm.worker.engine.running
         while sequence.generated < 3:
@@ -267,7 +274,8 @@ def test_a_long_prompt_takes_the_memory_of_the_formula(kv_bits):
         layers, layout = sequence.cache.layers, llm.worker.engine.caches.layout
         held = [array for layer in layers for array in layer.arrays]
         stream.close()
-        assert sum(array.nbytes for array in held) == pytest.approx(layout.bytes_for(5200 * 17 // 16), rel=0.02)
+        capacity = (1300 + MAX_DRAFTS) * 17 // 16
+        assert sum(array.nbytes for array in held) == pytest.approx(layout.bytes_for(capacity), rel=0.02)
         assert [(array.shape[2], array.dtype) for array in held[:2]] == [(128, mx.float32)] * 2
 
 

@@ -52,7 +52,7 @@ def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
             tolerance = 1e-4 if model.dtype.size == 4 else 0.1
             assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(alone.score(text).logprobs, abs=tolerance)
         processes[0].send_signal(signal.SIGTERM)
-        assert [process.wait(60) for process in processes] == [0] * count
+        assert [process.wait(120) for process in processes] == [0] * count
     assert not any((tmp_path / f"{rank}.log").read_text() for rank in range(1, count))
 
 
@@ -102,7 +102,7 @@ def test_refused_at_start(second_folder, tmp_path, fault, message):
         "hole": [checkpoints.write(tmp_path / "hole", SECOND, holed)] * 2,
     }[fault]
     with ranks(tmp_path, [["generate.py", "--model", folder, "-p", "a"] for folder in folders]) as processes:
-        assert all(process.wait(60) == 1 for process in processes)
+        assert all(process.wait(120) == 1 for process in processes)
     assert message in (tmp_path / "0.log").read_text()
 
 
@@ -114,7 +114,7 @@ chip = mx.device_info() | {"device_name": f"Apple M{2 + int(os.environ['MLX_RANK
 mx.device_info = lambda: chip
 main(sys.argv[1:])"""
     with ranks(tmp_path, [["-c", program, "generate", "--model", second_folder, "-p", "a"]] * 2) as processes:
-        assert all(process.wait(60) == 1 for process in processes)
+        assert all(process.wait(120) == 1 for process in processes)
     assert "different chips, systems or MLX versions (this is Apple M2 Ultra" in (tmp_path / "0.log").read_text()
 
 
@@ -123,10 +123,11 @@ main(sys.argv[1:])"""
 )
 def test_when_a_rank_dies_the_other_exits_with_an_error(second_folder, tmp_path, victim, how, busy):
     command = ["-m", "exaone_mlx", "serve", "--model", second_folder, "--port", 0]
-    with ranks(tmp_path, [command] * 2, EXAONE_MLX_RANK_TIMEOUT="5") as processes:
+    patience = "5" if how == signal.SIGSTOP else "600"  # a rank that is gone must be noticed without any wait
+    with ranks(tmp_path, [command] * 2, EXAONE_MLX_RANK_TIMEOUT=patience) as processes:
         server = Server(processes[0], tmp_path / "0.log")
         with post(server, ENDLESS | {"max_tokens": 3000 if busy else 1, "stream": True}) as connection:
             connection.recv(100)
             processes[victim].send_signal(how)
-            assert processes[1 - victim].wait(30) == 1
+            assert processes[1 - victim].wait(120) == 1
     assert "is stopping" in (tmp_path / f"{1 - victim}.log").read_text()

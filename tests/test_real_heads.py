@@ -3,6 +3,8 @@
 Only such a model takes the attention kernels that the real one does on Metal.
 """
 
+import functools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(folders):
-    """The numpy model, with the weights that the quantized ones stand for."""
+    """The log-probabilities at each token of a reply, by numpy, with the weights that the quantized ones stand for."""
     source, converted = folders
     naive, bit_widths = Naive(source), set()
     stored = {name: array for file in converted.glob("*.safetensors") for name, array in mx.load(str(file)).items()}
@@ -39,7 +41,13 @@ def reference(folders):
         else:
             naive.w[f"{path}.weight"] = values
     assert bit_widths == {5, 6}
-    return naive
+
+    @functools.cache  # replies are mostly the same at every depth
+    def log_probabilities(*reply):
+        logits = naive.linear(naive.hidden([*PROMPT, *reply])[len(PROMPT) - 1 : -1], "lm_head")
+        return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+    return log_probabilities
 
 
 @pytest.mark.parametrize("kv_bits", [None, 8])
@@ -47,7 +55,6 @@ def test_every_length_of_pass_follows_the_numpy_model(folders, reference, kv_bit
     with load(folders[1], kv_bits=kv_bits) as llm:
         for depth in (0, 3, 6):
             result = llm.generate(PROMPT, max_tokens=16, num_draft_tokens=depth, seed=1, logprobs=5, ignore_eos=True)
-            logits = reference.logits(PROMPT + result.tokens)[len(PROMPT) - 1 : -1]
-            expected = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+            expected = reference(*result.tokens)
             errors = [abs(value - row[id]) for entry, row in zip(result.logprobs, expected) for id, value in entry.top]
             assert np.median(errors) < 0.05 and np.mean(errors) < 0.1

@@ -48,9 +48,10 @@ def test_speculation_is_unbiased(tiny, naive):
 
 @pytest.mark.parametrize("filters", FILTERS)
 @pytest.mark.parametrize("spread", [0.3, 8])
-def test_the_shortlist_gives_what_a_full_sort_gives(filters, spread):
-    logits = np.random.default_rng(1).normal(0, spread, (40, 153600)).astype(np.float32)
-    drawn, _ = sample(mx.array(logits), noise_keys([noise_origin(2) + i for i in range(40)]), Sampling(**filters))
+@pytest.mark.parametrize(("rows", "vocabulary"), [(40, 9600), (2, 153600)])
+def test_the_shortlist_gives_what_a_full_sort_gives(filters, spread, rows, vocabulary):
+    logits = np.random.default_rng(1).normal(0, spread, (rows, vocabulary)).astype(np.float32)
+    drawn, _ = sample(mx.array(logits), noise_keys([noise_origin(2) + i for i in range(rows)]), Sampling(**filters))
     assert drawn.tolist() == [draw(row.astype(float), 2, i, **filters) for i, row in enumerate(logits)]
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from exaone_mlx import ToolCall, convert, load
 from tests.checkpoints import tokens
+from tests.conversions import little_bundled_text
 from tests.naive import Naive
 from tests.processes import serving
 from tests.real_models import TEMPLATE_2_0
@@ -46,7 +47,8 @@ def test_logits_and_replies_match_the_naive_model(llm, second_folder):
 
 @pytest.mark.parametrize("options", [{"quantize": False}, {"q_bits": 8}])
 def test_mlx_lm_runs_it_rightly_or_not_at_all(second_folder, tmp_path, options):
-    converted = convert(second_folder, tmp_path / "out", **options)
+    with little_bundled_text():
+        converted = convert(second_folder, tmp_path / "out", **options)
     with pytest.raises(ValueError, match="trust_remote_code"):
         mlx_lm.load(str(converted.path))
     model, tokenizer = mlx_lm.load(str(converted.path), trust_remote_code=True)

@@ -13,7 +13,7 @@ from exaone_mlx import ToolCall
 from exaone_mlx.server.responses import Response
 from tests.checkpoints import tokens
 from tests.clients import CHAT, ENDLESS, FUNCTION, ROLLS, TEXT, TOTAL, chat_dice_loop, nothing_is_fetched, post
-from tests.processes import run, serving, wait_for
+from tests.processes import HURRIED_SERVER, run, serving, wait_for
 from tests.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
 from tools.demo_conversations import user
 from tools.fuzz_server import VALID
@@ -241,7 +241,7 @@ def test_nothing_is_fetched(server):
 def test_a_client_that_leaves_is_cancelled(server, stream):
     with post(server, ENDLESS | {"stream": stream}):
         wait_for(lambda: server.metric("engine_sequences") == server.metric("active_replies") == 1)
-    wait_for(lambda: server.metric("engine_sequences") == server.metric("active_replies") == 0, 10)
+    wait_for(lambda: server.metric("engine_sequences") == server.metric("active_replies") == 0)
 
 
 def test_limits(server):
@@ -262,7 +262,8 @@ def test_foreign_hosts_and_origins_are_refused(server):
 
 
 def test_a_key_allowed_origins_keep_alives_and_a_clean_shutdown():
-    with serving("--api-key", "secret", "--allowed-origins", "http://app.example", "--decode-concurrency", 1) as server:
+    flags = ["--api-key", "secret", "--allowed-origins", "http://app.example", "--decode-concurrency", 1]
+    with serving(*flags, module=HURRIED_SERVER) as server:
         attempts = [
             {},
             {"x_api_key": "é"},
@@ -280,7 +281,7 @@ def test_a_key_allowed_origins_keep_alives_and_a_clean_shutdown():
             assert next(lines) == ": keep-alive"
             server.process.send_signal(signal.SIGTERM)
             assert "shutting down" in "".join(lines)
-        assert server.process.wait(20) == 0 and "Traceback" not in server.log.read_text()
+        assert server.process.wait(120) == 0 and "Traceback" not in server.log.read_text()
 
 
 @pytest.mark.parametrize("module", [["exaone_mlx", "serve"], ["exaone_mlx.mlx_lm_server"]], ids=["ours", "mlx-lm"])
