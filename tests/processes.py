@@ -20,6 +20,7 @@ from urllib.request import Request
 from exaone_mlx.bench.timing import open_url
 
 ROOT = Path(__file__).parents[1]
+PATIENT = ("-m", "tests.patient_rank")  # before a rank's own arguments
 HURRIED_SERVER = ("tests.hurried", "serve")
 
 

@@ -11,7 +11,7 @@ from exaone_mlx.engine.engine import Engine
 from tests import checkpoints, state_machine
 from tests.checkpoints import TINY, tokens
 from tests.contexts import new_message_and_template, read_again, with_room_for, words
-from tests.processes import ranks, run
+from tests.processes import PATIENT, ranks, run
 from tests.questions import ANSWER, QUESTION
 from tools.demo_conversations import user
 
@@ -146,7 +146,7 @@ def test_a_long_prompt_is_served_among_endless_shorter_ones(tiny_folder, length)
 
 # Its keys and values are much of its memory, so that holding them twice would show.
 WIDE_KV = TINY | {"num_attention_heads": 2, "head_dim": 256}
-# Ranks spin while they wait for each other, twice a layer, which is slow where they have no core each.
+# Ranks wait for each other twice a layer, which is slow where they have no core each.
 ONE_LAYER_OF_EACH_KIND = {
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -164,7 +164,7 @@ def test_state_machine(tmp_path, rank_count, seed, config):
     if rank_count == 1:
         outputs = [run(*command).stdout]
     else:
-        with ranks(tmp_path, [command] * rank_count) as processes:
+        with ranks(tmp_path, [[*PATIENT, *command]] * rank_count) as processes:
             assert [process.wait(600) for process in processes] == [0] * rank_count
         outputs = [(tmp_path / f"{rank}.log").read_text() for rank in range(rank_count)]
 

@@ -274,7 +274,7 @@ def test_a_long_prompt_takes_the_memory_of_the_formula(kv_bits, monkeypatch):
         layers, layout = sequence.cache.layers, llm.worker.engine.caches.layout
         held = [array for layer in layers for array in layer.arrays]
         stream.close()
-        capacity = (1300 + MAX_DRAFTS) * 17 // 16
+        capacity = (1300 + 1 + MAX_DRAFTS) * 17 // 16
         assert sum(array.nbytes for array in held) == pytest.approx(layout.bytes_for(capacity), rel=0.02)
         assert [(array.shape[2], array.dtype) for array in held[:2]] == [(128, mx.float32)] * 2
 

@@ -10,7 +10,7 @@ from exaone_mlx.checkpoint.loader import weight_bytes
 from tests import checkpoints
 from tests.checkpoints import SECOND, tensors_of
 from tests.clients import CHAT, ENDLESS, TEXT, post
-from tests.processes import Server, launch, ranks, run
+from tests.processes import PATIENT, Server, launch, ranks, run
 from tools.demo_conversations import user
 
 PROMPT = "The quick brown fox jumps over the lazy dog, and the river keeps the morning light. " * 2
@@ -27,7 +27,7 @@ def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
     folder = request.getfixturevalue(model)
     with (
         load(folder) as alone,
-        ranks(tmp_path, [["-m", "exaone_mlx", "serve", "--model", folder, "--port", 0]] * count) as processes,
+        ranks(tmp_path, [[*PATIENT, "-m", "exaone_mlx", "serve", "--model", folder, "--port", 0]] * count) as processes,
     ):
         server = Server(processes[0], tmp_path / "0.log")
         model = alone.worker.engine.model
@@ -73,7 +73,7 @@ def test_generate_under_mlx_launch(request, count, model, sampling):
         2,
         *sampling,
     ]
-    together = json.loads(launch(count, *arguments).stdout)
+    together = json.loads(launch(count, *PATIENT, *arguments).stdout)
     assert together["tokens"] == json.loads(run(*arguments).stdout)["tokens"] and together["stats"]["drafted"]
 
 

@@ -286,7 +286,10 @@ def test_a_key_allowed_origins_keep_alives_and_a_clean_shutdown():
 
 @pytest.mark.parametrize("module", [["exaone_mlx", "serve"], ["exaone_mlx.mlx_lm_server"]], ids=["ours", "mlx-lm"])
 def test_repeated_ctrl_c_exits_cleanly(module):
-    with serving(module=module) as server, post(server, {"prompt": [5] * 100_000, "stream": True}) as connection:
+    with (
+        serving("--prefill-step-size", 512, module=module) as server,  # a pass still outlasts many signals
+        post(server, {"prompt": [5] * 100_000, "stream": True}) as connection,
+    ):
         assert b" 200 " in connection.recv(100)
 
         def exited():
