@@ -13,7 +13,7 @@ from tests import checkpoints, cpu_compiler
 from tests.conversions import a_quarter_of_the_bundled_text
 from tests.naive import Naive
 
-pytest.register_assert_rewrite("tests.clients", "tests.contexts", "tests.processes")
+pytest.register_assert_rewrite("tests.clients", "tests.contexts")
 
 # Equal tokens need true float32; MLX would otherwise use TF32 on GPUs that have it.
 os.environ["MLX_ENABLE_TF32"] = "0"

@@ -17,7 +17,7 @@ class Conversation:
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 1, "repetition_penalty": 1.1}])
 def test_replies_are_the_same_and_drafts_still_land(tiny_folder, tiny, monkeypatch, sampling):
     prompts = [tokens(20, seed) for seed in range(3)]
-    options = sampling | {"max_tokens": 64, "num_draft_tokens": 2, "ignore_eos": True}
+    options = sampling | {"max_tokens": 120, "num_draft_tokens": 2, "ignore_eos": True}
     monkeypatch.setattr(memory_plan, "DRAFT_VOCABULARY", 1024)
     with load(tiny_folder) as llm:
         shortened = llm.generate_batch(prompts, **options)
