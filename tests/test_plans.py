@@ -154,14 +154,16 @@ class PlannedCheckpoint(Files):
     version = read_range
 
 
-def readme_rows():
-    rows = re.findall(r"^\| (\d+) GB \| (.+?) \|.*\| (\d+)K \| (.+?) \|$", (ROOT / "README.md").read_text(), re.M)
+def documented_plans():
+    rows = re.findall(
+        r"^\| (\d+) GB \| (.+?) \|.*\| (\d+)K \| (.+?) \|$", (ROOT / "docs/converting.md").read_text(), re.M
+    )
     assert len(rows) > 5
     return rows
 
 
 @pytest.mark.parametrize("kv_bits", [None, 8])
-@pytest.mark.parametrize(("installed", "flag", "context", "wired_mb"), readme_rows())
+@pytest.mark.parametrize(("installed", "flag", "context", "wired_mb"), documented_plans())
 def test_the_context_that_a_plan_promises_is_what_load_gives(
     real_config, monkeypatch, installed, flag, context, wired_mb, kv_bits
 ):

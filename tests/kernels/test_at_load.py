@@ -17,9 +17,8 @@ from tests import checkpoints
 from tests.checkpoints import TINY, tokens
 from tests.kernels import device
 from tests.pools import limit_for
-from tests.processes import run
-from tests.test_chat import ANSWER, QUESTION
-from tests.test_ranks import ranks
+from tests.processes import ranks, run
+from tests.questions import ANSWER, QUESTION
 from tools.demo_conversations import user
 
 pytestmark = pytest.mark.usefixtures("gpu")
