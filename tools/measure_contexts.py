@@ -1,4 +1,4 @@
-"""The figures of docs/contexts.md: python -m tools.measure_contexts {reuse,full,long,reply,kv} [model for kv]"""
+"""Figures for docs/performance.md: python -m tools.measure_contexts {reuse,full,long,reply,kv} [model for kv]"""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The speed of decoding with streamed experts. A projection: docs/streaming.md has its sources."""
+"""The speed of decoding with streamed experts. A projection: docs/performance.md has its sources."""
 
 from typing import NamedTuple
 
