@@ -120,6 +120,7 @@ class OnDisk:
             Header.read(path)  # safetensors checks the file's structure before MLX relies on it
             tensors, metadata = mx.load(str(path), return_metadata=True)
             arrays = [tensors[str(i)] for i in range(len(tensors))]
+            mx.eval(arrays)  # before the checksum uses the GPU, whose watchdog would not let it wait for the disk
             right_node = Header.parse(metadata).key == node.key
             right_part = [array.shape[2] for array in arrays] == self._lengths(node, part)
             if right_node and right_part and metadata["checksum"] == _checksum(arrays):
