@@ -4,7 +4,6 @@ import asyncio
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, Self, Unpack
@@ -14,7 +13,7 @@ import mlx.core as mx
 from . import perplexity
 from .chat.events import Result
 from .chat.messages import Tool
-from .chat.options import ChatOptions, RequestOptions, checked, require_known
+from .chat.options import ChatOptions, RequestOptions, checked
 from .chat.prompter import Prepared, Prompt, Prompter, is_conversation
 from .checkpoint.files import DEMO
 from .checkpoint.hub import download, local_path
@@ -164,6 +163,4 @@ def _keywords_of(_: Callable[SettingsKeywords, Settings]) -> Callable[[Callable[
 @_keywords_of(Settings)
 def load(model: str | Path | None = None, **settings: Any) -> LLM:
     """Load a folder or a Hugging Face id; with neither, the bundled toy model. See `Settings`."""
-    for name in settings:
-        require_known("setting", name, [field.name for field in fields(Settings)])
-    return LLM(model, Settings(**{name: value for name, value in settings.items() if value is not None}))
+    return LLM(model, Settings.from_keywords(settings))

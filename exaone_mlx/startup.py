@@ -3,15 +3,16 @@
 import logging
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from os.path import expanduser
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
 from . import memory
+from .chat.options import require_known
 from .chat.tokenizer import Tokenizer
 from .checkpoint.adapter import Adapter
 from .checkpoint.files import Files, Folder
@@ -67,6 +68,13 @@ class Settings:
     drafter: str | Path | None = None
     adapter_path: str | Path | None = None
     stream_experts: bool | str = "auto"
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """A value of None stands for the default."""
+        for name in keywords:
+            require_known("setting", name, [field.name for field in fields(cls)])
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
         require(self.kv_bits in (None, 4, 8), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
@@ -160,9 +168,9 @@ def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = Non
     return min(ranks.gather(limit)) if ranks else limit
 
 
-def must_stream(files: Files, settings: Settings) -> bool:
+def must_stream(folder: Folder, settings: Settings) -> bool:
     """Whether the model is too large for this machine's memory."""
-    plan = outline_model(files, settings).plan
+    plan = outline_model(attach_drafter(folder, settings.drafter), settings).plan
     return not memory.fits(plan, memory_limit(plan, settings))
 
 
