@@ -16,7 +16,7 @@ from ..checkpoint.hub import download, local_path
 from ..checks import check_number
 from ..drafter.file import DrafterFile
 from ..errors import InputError, require
-from ..llm import LLM, load
+from ..llm import LLM
 from ..startup import Settings
 from ..units import parse_bytes
 from . import layer, needs
@@ -37,7 +37,6 @@ CHECKPOINTS = 8  # in a run. Each is scored, and the best is kept.
 CLOCK_SECONDS = 5  # how often the time spent is written down while collecting
 SCORED_PARTS = 16
 JUDGED_PARTS = 160
-NO_PREFIX_CACHE: dict[str, Any] = {"prompt_cache_bytes": 0, "prompt_cache_dir": None}
 
 # Is told what the run is doing, the seconds that it has spent, and the seconds that it has.
 Watcher = Callable[[str, float, float], None]
@@ -56,24 +55,24 @@ def train_drafter(
     check_number("minutes", minutes, 0.01, 7 * 24 * 60)
     tasks = tasks_from_file(data) if data else bundled_tasks()
     destination = _destination(model, output)
-    settings = {name: value for name, value in settings.items() if value is not None}
+    checked = Settings.from_keywords(settings)
     if destination.exists():  # it is replaced only by a better one
-        require("drafter" not in settings, f"{destination} exists; delete it, or go on from it without --drafter")
-        settings["drafter"] = destination
-    checked = Settings(**settings)
+        require(checked.drafter is None, f"{destination} exists; delete it, or go on from it without --drafter")
+        checked = replace(checked, drafter=destination)
     subject = Subject(download(model), checked)
     limit = parse_bytes(checked.memory_limit) if checked.memory_limit else memory.device_memory()
     needs.require_memory(subject.config, subject.table_bytes, limit)
     job = {
         "model or drafter": subject.folder.version(),
         "data": hashlib.sha256(repr([replace(task, origin="") for task in tasks]).encode()).hexdigest(),
-        "adapter": str(settings.get("adapter_path")),
+        "adapter": subject.adapter_fingerprint,
         "MTP attention": repr(subject.config.mtp),
     }
     with kept_awake(), open_workspace(destination, job, started) as workspace:
         run = Run(subject, workspace, 60 * minutes, progress or (lambda *_: None))
         if not workspace.progress.collected:
-            run.collect(partial(load, model, **settings | NO_PREFIX_CACHE), tasks)
+            without_prefixes = replace(checked, prompt_cache_bytes=0, prompt_cache_dir=None)
+            run.collect(partial(LLM, model, without_prefixes), tasks)
         memory.unwire()
         with memory.few_freed_buffers():
             return run.train(destination)

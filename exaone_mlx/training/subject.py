@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ..chat.prompter import Prompter
 from ..checkpoint.files import Folder
@@ -11,12 +12,25 @@ from ..checkpoint.loader import StoredWeights, folder_layout, stored_dtype
 from ..drafter.attach import attach_drafter, final_norm
 from ..drafter.file import Record, write_drafter
 from ..engine.request import Sampling
-from ..model.linear import Linear
-from ..startup import Settings
+from ..model.linear import Matrix
+from ..startup import Settings, outline_model
 from . import layer
 from .layer import Parameters
 
 TABLES = ("model.embed_tokens", "lm_head")
+LAYER_NORM = "mtp.norm.weight"
+
+
+class TableWeights(StoredWeights):
+    """Only the embedding and the head are read. The other tensors are placeholders, which are never evaluated."""
+
+    def read(self, name: str) -> mx.array:
+        if name.startswith(TABLES):
+            return super().read(name)
+        return mx.zeros(self.layout.shape(name), self.layout.dtype(name))
+
+    def settle(self, module: nn.Module) -> None:
+        pass
 
 
 class Subject:
@@ -24,23 +38,29 @@ class Subject:
         self._checkpoint = folder
         self.folder = attach_drafter(folder, settings.drafter)
         self.sampling = Sampling(**Prompter(folder).sampling)
-        self.has_layer = "mtp.norm.weight" in self.folder.entries
+        self._outline = outline_model(self.folder, settings)
+        # A layer of zeros counts as none, since no gradient would flow through it.
+        self.has_layer = LAYER_NORM in self.folder.entries and bool(mx.any(self.folder.tensor(LAYER_NORM)))
         config = self.folder.config
         if not self.has_layer:
             config = replace(config, mtp=replace(config.mtp, window=layer.NEW_LAYER_WINDOW))
         self.config = settings.configure(config)
 
     @property
+    def adapter_fingerprint(self) -> str | None:
+        adapter = self._outline.adapter
+        return adapter.fingerprint if adapter else None
+
+    @property
     def table_bytes(self) -> int:
         return sum(entry.nbytes for name, entry in self.folder.entries.items() if name.startswith(TABLES))
 
-    def tables(self) -> tuple[Linear, Linear]:
-        """The embedding and the head."""
-        weights = _weights(self.folder)
-        paths = TABLES[:1] if self.config.tied_head else TABLES
-        tables = [weights.linear(path, self.config.vocab_size, self.config.hidden_size) for path in paths]
+    def tables(self) -> tuple[Matrix, Matrix]:
+        """The embedding and the head as `load` builds them, and so with any adapter's terms."""
+        outline = self._outline
+        model = outline.build(outline.config, TableWeights(folder_layout(self.folder), outline.dtype))
         mx.synchronize(mx.cpu)  # the reads: the GPU's watchdog would not let it wait for the disk
-        return tables[0], tables[-1]
+        return model.embedding, model.head
 
     def starting_parameters(self) -> Parameters:
         read = layer.stored_parameters if self.has_layer else layer.new_parameters

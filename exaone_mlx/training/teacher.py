@@ -7,8 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..engine.sampling import largest
-from ..model.linear import Linear
-from ..quantize.tensors import restored
+from ..model.linear import Matrix
 from .examples import Example, Examples
 from .unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS, Piece
 
@@ -35,9 +34,9 @@ def parts_of(examples: list[Example]) -> Iterator[Part]:
 
 
 class Teacher:
-    def __init__(self, embedding: Linear, head: Linear, examples: Examples) -> None:
+    def __init__(self, embedding: Matrix, head: Matrix, examples: Examples) -> None:
         self._embedding, self._head, self._examples = embedding, head, examples
-        self.vocab_size = head.arrays[0].shape[0]
+        self.vocab_size = head.outputs
         self._likely: dict[Part, np.ndarray] = {}
 
     def piece(self, part: Part) -> Piece:
@@ -57,7 +56,7 @@ class Teacher:
         return self._head(states).astype(mx.float32)
 
     def head_rows(self, tokens: np.ndarray) -> mx.array:
-        return restored(self._head.map(lambda array: array[mx.array(tokens)]))
+        return self._head.rows(mx.array(tokens)).astype(mx.float32)
 
     def likely_tokens(self, part: Part, piece: Piece) -> np.ndarray:
         """Those that the trunk ranks among its first few, at any row that the part's chains predict."""
