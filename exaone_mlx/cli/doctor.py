@@ -16,13 +16,15 @@ from .display import note
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="load this conversion, and try the kernels anew on its own weights")
     parser.add_argument("--adapter-path", metavar="DIR", help="with --model, load it with this LoRA adapter")
+    parser.add_argument("--drafter", metavar="SOURCE", help="with --model, load it with this drafter")
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     require(args.model or args.adapter_path is None, "--adapter-path needs --model")
+    require(args.model or args.drafter is None, "--drafter needs --model")
     selection.log.setLevel(logging.ERROR)  # the report says the same
-    findings = examine(args.model, note, args.adapter_path)
+    findings = examine(args.model, note, args.adapter_path, args.drafter)
     if args.json:
         report = asdict(findings)
         for name, outcome in findings.kernels.items():

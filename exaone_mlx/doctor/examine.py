@@ -16,7 +16,7 @@ from ..errors import ExaoneError
 from ..kernels import language, selection
 from ..kernels.trial import Outcome
 from ..kernels.verdicts import machine
-from ..llm import load
+from ..llm import LLM
 from ..model.experts import StockExperts
 from ..model.moe import Router
 from ..model.norms import AddNorm, QKNorm
@@ -24,6 +24,7 @@ from ..model.synthetic import REAL_WIDTH, RandomWeights, raw_config
 from ..quantize.advice import advise
 from ..quantize.options import Options
 from ..quantize.recipe import Recipe
+from ..startup import Settings
 from ..streaming import probe
 from ..streaming.install import pool_of
 from ..streaming.plan import PoolPlan
@@ -63,11 +64,14 @@ class SampleLayers(nn.Module):
             self.layers.append(layer)
 
 
-def examine(model: str | None, tell: Callable[[str], None], adapter_path: str | None = None) -> Findings:
+def examine(
+    model: str | None, tell: Callable[[str], None], adapter_path: str | None = None, drafter: str | None = None
+) -> Findings:
     findings = Findings()
     if model:  # first, since loading sets limits that Metal reads only once
         tell("Loading the model")
-        _try_on_model(model, adapter_path, findings)
+        settings = Settings(kernels="off", adapter_path=adapter_path, drafter=drafter)
+        _try_on_model(model, settings, findings)
     _describe_system(findings)
     if not model and (pool := _default_streamed(memory.physical_memory())):
         tell("Timing the disk")
@@ -98,11 +102,12 @@ def examine(model: str | None, tell: Callable[[str], None], adapter_path: str | 
     return findings
 
 
-def _try_on_model(model: str, adapter_path: str | None, findings: Findings) -> None:
+def _try_on_model(model: str, settings: Settings, findings: Findings) -> None:
     """The outcomes replace those that `load` had kept for it."""
     try:
-        with load(model, kernels="off", adapter_path=adapter_path) as llm:
+        with LLM(model, settings) as llm:
             findings.system["model"] = f"{llm.name} loads"
+            findings.system["its context"] = f"{llm.context_length} tokens"
             if pool := pool_of(llm.worker.engine.model):
                 _time_disk(findings, "its experts", pool.plan, partial(probe.rate_of_model, download(model)))
             if language.backend():
