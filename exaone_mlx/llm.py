@@ -23,7 +23,8 @@ from .errors import InputError, require
 from .event_stream import Stream
 from .jobs import Job as Job
 from .perplexity import Score
-from .startup import Settings, start_engine
+from .settings import Settings
+from .startup import start_engine
 from .streaming.install import traffic_of
 from .worker import Worker
 
@@ -38,7 +39,7 @@ class LLM:
     def __init__(self, model: str | Path | None, settings: Settings) -> None:
         folder = download(model, must_fit=launched_rank() is None)  # several Macs may hold what one cannot
         self.is_demo = folder.path == DEMO
-        self.name = "demo" if self.is_demo else folder.path.resolve().name if local_path(model) else str(model)
+        self.name = _name_of(model, folder.path)
         self.config, self.settings = folder.config, settings
         self.prompter = Prompter(folder)
         self.tokenizer = self.prompter.tokenizer
@@ -133,6 +134,14 @@ class LLM:
     def wait_until_idle(self) -> None:
         """Block until every request, and all reading ahead, has finished."""
         self.worker.wait_until_idle()
+
+
+def _name_of(model: str | Path | None, path: Path) -> str:
+    if path == DEMO:
+        return "demo"
+    if local_path(model):
+        return path.resolve().name
+    return str(model)  # a Hugging Face id
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

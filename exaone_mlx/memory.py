@@ -25,6 +25,8 @@ HOST_SHARE = 0.9  # of the memory of a machine without a GPU
 WIRED_SHARE = 0.95  # above this share of the wired limit, each allocation empties MLX's pool of freed buffers
 WIRING_SLACK = 64 * MIB  # Metal rounds small buffers up, so it counts a little more than MLX does
 FIRST_MACOS_THAT_WIRES = 15
+MIN_FREED_BYTES = 128 * MIB  # that MLX may keep for reuse while a model runs
+FEW_FREED_BYTES = 2 * GIB  # and during other work
 
 # MLX ends a command buffer at either limit. Despite its name, the second counts the inputs' elements, in units of 2^20.
 OPERATIONS_LIMIT, ELEMENTS_LIMIT = "MLX_MAX_OPS_PER_BUFFER", "MLX_MAX_MB_PER_BUFFER"
@@ -123,13 +125,13 @@ def unwire() -> None:
 
 def limit_freed_buffers(working: int) -> None:
     """MLX keeps freed buffers for reuse, but as a context grows their sizes never come up again."""
-    mx.set_cache_limit(max(working, GIB // 8))
+    mx.set_cache_limit(max(working, MIN_FREED_BYTES))
 
 
 @contextmanager
 def few_freed_buffers() -> Iterator[None]:
     """By default MLX keeps freed buffers until the machine's memory is nearly full."""
-    before = mx.set_cache_limit(2 * GIB)
+    before = mx.set_cache_limit(FEW_FREED_BYTES)
     try:
         yield
     finally:

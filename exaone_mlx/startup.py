@@ -1,31 +1,20 @@
 """From a checkpoint and settings to a running engine."""
 
 import logging
-import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import replace
 from os.path import expanduser
 from pathlib import Path
-from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
 from . import memory
-from .chat.options import require_known
 from .chat.tokenizer import Tokenizer
-from .checkpoint.adapter import Adapter
 from .checkpoint.files import Files, Folder
 from .checkpoint.loader import (
     StoredWeights,
     build_model,
-    compute_dtype,
     folder_layout,
-    placeholder_layout,
-    weight_bytes,
 )
-from .checks import check_number
-from .config import Config
 from .drafter.attach import attach_drafter, how_to_get_one
 from .engine.caches import CacheManager
 from .engine.disk.tier import DiskTier
@@ -37,62 +26,17 @@ from .engine.scheduler import Scheduler
 from .errors import ExaoneError, require
 from .kernels import language, selection
 from .kernels.verdicts import machine
-from .memory_plan import CONCURRENCY, PREFILL_ROWS, MemoryPlan, draft_head_bytes
-from .model.network import Model
-from .model.sharding import group_counts, sharded_model
+from .memory_plan import MemoryPlan
+from .model.network import MTP, Model
+from .outline import Outline, outline_model
+from .settings import Settings
 from .streaming.install import obstacle, stream_experts, traffic_of
-from .streaming.plan import ExpertSizes, PoolPlan, notice
+from .streaming.plan import PoolPlan, notice
 from .streaming.reader import Reader
 from .streaming.slots import SlotWeights
 from .units import parse_bytes
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The keyword arguments of `load`. docs/python.md describes them."""
-
-    dtype: str | None = None
-    kv_bits: int | None = None
-    prefill_step_size: int = PREFILL_ROWS
-    decode_concurrency: int = CONCURRENCY
-    prompt_cache_bytes: int | str = "16GB"
-    prompt_cache_dir: str | Path | None = None
-    prompt_cache_dir_bytes: int | str = "32GB"
-    memory_limit: int | str | None = None
-    read_ahead: bool = True
-    mtp_window: int | None = None
-    mtp_rope: bool = True
-    kernels: str = "auto"
-    drafter: str | Path | None = None
-    adapter_path: str | Path | None = None
-    stream_experts: bool | str = "auto"
-
-    @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
-        """A value of None stands for the default."""
-        for name in keywords:
-            require_known("setting", name, [field.name for field in fields(cls)])
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
-
-    def __post_init__(self) -> None:
-        require(self.kv_bits in (None, 4, 8), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
-        require(self.kernels in ("auto", "off"), f'kernels must be "auto" or "off", not {self.kernels!r}')
-        is_a_choice = isinstance(self.stream_experts, bool) or self.stream_experts == "auto"
-        require(is_a_choice, f'stream_experts must be "auto", True or False, not {self.stream_experts!r}')
-        check_number("prefill_step_size", self.prefill_step_size, 1, 8192, whole=True)
-        check_number("decode_concurrency", self.decode_concurrency, 1, 256, whole=True)
-        check_number("mtp_window", self.mtp_window or 0, 0, whole=True)
-        for size in (self.prompt_cache_bytes, self.prompt_cache_dir_bytes, self.memory_limit or 0):
-            parse_bytes(size)
-        if self.memory_limit:
-            has_unit = parse_bytes(self.memory_limit) >= memory.MIB
-            require(has_unit, f"memory_limit {self.memory_limit} needs a unit, as in 128GB")
-
-    def configure(self, config: Config) -> Config:
-        window = config.mtp.window if self.mtp_window is None else self.mtp_window or None
-        return replace(config, mtp=replace(config.mtp, window=window, rope=config.mtp.rope and self.mtp_rope))
 
 
 def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None) -> Engine:
@@ -105,7 +49,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
         _require_alike(ranks, folder, settings)
     outline = outline_model(folder, settings, ranks)
     if ranks:
-        ranks.require_same(int(outline.adapter.fingerprint[:15], 16) if outline.adapter else 0, "adapters")
+        ranks.require_same(outline.adapter_fingerprint or "", "adapters")
     pool, limit = _plan_memory(folder, outline, settings, ranks)
     plan = pool.memory if pool else outline.plan
 
@@ -127,44 +71,8 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     return Engine(model, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
 
 
-class Outline(NamedTuple):
-    """How a model will be built, and what it will need."""
-
-    config: Config
-    dtype: mx.Dtype
-    build: Callable[..., Model]
-    plan: MemoryPlan  # with every expert in memory
-    adapter: Adapter | None
-    experts: ExpertSizes
-
-
-def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) -> Outline:
-    """A model of placeholders finds what is missing or too large before anything is read."""
-    config, headers = settings.configure(files.config), placeholder_layout(files)
-    dtype = compute_dtype(headers, settings.dtype)
-    build: Callable[..., Model] = Model
-    model = build_model(config, StoredWeights(headers, dtype, lazy=True))
-    if ranks:
-        build = partial(sharded_model, group=ranks.group, groups=group_counts(model))
-        model = build(config, StoredWeights(headers, dtype, lazy=True))
-    adapter = None if settings.adapter_path is None else Adapter(settings.adapter_path)
-    if adapter:
-        build = partial(adapter.build, build)
-        model = build(config, StoredWeights(headers, dtype, lazy=True))
-    plan = MemoryPlan(
-        model.cache_layout(settings.kv_bits),
-        resident_bytes(model),
-        settings.prefill_step_size,
-        settings.decode_concurrency,
-        on_gpu=language.backend() is not None,
-        uses_disk=bool(settings.prompt_cache_dir),
-        adapted_experts=adapter is not None and adapter.adapts_experts,
-    )
-    return Outline(config, dtype, build, plan, adapter, ExpertSizes.of(model))
-
-
 def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = None) -> int:
-    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else memory.load_limit(plan)
+    limit = settings.given_limit or memory.load_limit(plan)
     return min(ranks.gather(limit)) if ranks else limit
 
 
@@ -190,26 +98,22 @@ def _plan_memory(
             return None, limit
 
     # No reserve for wide command buffers: each streamed layer ends one.
-    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else memory.device_memory()
+    limit = settings.given_limit or memory.device_memory()
     pool = PoolPlan.within(resident, outline.experts, limit)
     memory.require_room(pool.memory, limit, is_given, hint="That is with its experts left on the disk")
     log.warning("%s", notice(pool, resident, limit, is_given))
     return pool, limit
 
 
-def resident_bytes(model: Model) -> int:
-    draft_head = draft_head_bytes(model.config, weight_bytes(model.head)) if model.mtp else 0
-    return weight_bytes(model) + draft_head
-
-
 def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
     require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
-    ranks.require_same(int(folder.fingerprint()[:15], 16), "checkpoints")
-    shared = replace(settings, read_ahead=True, drafter=None, adapter_path=None)  # these two are compared by content
-    ranks.require_same(zlib.crc32(repr(shared).encode()), "settings")
+    ranks.require_same(folder.fingerprint(), "checkpoints")
+    # Only rank 0 decides to read ahead. Drafters and adapters are compared by content, so their paths may differ.
+    shared = replace(settings, read_ahead=True, drafter=None, adapter_path=None)
+    ranks.require_same(repr(shared), "settings")
     # Ranks stay in step only while they round alike, and so sample the same tokens.
     this = ", ".join(machine().values())
-    ranks.require_same(zlib.crc32(this.encode()), f"chips, systems or MLX versions (this is {this})")
+    ranks.require_same(this, f"chips, systems or MLX versions (this is {this})")
 
 
 def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Model:
@@ -221,12 +125,17 @@ def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Mode
     else:
         model = build_model(outline.config, StoredWeights(layout, outline.dtype), outline.build)
     mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed
-    if model.mtp and not (mx.any(model.mtp.norm.weight) and mx.any(model.mtp.fc.rows(slice(None)))):
+    if model.mtp is None:
+        log.warning("%s has no MTP layer to draft with. %s", folder.name, how_to_get_one(folder))
+    elif _is_blank(model.mtp):
         log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)
         model.mtp = None
-    elif not model.mtp:
-        log.warning("%s has no MTP layer to draft with. %s", folder.name, how_to_get_one(folder))
     return model
+
+
+def _is_blank(mtp: MTP) -> bool:
+    """Either of these at zero makes the layer's output zero."""
+    return not mx.any(mtp.norm.weight) or not mx.any(mtp.fc.rows(slice(None)))
 
 
 def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, outline: Outline) -> DiskTier | None:

@@ -17,7 +17,8 @@ from ..checkpoint.files import Folder
 from ..cli.main import plain_errors
 from ..config import Json
 from ..llm import LLM, load
-from ..startup import Settings, outline_model
+from ..outline import outline_model
+from ..settings import Settings
 from ..streaming import probe
 from ..streaming.plan import PoolPlan
 from ..streaming.reader import Traffic

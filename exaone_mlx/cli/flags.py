@@ -9,7 +9,7 @@ from ..chat.options import OPTIONS, Option
 from ..config import Json
 from ..errors import InputError
 from ..llm import LLM, load
-from ..startup import Settings
+from ..settings import Settings
 from ..textfile import read_text
 from . import mlx_lm_flags
 

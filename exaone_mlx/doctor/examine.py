@@ -24,7 +24,7 @@ from ..model.synthetic import REAL_WIDTH, RandomWeights, raw_config
 from ..quantize.advice import advise
 from ..quantize.options import Options
 from ..quantize.recipe import Recipe
-from ..startup import Settings
+from ..settings import Settings
 from ..streaming import probe
 from ..streaming.install import pool_of
 from ..streaming.plan import PoolPlan

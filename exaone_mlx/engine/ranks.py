@@ -4,6 +4,7 @@ Every rank runs the same engine. Rank 0 sends its commands and its clock before 
 follows from those, since the reductions leave the same logits on every rank.
 """
 
+import hashlib
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ from ..errors import CheckpointError, require
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_VARIABLE, SILENCE_SECONDS = "EXAONE_MLX_RANK_TIMEOUT", 120
+DIGEST_BYTES = 7  # so that it fits a signed 64-bit integer
 
 
 def launched_rank() -> int | None:
@@ -40,19 +42,26 @@ class Ranks:
         return total
 
     def gather(self, value: int) -> list[int]:
-        return cast(list[int], self._sum(np.eye(self.size, dtype=np.int64)[self.rank] * value).tolist())
+        """Every rank's value. Each adds its own to zeros, since a sum is all that the ranks exchange."""
+        values = np.zeros(self.size, np.int64)
+        values[self.rank] = value
+        return cast(list[int], self._sum(values).tolist())
 
-    def require_same(self, digest: int, what: str) -> None:
-        digests = self.gather(digest)
+    def require_same(self, description: str, what: str) -> None:
+        digest = hashlib.blake2b(description.encode(), digest_size=DIGEST_BYTES).digest()
+        digests = self.gather(int.from_bytes(digest))
         odd = [rank for rank, other in enumerate(digests) if other != digests[0]]
         require(not odd, f"rank {', '.join(map(str, odd))} and rank 0 have different {what}", CheckpointError)
 
     def broadcast(self, commands: list[Any], now: float) -> tuple[list[Any], float]:
         # JSON and not pickle: the links between ranks are not authenticated.
         data = np.frombuffer(json.dumps(commands).encode() if commands else b"", np.uint8)
-        size, microseconds = self._sum(np.array([data.size, int(now * 1e6)], np.int64) * (self.rank == 0))
+        header = np.array([data.size, int(now * 1e6)], np.int64)
+        # The other ranks add zeros, so each sum is what rank 0 sent.
+        is_sender = self.rank == 0
+        size, microseconds = self._sum(header if is_sender else np.zeros_like(header))
         if size:
-            commands = json.loads(self._sum(np.zeros(size, np.uint8) if self.rank else data).tobytes())
+            commands = json.loads(self._sum(data if is_sender else np.zeros(size, np.uint8)).tobytes())
         return commands, float(microseconds) / 1e6
 
     def watch(self) -> None:

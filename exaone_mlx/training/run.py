@@ -17,8 +17,7 @@ from ..checks import check_number
 from ..drafter.file import DrafterFile
 from ..errors import InputError, require
 from ..llm import LLM
-from ..startup import Settings
-from ..units import parse_bytes
+from ..settings import Settings
 from . import layer, needs
 from .acceptance import ALL, Acceptance, Judge
 from .collect import Collector
@@ -60,7 +59,7 @@ def train_drafter(
         require(checked.drafter is None, f"{destination} exists; delete it, or go on from it without --drafter")
         checked = replace(checked, drafter=destination)
     subject = Subject(download(model), checked)
-    limit = parse_bytes(checked.memory_limit) if checked.memory_limit else memory.device_memory()
+    limit = checked.given_limit or memory.device_memory()
     needs.require_memory(subject.config, subject.table_bytes, limit)
     job = {
         "model or drafter": subject.folder.version(),

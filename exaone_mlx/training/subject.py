@@ -13,7 +13,8 @@ from ..drafter.attach import attach_drafter, final_norm
 from ..drafter.file import Record, write_drafter
 from ..engine.request import Sampling
 from ..model.linear import Matrix
-from ..startup import Settings, outline_model
+from ..outline import outline_model
+from ..settings import Settings
 from . import layer
 from .layer import Parameters
 
@@ -39,17 +40,13 @@ class Subject:
         self.folder = attach_drafter(folder, settings.drafter)
         self.sampling = Sampling(**Prompter(folder).sampling)
         self._outline = outline_model(self.folder, settings)
+        self.adapter_fingerprint = self._outline.adapter_fingerprint
         # A layer of zeros counts as none, since no gradient would flow through it.
         self.has_layer = LAYER_NORM in self.folder.entries and bool(mx.any(self.folder.tensor(LAYER_NORM)))
         config = self.folder.config
         if not self.has_layer:
             config = replace(config, mtp=replace(config.mtp, window=layer.NEW_LAYER_WINDOW))
         self.config = settings.configure(config)
-
-    @property
-    def adapter_fingerprint(self) -> str | None:
-        adapter = self._outline.adapter
-        return adapter.fingerprint if adapter else None
 
     @property
     def table_bytes(self) -> int:
