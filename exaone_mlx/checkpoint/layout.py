@@ -4,8 +4,10 @@ The Hub stores experts one by one, transformers can store them fused, and mlx-lm
 FP8 weights come out multiplied by their scales.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -15,53 +17,69 @@ from .files import DTYPES, Entry
 
 Reader = Callable[[str, slice], mx.array]
 ALL = slice(None)
-FP8_SCALES = ("_scale_inv", "_scale")
-SINGLE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+_proj\.\w+)")
-FUSED_EXPERTS = re.compile(r"(.+)\.experts\.(gate_up|down)_proj")
+FP8 = "F8_E4M3"
+FP8_SCALES = ("_scale_inv", "_scale")  # after the name of the tensor that they scale
+SINGLE_EXPERT = re.compile(r"(?P<mlp>.+)\.experts\.(?P<expert>\d+)\.(?P<tensor>\w+_proj\.\w+)")
+FUSED_GATE_UP = re.compile(r"(?P<mlp>.+)\.experts\.gate_up_proj")
+FUSED_DOWN = re.compile(r"(?P<mlp>.+)\.experts\.down_proj")
+
+
+class Half(NamedTuple):
+    """Of a fused stack, where each expert's gate rows are above its up rows."""
+
+    stored: str
+    which: int
 
 
 class Layout:
     def __init__(self, entries: Mapping[str, Entry], read: Reader, raw_config: Json) -> None:
         self._entries, self._read = entries, read
         self._fp8_block = (raw_config.get("quantization_config") or {}).get("weight_block_size")
+        # Each of mlx-lm's names is in one of these, which say where its tensor is stored.
         self._whole: dict[str, str] = {}
-        self._halves: dict[str, tuple[str, int]] = {}
+        self._halves: dict[str, Half] = {}
         self._experts: dict[str, dict[int, str]] = {}
-        scales = {name + end for name, entry in entries.items() if entry.dtype == "F8_E4M3" for end in FP8_SCALES}
-        for name in entries.keys() - scales:
-            if match := SINGLE_EXPERT.fullmatch(name):
-                self._experts.setdefault(f"{match[1]}.switch_mlp.{match[3]}", {})[int(match[2])] = name
-            elif (match := FUSED_EXPERTS.fullmatch(name)) and match[2] == "down":
-                self._whole[f"{match[1]}.switch_mlp.down_proj.weight"] = name
-            elif match:
-                for half, part in enumerate(("gate", "up")):
-                    self._halves[f"{match[1]}.switch_mlp.{part}_proj.weight"] = (name, half)
-            else:
-                self._whole[name.replace("mlp.e_score", "mlp.gate.e_score")] = name
+        scales = {name + suffix for name, entry in entries.items() if entry.dtype == FP8 for suffix in FP8_SCALES}
+        for stored in entries.keys() - scales:
+            self._add(stored)
         self.names = {*self._whole, *self._halves, *self._experts}
+
+    def _add(self, stored: str) -> None:
+        if match := SINGLE_EXPERT.fullmatch(stored):
+            stack = self._experts.setdefault(f"{match['mlp']}.switch_mlp.{match['tensor']}", {})
+            stack[int(match["expert"])] = stored
+        elif match := FUSED_DOWN.fullmatch(stored):
+            self._whole[f"{match['mlp']}.switch_mlp.down_proj.weight"] = stored
+        elif match := FUSED_GATE_UP.fullmatch(stored):
+            self._halves[f"{match['mlp']}.switch_mlp.gate_proj.weight"] = Half(stored, 0)
+            self._halves[f"{match['mlp']}.switch_mlp.up_proj.weight"] = Half(stored, 1)
+        else:
+            self._whole[stored.replace("mlp.e_score", "mlp.gate.e_score")] = stored
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name in self._halves:
-            experts, rows, columns = self._entries[self._halves[name][0]].shape
+            experts, rows, columns = self._entries[self._halves[name].stored].shape
             return experts, rows // 2, columns
         if name not in self._experts:
             return self._entries[self._whole[name]].shape
-        stored = self._experts[name]
-        first = self._entries[stored[min(stored)]].shape
-        for e in range(len(stored)):
-            require(e in stored, f"the checkpoint lacks expert {e} of {name}", CheckpointError)
-            shape = self._entries[stored[e]].shape
-            require(shape == first, f"{stored[e]} has shape {shape}, unlike the other experts", CheckpointError)
-        return len(stored), *first
+        stack = self._experts[name]
+        first = self._entries[stack[min(stack)]].shape
+        for expert in range(len(stack)):
+            require(expert in stack, f"the checkpoint lacks expert {expert} of {name}", CheckpointError)
+            shape = self._entries[stack[expert]].shape
+            require(shape == first, f"{stack[expert]} has shape {shape}, unlike the other experts", CheckpointError)
+        return len(stack), *first
 
     def dtype(self, name: str) -> mx.Dtype:
         stored = self._entries[self.stored_name(name)].dtype
-        return mx.bfloat16 if stored == "F8_E4M3" else DTYPES[stored]
+        return mx.bfloat16 if stored == FP8 else DTYPES[stored]
 
     def stored_name(self, name: str, expert: int = 0) -> str:
         if name in self._experts:
             return self._experts[name][expert]
-        return self._halves[name][0] if name in self._halves else self._whole[name]
+        if name in self._halves:
+            return self._halves[name].stored
+        return self._whole[name]
 
     def expert(self, name: str, expert: int) -> Entry:
         """Where one matrix of a stack is stored. In every layout it is one run of bytes."""
@@ -72,28 +90,37 @@ class Layout:
         stride = entry.nbytes // count
         offset = entry.offset + expert * stride
         if name in self._halves:
-            _, half = self._halves[name]
-            rows, offset = rows // 2, offset + half * stride // 2
+            rows //= 2
+            offset += self._halves[name].which * stride // 2
         return Entry(entry.file, entry.dtype, (rows, columns), offset)
 
     def read(self, name: str, rows: slice = ALL) -> mx.array:
         """A tensor, or a range of its first axis: some experts of a stack, or some rows of a matrix."""
         if name in self._experts:
-            stored = self._experts[name]
-            return mx.stack([self._values(stored[e], ALL) for e in range(len(stored))[rows]])
+            stack = self._experts[name]
+            wanted = range(len(stack))[rows]
+            return mx.stack([self._values(stack[expert], ALL) for expert in wanted])
         values = self._values(self.stored_name(name), rows)
-        return mx.split(values, 2, axis=1)[self._halves[name][1]] if name in self._halves else values
+        if name in self._halves:
+            return mx.split(values, 2, axis=1)[self._halves[name].which]
+        return values
 
     def _values(self, name: str, rows: slice) -> mx.array:
-        entry = self._entries[name]
-        if entry.dtype != "F8_E4M3":
+        if self._entries[name].dtype != FP8:
             return self._read(name, rows)
-        scale_name = next((name + end for end in FP8_SCALES if name + end in self._entries), "")
-        require(scale_name and len(entry.shape) == 2, f"the FP8 tensor {name} has no usable scales", CheckpointError)
+        scales = self._fp8_scales(name, rows)
+        return (mx.from_fp8(self._read(name, rows), mx.float32) * scales).astype(mx.bfloat16)
+
+    def _fp8_scales(self, name: str, rows: slice) -> mx.array:
+        """One for each weight of these rows. One is stored for each block, for each row, or for the whole matrix."""
+        shape = self._entries[name].shape
+        scale_name = next((name + suffix for suffix in FP8_SCALES if name + suffix in self._entries), "")
+        require(scale_name and len(shape) == 2, f"the FP8 tensor {name} has no usable scales", CheckpointError)
         scales = self._read(scale_name, ALL).astype(mx.float32)
         scales = scales.reshape(scales.shape[0] if scales.ndim else 1, -1)
-        for axis, (size, count) in enumerate(zip(entry.shape, scales.shape, strict=True)):
+        for axis, wanted in enumerate((rows, ALL)):
+            size, count = shape[axis], scales.shape[axis]
             block = self._fp8_block[axis] if self._fp8_block else size // count
-            require(-(-size // block) == count, f"{scale_name} does not fit the shape of {name}", CheckpointError)
-            scales = mx.take(scales, mx.arange(size)[ALL if axis else rows] // block, axis=axis)
-        return (mx.from_fp8(self._read(name, rows), mx.float32) * scales).astype(mx.bfloat16)
+            require(math.ceil(size / block) == count, f"{scale_name} does not fit the shape of {name}", CheckpointError)
+            scales = mx.take(scales, mx.arange(size)[wanted] // block, axis=axis)
+        return scales

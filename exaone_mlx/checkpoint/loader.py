@@ -10,7 +10,7 @@ from ..config import Config
 from ..errors import CheckpointError, require
 from ..model.linear import Format, Linear
 from ..model.network import Model
-from .files import DTYPES, Files, Folder
+from .files import Files, Folder
 from .layout import ALL, Layout, Reader
 
 FLOAT_TYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
@@ -75,7 +75,8 @@ class StoredWeights:
             mx.async_eval(module.parameters())
 
     def check_all_used(self, config: Config) -> None:
-        extra = sorted(self.unused - ({"lm_head.weight"} if config.tied_head else set()))
+        may_be_unused = {"lm_head.weight"} if config.tied_head else set()
+        extra = sorted(self.unused - may_be_unused)
         message = f"the checkpoint has {len(extra)} tensors that config.json has no place for, such as {extra[:3]}"
         require(not extra, message, CheckpointError)
 
@@ -92,8 +93,9 @@ def float_type(name: str) -> mx.Dtype:
 
 def compute_dtype(layout: Layout, requested: str | None) -> mx.Dtype:
     # MLX's CPU backend multiplies unquantized experts only in float32.
-    packed = all(f"{name[:-6]}scales" in layout.names for name in layout.names if name.endswith("up_proj.weight"))
-    if mx.default_device() == mx.cpu and not packed:
+    up_projections = [name.removesuffix(".weight") for name in layout.names if name.endswith("up_proj.weight")]
+    is_quantized = all(f"{path}.scales" in layout.names for path in up_projections)
+    if mx.default_device() == mx.cpu and not is_quantized:
         require(requested in (None, "float32"), "on the CPU, unquantized experts run only in float32")
         return mx.float32
     return float_type(requested) if requested else stored_dtype(layout)
@@ -101,12 +103,7 @@ def compute_dtype(layout: Layout, requested: str | None) -> mx.Dtype:
 
 def placeholder_layout(files: Files) -> Layout:
     """The checkpoint's shapes and types, from its headers alone."""
-
-    def zeros(name: str, rows: slice) -> mx.array:
-        entry = files.entries[name]
-        return mx.zeros(entry.shape, DTYPES[entry.dtype])
-
-    return Layout(files.entries, zeros, files.raw_config)
+    return Layout(files.entries, lambda name, rows: files.entries[name].placeholder(), files.raw_config)
 
 
 def folder_layout(folder: Folder) -> Layout:
@@ -144,4 +141,6 @@ def build_model(
 
 
 def weight_bytes(module: nn.Module) -> int:
-    return sum({id(array): array.nbytes for _, array in tree_flatten(module.parameters())}.values())
+    """An array that two modules share, as a tied head does, counts once."""
+    distinct = {id(array): array for _, array in tree_flatten(module.parameters())}
+    return sum(array.nbytes for array in distinct.values())
