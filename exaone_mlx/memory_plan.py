@@ -106,8 +106,7 @@ class MemoryPlan:
     @property
     def _entry_bytes(self) -> int:
         """One token's unquantized keys and values in one layer."""
-        config = self.layout.config
-        return 2 * config.kv_heads * config.head_dim * self.layout.itemsize
+        return self.layout.values_per_entry * self.layout.itemsize
 
     @property
     def _attention_is_fused(self) -> bool:

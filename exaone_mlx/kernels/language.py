@@ -1,5 +1,6 @@
 """Turns a kernel's one source into Metal or CUDA, and launches it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -86,4 +87,4 @@ def number(value: float) -> mx.array:
 
 def threads_for(items: int, most: int) -> int:
     """Whole SIMD groups, with a thread for each item if that is no more than `most`."""
-    return min(most, -(-items // LANES) * LANES)
+    return min(most, math.ceil(items / LANES) * LANES)

@@ -1,8 +1,9 @@
 """Puts kernels into a model, from outside, where this machine's trials say that they belong."""
 
 import logging
+import operator
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import mlx.nn as nn
@@ -18,6 +19,7 @@ from .verdicts import Verdicts
 log = logging.getLogger(__name__)
 KINDS: tuple[type[Fused], ...] = (FusedExperts, FusedRouter, FusedAddNorm, FusedQKNorm)
 SORTING = "sorted experts"
+TIMED_ROW_COUNTS = sorted({*ROW_COUNTS, *(2**power for power in range(16))})  # all that a trial can try
 
 Gather = Callable[[int], list[int]]  # from this rank's number to every rank's
 
@@ -95,11 +97,13 @@ def apply(model: Model, outcomes: dict[str, Outcome], gather: Gather | None = No
 
 
 def _common(row_counts: Iterable[int], gather: Gather) -> list[int]:
-    """Row counts are few: up to 8, or powers of two. So a set of them is sent as the bits of one number."""
-    possible = sorted({*ROW_COUNTS, *(2**power for power in range(16))})
-    masks = gather(sum(1 << possible.index(rows) for rows in row_counts))
-    return [rows for bit, rows in enumerate(possible) if all(mask >> bit & 1 for mask in masks)]
+    """Row counts are few, so a set of them is sent as the bits of one number."""
+    bit_of = {rows: 1 << index for index, rows in enumerate(TIMED_ROW_COUNTS)}
+    masks = gather(sum(bit_of[rows] for rows in row_counts))
+    common = reduce(operator.and_, masks)
+    return [rows for rows, bit in bit_of.items() if common & bit]
 
 
 def _power_of_two_below(number: int) -> int:
-    return 1 << (number - 1).bit_length() >> 1
+    at_or_above = 1 << (number - 1).bit_length()
+    return at_or_above // 2

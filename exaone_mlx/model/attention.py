@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from ..config import Config, LayerSpec
 from .cache import Arrays
-from .linear import Format, Weights, fuse
+from .linear import PARTS, Format, Weights, fuse
 from .norms import QKNorm
 
 # Metal's vector kernel takes this many query rows times the GQA factor. Between that and
@@ -77,7 +77,7 @@ def causal_attention(queries: mx.array, seen: Arrays, window: int | None) -> mx.
 
 def quantized_attention(queries: mx.array, seen: Arrays, format: Format) -> mx.array:
     """`causal_attention` with no window, where keys and values are three arrays apiece."""
-    keys, values = seen[:3], seen[3:]
+    keys, values = seen[: len(PARTS)], seen[len(PARTS) :]
     packing = format._asdict()
     _, heads, rows, width = queries.shape
     _, kv_heads, length, _ = keys[0].shape

@@ -13,6 +13,7 @@ from ..config import Config, LayerSpec
 from .linear import Format
 
 Arrays = list[mx.array]  # [keys, values], each [1, heads, time, width]; three arrays apiece if quantized
+KV_GROUP_SIZE = 64
 
 
 class WindowCache:
@@ -122,18 +123,31 @@ class CacheLayout:
 
     @property
     def format(self) -> Format | None:
-        return Format(self.kv_bits, min(64, self.config.head_dim)) if self.kv_bits else None
+        return Format(self.kv_bits, min(KV_GROUP_SIZE, self.config.head_dim)) if self.kv_bits else None
 
     @property
     def windows(self) -> list[int | None]:
-        # A window as long as the context never slides, and a global cache is cheaper to extend.
-        return [s.window if s.window and s.window < self.config.context_length else None for s in self.specs]
+        """Each layer's window; None for a global layer."""
+        windows: list[int | None] = []
+        for spec in self.specs:
+            # A window as long as the context never slides, and a global cache is cheaper to extend.
+            slides = spec.window and spec.window < self.config.context_length
+            windows.append(spec.window if slides else None)
+        return windows
+
+    @property
+    def values_per_entry(self) -> int:
+        """One token's keys and values in one layer."""
+        return 2 * self.config.kv_heads * self.config.head_dim
 
     @property
     def bytes_per_token(self) -> int:
-        packed = self.format
-        width = packed.bits / 8 + 2 * self.itemsize / packed.group_size if packed else self.itemsize
-        return int(self.windows.count(None) * 2 * self.config.kv_heads * self.config.head_dim * width)
+        """In all the global layers."""
+        bytes_per_value: float = self.itemsize
+        if format := self.format:
+            scale_and_bias = 2 * self.itemsize
+            bytes_per_value = format.bits / 8 + scale_and_bias / format.group_size
+        return int(self.windows.count(None) * self.values_per_entry * bytes_per_value)
 
     @property
     def arrays_per_layer(self) -> int:
@@ -142,7 +156,7 @@ class CacheLayout:
 
     @property
     def window_bytes(self) -> int:
-        return sum(filter(None, self.windows)) * 2 * self.config.kv_heads * self.config.head_dim * self.itemsize
+        return sum(filter(None, self.windows)) * self.values_per_entry * self.itemsize
 
     def bytes_for(self, capacity: int) -> int:
         return self.window_bytes + capacity * self.bytes_per_token

@@ -8,6 +8,8 @@ import mlx.nn as nn
 import numpy as np
 
 OUTPUTS, INPUTS = -2, -1  # the axes of a matrix
+PARTS = ("weight", "scales", "biases")  # a checkpoint's names for a matrix's arrays, in their order
+MAX_ELEMENTS = 2**31 - 1  # of an array: not every kernel can index further
 
 
 class Format(NamedTuple):
@@ -45,6 +47,16 @@ class Linear(nn.Module):
     @property
     def outputs(self) -> int:
         return self.arrays[0].shape[OUTPUTS]
+
+    @property
+    def groups(self) -> int:
+        """How many quantization groups lie along its inputs."""
+        _, scales, *_ = self.arrays
+        return scales.shape[INPUTS]
+
+    def tensors(self, path: str) -> dict[str, mx.array]:
+        """Its arrays, under the names that they have in a checkpoint."""
+        return {f"{path}.{part}": array for part, array in zip(PARTS, self.arrays, strict=False)}
 
     def __call__(self, x: mx.array) -> mx.array:
         if self.packing:
@@ -162,7 +174,7 @@ def fuse(*parts: Matrix) -> Linear | Joined | Adapted[Linear | Joined]:
 
 
 def _side_by_side(parts: Sequence[Linear]) -> Linear | Joined:
-    too_large = sum(part.arrays[0].size for part in parts) >= 2**31  # not every kernel can index that far
+    too_large = sum(part.arrays[0].size for part in parts) > MAX_ELEMENTS
     same_format = len({part.format for part in parts}) == 1
     if too_large or not same_format:
         return Joined(parts)

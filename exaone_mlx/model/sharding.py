@@ -28,7 +28,7 @@ SPLIT_AXIS = {
 def group_counts(model: Model) -> list[int]:
     """How many quantization groups lie along each axis that is split. A rank must get whole ones."""
     split = [base_of(module) for name, module in model.named_modules() if name.endswith((".out", ".down"))]
-    return [module.arrays[1].shape[-1] for module in split if module.format]
+    return [matrix.groups for matrix in split if matrix.format]
 
 
 def narrowed(config: Config, ranks: int, groups: Sequence[int] = ()) -> Config:
