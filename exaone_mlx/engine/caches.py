@@ -1,7 +1,7 @@
 """Owns the memory for keys and values: the running sequences' caches, and the prefixes that are kept."""
 
 import bisect
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 
 import mlx.core as mx
 
@@ -11,7 +11,8 @@ from .disk.tier import DiskTier
 from .prefixes import PrefixTree
 from .sequence import Phase, Sequence
 
-MIN_GROWTH = 256  # tokens. A cache grows by this or a sixteenth, so that copying it stays linear.
+MIN_GROWTH = 256  # tokens
+GROWTH_SHARE = 1 / 16  # a long cache grows by this much, so that the time spent on copying it stays linear
 MIN_DIVERGENCE = 32  # a snapshot where prompts diverge must save this many tokens
 LAST_BOUNDARIES = 2  # the last message and the reply: where an edit or the next turn diverges
 BOUNDARY_IS_NEAR = 8  # tokens from a prompt's end
@@ -52,7 +53,7 @@ class CacheManager:
         self.reserved += self.layout.bytes_for(cache.capacity)
         match = self.tree.match(self._reusable_tokens(sequence))
         sequence.diverges_at = match.diverges_at
-        sequence.on_disk = _result(sequence.disk_lookup)
+        sequence.on_disk = sequence.disk_lookup.result() if sequence.disk_lookup else 0
         if self.disk and sequence.on_disk > match.resumes_at:
             self.evict()
             sequence.loading = self.disk.restore(list(sequence.tokens), cache)
@@ -195,8 +196,4 @@ def _longer_windows(cache: Cache, position: int, rewind: int) -> list[Arrays]:
 def _roomy(sequence: Sequence) -> int:
     """A capacity that will last for a while, and is no more than the sequence can ever use."""
     needed = sequence.next_length
-    return min(needed + max(MIN_GROWTH, needed // 16), sequence.max_length)
-
-
-def _result(lookup: Future[int] | None) -> int:
-    return lookup.result() if lookup else 0
+    return min(needed + max(MIN_GROWTH, int(GROWTH_SHARE * needed)), sequence.max_length)

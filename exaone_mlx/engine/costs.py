@@ -24,7 +24,7 @@ CHANGES_KEPT = 256
 NOISE = 0.07  # the standard deviation of the ratio of two steps' times
 DEGREES_OF_FREEDOM = 4  # of Student's t
 MIN_COST = 0.002  # in plain steps
-DISK_MEMORY = 0.97
+DISK_MEMORY = 0.97  # the share of the sums of disk waits that is kept at each step
 
 DiskClock = Callable[[], float]  # the seconds spent so far on waiting for streamed experts
 
@@ -40,7 +40,21 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, drafted: list[int], chained: list[int], guess: bool) -> "Shape":
         rows = len(drafted) + sum(drafted)
-        return cls(len(drafted) - 1, rows - 1, guess + max(chained), guess * rows + sum(chained))
+        mtp_passes, mtp_rows = max(chained), sum(chained)
+        if guess:  # one more pass, over every row
+            mtp_passes += 1
+            mtp_rows += rows
+        return cls(len(drafted) - 1, rows - 1, mtp_passes, mtp_rows)
+
+
+class Started(NamedTuple):
+    shape: Shape
+    at: float
+
+
+class Timed(NamedTuple):
+    shape: Shape
+    log_seconds: float
 
 
 # In plain steps. On the cheap side of an MoE's costs, so that drafting is tried before it is ruled out.
@@ -73,10 +87,10 @@ class CostModel:
         self._costs = np.array(PRIOR)
         self._shapes = np.zeros((2, CHANGES_KEPT, len(PRIOR)))  # before and after each change
         self._log_ratios = np.zeros(CHANGES_KEPT)
-        self._last: tuple[Shape, float] | None = None
+        self._last: Timed | None = None
         self._traced: set[tuple[float, bool]] = set()
         self._steps = self._changes = 0
-        self._timing: tuple[Shape, float] | None = None
+        self._timing: Started | None = None
 
     @property
     def experiment(self) -> Experiment | None:
@@ -95,7 +109,7 @@ class CostModel:
         self._waited_before = self._disk_clock()
 
     def start_clock(self, shape: Shape, now: float) -> None:
-        self._timing = (shape, now)
+        self._timing = Started(shape, now)
 
     def stop_clock(self, now: float) -> None:
         if self._timing:
@@ -115,10 +129,12 @@ class CostModel:
         self._disk_cost = DISK_MEMORY * self._disk_cost + waited / plain_step
         self._disk_rows = DISK_MEMORY * self._disk_rows + (1 + shape.rows)
 
-        last, self._last = self._last, (shape, math.log(computing))
-        if last and last[0] != shape:
+        before, after = self._last, Timed(shape, math.log(computing))
+        self._last = after
+        if before and before.shape != after.shape:
             slot = self._changes % CHANGES_KEPT
-            self._shapes[:, slot], self._log_ratios[slot] = (last[0], shape), self._last[1] - last[1]
+            self._shapes[:, slot] = before.shape, after.shape
+            self._log_ratios[slot] = after.log_seconds - before.log_seconds
             self._changes += 1
             self._improve()
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from .. import memory_plan
 from ..model.cache import LayerCache
-from ..model.linear import Linear
+from ..model.linear import Matrix
 from ..model.network import pick
 from ..model.runner import MTP_LAYER, Runner
 from ..model.spans import Span, split_rows
@@ -36,7 +36,7 @@ class Chain:
 
 
 class MTPDrafter:
-    def __init__(self, runner: Runner, head: Linear) -> None:
+    def __init__(self, runner: Runner, head: Matrix) -> None:
         self._runner = runner
         self._head = DraftHead(head, memory_plan.DRAFT_VOCABULARY)
         self._misses_in_a_row = 0

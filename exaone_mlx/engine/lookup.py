@@ -1,6 +1,6 @@
 """Drafts by copying: finds where the text's ending occurred before, and proposes what followed."""
 
-from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .request import MAX_DRAFTS
@@ -8,6 +8,15 @@ from .request import MAX_DRAFTS
 SEARCH_LENGTHS = (3, 6, 12, 24)
 PASSAGE = 12  # a match this long is no coincidence, and where it breaks the copying is likely to resume
 EDIT_TOKENS = 32  # the longest insertion or deletion that is followed
+RESUME_TOKENS = 3  # the most that are compared to find where a copy resumes
+RESUME_EVIDENCE = 2  # taking a passage up again counts as this many more matching tokens
+
+# The odds of a copy.
+USUAL_BREAKS = 1.3  # divided by the evidence, the chance of a break before anything has been learned
+PRIOR_BREAKS = 2  # seen and expected alike, so that the first few move the odds only a little
+BREAKS_REMEMBERED = 50  # counts fade over about this many expected breaks
+LAST_TIER = 7
+MIN_CHANCE = 0.05
 
 
 class Match(NamedTuple):
@@ -19,13 +28,20 @@ class Match(NamedTuple):
 
     @property
     def evidence(self) -> int:
-        return self.length + 2 * self.resumed
+        return self.length + RESUME_EVIDENCE if self.resumed else self.length
+
+
+class Edit(NamedTuple):
+    """Where a passage and its copy last differed."""
+
+    in_passage: int
+    in_copy: int
 
 
 class Lookup:
     def __init__(self, tokens: list[int]) -> None:
         self._text = ""  # one character for each token, so that str.rfind does the searching
-        self._edit: tuple[int, int] | None = None  # where a passage and its copy last differed
+        self._edit: Edit | None = None
         self.match: Match | None = None
         self.extend(tokens)
 
@@ -39,7 +55,8 @@ class Lookup:
             if text[match.end] == text[position]:
                 match = Match(match.end + 1, match.length + 1, match.resumed)
             else:
-                self._edit = (match.end, position) if match.evidence >= PASSAGE else self._edit
+                if match.evidence >= PASSAGE:
+                    self._edit = Edit(match.end, position)
                 match = None
         if not match or match.length < SEARCH_LENGTHS[-1]:
             found = filter(None, (match, self._after_edit(), self._longest()))
@@ -52,7 +69,9 @@ class Lookup:
     def _longest(self) -> Match | None:
         text, match = self._text, None
         for length in SEARCH_LENGTHS:
-            found = text.rfind(text[-length:], 0, match.end if match else -1)
+            # The ending must not match itself, and a longer match cannot lie after the last shorter one.
+            end = match.end if match else len(text) - 1
+            found = text.rfind(text[-length:], 0, end)
             if found < 0:
                 break
             match = Match(found + length, length)
@@ -61,15 +80,26 @@ class Lookup:
     def _after_edit(self) -> Match | None:
         if not self._edit:
             return None
-        text, (source, position) = self._text, self._edit
-        written = len(text) - position
+        text, edit = self._text, self._edit
+        written = len(text) - edit.in_copy
         if written > EDIT_TOKENS:
             return None
-        for length in range(min(written, 3), 0, -1):
-            found = text.find(text[-length:], source, min(source + EDIT_TOKENS, position))
+        end = min(edit.in_passage + EDIT_TOKENS, edit.in_copy)
+        for length in range(min(written, RESUME_TOKENS), 0, -1):
+            found = text.find(text[-length:], edit.in_passage, end)
             if found >= 0:
                 return Match(found + length, length, resumed=True)
-        return Match(source + 1, 0, resumed=True) if written == 1 else None  # one token for another
+        if written == 1:  # one token in the place of another
+            return Match(edit.in_passage + 1, 0, resumed=True)
+        return None
+
+
+@dataclass
+class Breaks:
+    """Fading counts of where copies stopped matching."""
+
+    seen: float = 0.0
+    expected: float = 0.0
 
 
 class CopyOdds:
@@ -80,18 +110,20 @@ class CopyOdds:
     """
 
     def __init__(self) -> None:
-        self._breaks: dict[int, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+        self._tiers = [Breaks() for _ in range(LAST_TIER + 1)]
 
     def chance(self, evidence: int) -> float:
-        tier, usual = self._usual(evidence)
-        seen, expected = self._breaks[tier]
-        return max(0.05, 1 - usual * (seen + 2) / (expected + 2))
+        breaks, usual = self._tier(evidence), USUAL_BREAKS / evidence
+        factor = (breaks.seen + PRIOR_BREAKS) / (breaks.expected + PRIOR_BREAKS)
+        return max(MIN_CHANCE, 1 - usual * factor)
 
     def add(self, evidence: int, hit: bool) -> None:
-        tier, usual = self._usual(evidence)
-        (seen, expected), memory = self._breaks[tier], 1 - usual / 50
-        self._breaks[tier] = (memory * seen + (not hit), memory * expected + usual)
+        breaks, usual = self._tier(evidence), USUAL_BREAKS / evidence
+        memory = 1 - usual / BREAKS_REMEMBERED
+        breaks.expected = memory * breaks.expected + usual
+        breaks.seen *= memory
+        if not hit:
+            breaks.seen += 1
 
-    @staticmethod
-    def _usual(evidence: int) -> tuple[int, float]:
-        return min(7, evidence.bit_length()), 1.3 / evidence
+    def _tier(self, evidence: int) -> Breaks:
+        return self._tiers[min(LAST_TIER, evidence.bit_length())]

@@ -70,6 +70,11 @@ class Match(NamedTuple):
     diverges_at: int  # the last position that the prompt has in common with any path
 
 
+class Snapshot(NamedTuple):
+    node: Node
+    worth: float
+
+
 class PrefixTree:
     def __init__(self, layout: CacheLayout, spacing: int) -> None:
         self.layout, self.spacing = layout, spacing
@@ -153,10 +158,10 @@ class PrefixTree:
         if leaf := next((node for node in self._by_use if not node.holders), None):
             self._remove(leaf)
             return True
-        worths = [pair for tip in self._tips.values() for pair in _snapshot_worths(tip)]
-        if not worths:
+        snapshots = [snapshot for tip in self._tips.values() for snapshot in _snapshot_worths(tip)]
+        if not snapshots:
             return False
-        node, _ = min(worths, key=lambda pair: pair[1])
+        node = min(snapshots, key=lambda snapshot: snapshot.worth).node
         node.windows = None
         self._count(node)
         return True
@@ -297,7 +302,7 @@ class PrefixTree:
         node.nbytes = nbytes
 
 
-def _snapshot_worths(tip: Node) -> Iterator[tuple[Node, float]]:
+def _snapshot_worths(tip: Node) -> Iterator[Snapshot]:
     """The gap that each would leave, over its distance from the end.
 
     So those that stay lie ever further apart going back, and losing the end costs about as much as was lost.
@@ -305,7 +310,7 @@ def _snapshot_worths(tip: Node) -> Iterator[tuple[Node, float]]:
     snapshots = [node for node in tip.path() if node.windows]
     ends = [0, *(node.end for node in snapshots), math.inf]
     for node, before, after in zip(snapshots, ends, ends[2:], strict=False):
-        yield node, (after - before) / (tip.end - before)
+        yield Snapshot(node, worth=(after - before) / (tip.end - before))
 
 
 def _take(node: Node, layer: int, part: int) -> mx.array:

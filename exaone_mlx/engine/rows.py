@@ -38,7 +38,8 @@ def sample_rows(logits: mx.array, works: list[Work], counts: list[int], ahead: i
     drafting = ahead > 0
     tokens, confidence = [], []
     for work, own_keys, (rows,) in zip(works, keys, split_rows([logits], counts), strict=True):
-        rows = work.sequence.adjust(rows, work.drafts if work.draft.length and not drafting else None, drafting)
+        verifies_drafts = work.draft.length and not drafting
+        rows = work.sequence.adjust(rows, work.drafts if verifies_drafts else None, drafting)
         own_tokens, own_confidence = sample(rows, noise_keys(own_keys), work.sequence.request.sampling)
         tokens.append(own_tokens)
         confidence.append(own_confidence)

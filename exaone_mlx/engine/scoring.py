@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from ..memory_plan import MAX_SAMPLED_ROWS
-from ..model.linear import Linear
+from ..model.linear import Matrix
 from .request import Logprob
 from .sampling import log_probabilities, read_logprobs
 from .work import Work
@@ -12,7 +12,7 @@ from .work import Work
 BLOCK_ROWS = 4 * MAX_SAMPLED_ROWS
 
 
-def score_prompts(head: Linear, hidden: mx.array, works: list[Work]) -> None:
+def score_prompts(head: Matrix, hidden: mx.array, works: list[Work]) -> None:
     """Add to each sequence's `prompt_logprobs`. `hidden` is the trunk's output for every row of the works."""
     rows: list[int] = []
     targets: list[int] = []

@@ -1,6 +1,5 @@
 """One safetensors file for each part of each node, and the lock under which a folder's users take turns."""
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -10,7 +9,7 @@ import time
 import zlib
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -19,6 +18,7 @@ import mlx.core as mx
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from ...locations import locked
 from ...model.cache import Arrays, CacheLayout
 
 log = logging.getLogger(__name__)
@@ -166,21 +166,15 @@ class FolderLock:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            self._acquire(descriptor)
-            try:
-                yield
-            finally:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if the process has forked
-        finally:
-            os.close(descriptor)
+        with ExitStack() as stack:
+            self._acquire(stack)
+            yield
 
-    def _acquire(self, descriptor: int) -> None:
+    def _acquire(self, stack: ExitStack) -> None:
         deadline = time.monotonic() + self._patience
         while True:
             with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.enter_context(locked(self.folder, wait=False))
                 self._patience = LOCK_WAIT_SECONDS
                 return
             if time.monotonic() >= deadline:
