@@ -4,9 +4,12 @@ import numpy as np
 
 # Tuned on a trained MoE's routing, with tools/measure_eviction.py.
 PASSES_KEPT = 1024
-RECENCY = 0.07 * 0.93 ** np.arange(PASSES_KEPT)[::-1]  # the weight of each pass for its age; the latest is last
-SHARPNESS = 20  # how much more a pass counts for being more like the latest
-SEQUEL = np.append(0, 0.9 * 0.7 ** np.arange(12))  # of that, the share of each pass from it on
+RECENCY_WEIGHT, RECENCY_DECAY = 0.07, 0.93  # the latest pass's weight, and what is left of it after each pass
+SHARPNESS = 20  # how strongly the passes that are most like the latest are preferred, as its precedents
+SEQUEL_WEIGHT, SEQUEL_DECAY, SEQUEL_PASSES = 0.9, 0.7, 12  # for the passes that came after a precedent
+
+RECENCY = RECENCY_WEIGHT * RECENCY_DECAY ** np.arange(PASSES_KEPT)[::-1]  # by pass; the latest is last
+SEQUEL = np.append(0, SEQUEL_WEIGHT * SEQUEL_DECAY ** np.arange(SEQUEL_PASSES))  # by distance from the precedent
 
 
 class Forecast:

@@ -70,7 +70,7 @@ class StreamedExperts(nn.Module):
         pool.reader.traffic.hits += len(used) - len(absent)
         pool.reader.traffic.misses += len(absent)
 
-        # 2. Compute. A pass with more rows than drafts may fill is a prefill chunk, which has no say in who stays.
+        # 2. Compute. A pass with more rows than decoding can have is a prefill chunk, and evicts no expert.
         is_prefill = len(routing) > MAX_SAMPLED_ROWS
         if len(absent) or (is_prefill and pool.waves):
             if not is_prefill:
@@ -88,7 +88,8 @@ class StreamedExperts(nn.Module):
     ) -> mx.array:
         """Each (row, expert) pair's output, [rows, experts per token, hidden]."""
         pool, layer = self.pool, self.layer
-        own, residents, reader, waves = pool.layers[layer], pool.residents[layer], pool.reader, pool.waves
+        own, residents = pool.layers[layer], pool.residents[layer]
+        reader, waves = pool.reader, pool.waves
         assert waves
         parts = Parts(pool, x, routing)
         present = used[residents.holds[used]]
@@ -140,8 +141,10 @@ class Parts:
         (pairs,) = np.nonzero((slot_of[chosen] != ELSEWHERE) & ~self._is_done)
         if not len(pairs):
             return None
-        pairs = pairs[slot_of[chosen[pairs]].argsort(kind="stable")].astype(np.uint32)
-        vectors = mx.take(self._vectors, mx.array(pairs // self._routing.shape[1]), axis=0)
+        by_slot = slot_of[chosen[pairs]].argsort(kind="stable")
+        pairs = pairs[by_slot].astype(np.uint32)
+        rows = pairs // self._routing.shape[1]
+        vectors = mx.take(self._vectors, mx.array(rows), axis=0)
         indices = Pairs(mx.array(chosen[pairs]), is_sorted=True, slots=mx.array(slot_of[chosen[pairs]]))
         output = self._pool.submit(stack.experts.outputs(vectors, indices))
         self._is_done[pairs] = True

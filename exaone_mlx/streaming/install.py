@@ -1,7 +1,7 @@
 """Puts streamed experts into a model, from outside."""
 
 from ..checkpoint.files import Files
-from ..checkpoint.layout import Layout
+from ..checkpoint.layout import FP8, Layout
 from ..model.moe import MoE
 from ..model.network import Model
 from .experts import Pool, StreamedExperts
@@ -16,7 +16,7 @@ def obstacle(files: Files, is_sharded: bool) -> str | None:
         return "stream_experts cannot be used with several ranks, since a rank's share of an expert is not one piece"
     if not any(layer.sparse for layer in files.config.layers):
         return f"stream_experts cannot be used with {files.name}, which has no routed experts"
-    if any(entry.dtype == "F8_E4M3" for name, entry in files.entries.items() if ".experts." in name):
+    if any(entry.dtype == FP8 for name, entry in files.entries.items() if ".experts." in name):
         return "stream_experts cannot be used with FP8 experts; run `exaone-mlx convert` first"
     return None
 

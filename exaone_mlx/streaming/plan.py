@@ -1,10 +1,12 @@
 """How many of each layer's experts fit in memory, and what the user is told of it."""
 
+import math
 from dataclasses import dataclass, replace
 
 from .. import memory
 from ..memory_plan import MemoryPlan
 from ..model.experts import StockExperts
+from ..model.linear import MAX_ELEMENTS
 from ..model.network import Model
 from ..units import format_bytes
 from .slots import buffer_bytes, matrices_of
@@ -13,7 +15,6 @@ from .waves import BUFFERS
 # Of the memory that the other weights and a pass leave, this much goes to contexts and prefixes, and the rest to slots.
 CACHE_SHARE = 0.1
 WAVES_A_LAYER = 8
-MAX_ELEMENTS = 2**31 - 1  # of a stack: not every kernel can index further
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class ExpertSizes:
     @classmethod
     def of(cls, model: Model) -> "ExpertSizes":
         """`model` is unstreamed, and may be of placeholders."""
-        count, layers, most_elements = model.config.experts, [], 1
+        count = model.config.experts
+        layers = []
+        most_elements = 1  # in one expert's part of a stack
         for experts in model.modules():
             if isinstance(experts, StockExperts):
                 stacks = matrices_of(experts.gate_up) + matrices_of(experts.down)
@@ -40,7 +43,7 @@ class ExpertSizes:
     def wave_size(self, slots: int) -> int:
         """A small pool gets small waves, and a whole one none."""
         most_in_a_buffer = MAX_ELEMENTS // buffer_bytes(1, max(self.layers))
-        return min(slots, self.count - slots, -(-self.count // WAVES_A_LAYER), most_in_a_buffer)
+        return min(slots, self.count - slots, math.ceil(self.count / WAVES_A_LAYER), most_in_a_buffer)
 
     def pool_bytes(self, slots: int) -> int:
         wave_size = self.wave_size(slots)

@@ -18,6 +18,7 @@ from ..checkpoint.files import Entry
 from ..errors import CheckpointError
 
 THREADS = 8  # an SSD reaches its full rate only with several reads under way
+BFLOAT16_NAN = 0x7FC0
 
 
 @dataclass
@@ -166,4 +167,4 @@ def _from_float32(values: np.ndarray, dtype: str) -> np.ndarray:
     bits = values.view(np.uint32)
     is_odd = (bits >> 16) & 1
     rounded = (bits + 0x7FFF + is_odd) >> 16  # to the nearest, and a tie to the even one
-    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
+    return np.where(np.isnan(values), BFLOAT16_NAN, rounded).astype(np.uint16)

@@ -5,6 +5,7 @@ MLX lends through the buffer protocol. That buffer never moves: MLX donates only
 """
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,10 +16,10 @@ from ..checkpoint.files import TYPE_NAMES
 from ..checkpoint.layout import Layout
 from ..checkpoint.loader import StoredWeights
 from ..model.experts import StockExperts
-from ..model.linear import Adapted, Joined, Linear
+from ..model.linear import PARTS, Adapted, Joined, Linear
 from .reader import Piece, Read, Reader
 
-PARTS = ("weight", "scales", "biases")  # the order of a `Linear`'s arrays
+PROJECTIONS = 3  # of an expert: gate, up and down
 ALIGNMENT = 256  # of an array within a shared buffer
 
 
@@ -63,9 +64,9 @@ class Slots:
 
     def _targets(self, projection: str, stack: Linear, piece: int = 0, pieces: int = 1) -> list[Target]:
         targets = []
-        for part, array in zip(PARTS, stack.arrays, strict=False):
+        for name, array in stack.tensors(f"{self._path}.{projection}").items():
             memory = _bytes_of(array).reshape(len(array), pieces, -1)[:, piece]
-            targets.append(Target(f"{self._path}.{projection}.{part}", memory, TYPE_NAMES[str(array.dtype)]))
+            targets.append(Target(name, memory, TYPE_NAMES[str(array.dtype)]))
         return targets
 
     def fill(self, reader: Reader, slot: int, expert: int) -> list[Read]:
@@ -83,7 +84,7 @@ class Slots:
         def place(stack: mx.array) -> mx.array:
             nonlocal used
             start, size = used, slots * stack.nbytes // len(stack)
-            used += -(-size // ALIGNMENT) * ALIGNMENT
+            used += math.ceil(size / ALIGNMENT) * ALIGNMENT
             view = buffer[start : start + size].view(stack.dtype).reshape(slots, *stack.shape[1:])
             assert np.may_share_memory(_bytes_of(view), _bytes_of(buffer)), "none of these operations copies"
             return view
@@ -96,7 +97,7 @@ class Slots:
 
 def buffer_bytes(slots: int, expert_bytes: int) -> int:
     """What `Slots.within` needs."""
-    most_arrays = 3 * len(PARTS)
+    most_arrays = PROJECTIONS * len(PARTS)
     return slots * expert_bytes + most_arrays * ALIGNMENT
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -11,6 +12,13 @@ from .slots import Slots, buffer_bytes
 
 # While one is computed and the one before it ends, two are being read.
 BUFFERS = 4
+
+
+class Planned(NamedTuple):
+    """A wave that waits for a buffer."""
+
+    layer: int
+    experts: list[int]
 
 
 @dataclass(eq=False)
@@ -28,7 +36,7 @@ class Waves:
         self._size, self._reader = size, reader
         buffers = [mx.zeros(buffer_bytes(size, expert_bytes), mx.uint8) for _ in range(BUFFERS)]
         self._slots = [[layer.within(buffer, size) for buffer in buffers] for layer in layers]
-        self._planned: deque[tuple[int, list[int]]] = deque()  # a layer, and some of its experts
+        self._planned: deque[Planned] = deque()
         self._reading: deque[Wave] = deque()
         self._computing: deque[Wave] = deque()
         self._free = list(range(BUFFERS))
@@ -68,7 +76,7 @@ class Waves:
 
     def _plan(self, layer: int, experts: list[int]) -> None:
         for first in range(0, len(experts), self._size):
-            self._planned.append((layer, experts[first : first + self._size]))
+            self._planned.append(Planned(layer, experts[first : first + self._size]))
 
     def _read_on(self) -> None:
         while self._planned and self._free:
