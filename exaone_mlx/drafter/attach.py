@@ -17,6 +17,7 @@ from ..locations import cache_folder, locked
 from .file import FINAL_NORM, PREFIX, DrafterFile, Record, write_drafter
 
 log = logging.getLogger(__name__)
+NORM_TOLERANCE = 0.01  # the same weights may be stored in another float type
 # LG's checkpoints, by their number of layers and of experts.
 ORIGINALS = {(48, 128): "LGAI-EXAONE/K-EXAONE-236B-A23B", (78, 256): "LGAI-EXAONE/K-EXAONE-2.0-750B-A37B"}
 
@@ -53,7 +54,8 @@ def attach_drafter(folder: Folder, source: str | Path | None) -> Folder:
     drafter = DrafterFile(folder.path / DRAFTER_FILE if source is None else _locate(source, folder))
     origin = str(source or drafter.path)
     drafter.record.check_fits(origin, folder)
-    if not mx.allclose(drafter.final_norm.astype(mx.float32), final_norm(folder).astype(mx.float32), rtol=0.01):
+    made_for, own = drafter.final_norm.astype(mx.float32), final_norm(folder).astype(mx.float32)
+    if not mx.allclose(made_for, own, rtol=NORM_TOLERANCE):
         log.warning("The drafter %s was made for other weights of this shape, so it may draft badly.", origin)
     return WithDrafter(folder, drafter)
 

@@ -12,10 +12,12 @@ from ..checkpoint.writer import atomic
 from ..config import Config, Json, LayerSpec
 from ..errors import CheckpointError, require
 
-FORMAT = "exaone-mlx-drafter-1"
+ANY_FORMAT = "exaone-mlx-drafter"
+FORMAT = f"{ANY_FORMAT}-1"
 PREFIX = "mtp."
 # The trunk's final norm is stored too. No conversion changes it, so it tells apart two models of one shape.
 FINAL_NORM = "model.norm.weight"
+LAYER_NORM = "mtp.norm.weight"  # every MTP layer has it
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class DrafterFile:
         self.path = path.resolve()
         self.record = _read_record(path)
         self._file = SingleFile(self.path)
-        has_tensors = {FINAL_NORM, f"{PREFIX}norm.weight"} <= self._file.entries.keys()
+        has_tensors = {FINAL_NORM, LAYER_NORM} <= self._file.entries.keys()
         require(has_tensors, f"{path} is a damaged drafter file: tensors are missing", CheckpointError)
 
     @property
@@ -83,7 +85,7 @@ def _read_record(path: Path) -> Record:
     except SafetensorError:
         raise CheckpointError(f"{path} is not a drafter file, or is cut short") from None
     format = metadata.get("format", "")
-    is_drafter = format.startswith(FORMAT.rpartition("-")[0])
+    is_drafter = format.startswith(ANY_FORMAT)
     require(is_drafter, f"{path} is not a drafter file; for a checkpoint's MTP layer, name its folder", CheckpointError)
     require(format == FORMAT, f"{path} has the format {format}, which needs a later exaone-mlx", CheckpointError)
     try:

@@ -12,7 +12,7 @@ from ..model.network import MTP
 from .teacher import Part, Teacher
 from .unroll import DEPTH, unroll
 
-ALL = "all"
+ALL, THINKING_OFF, THINKING_ON = "all", "thinking off", "thinking on"  # the groups, beside the languages
 SAMPLED_ROWS = 32  # at once: the sampler holds many copies of their logits
 
 
@@ -37,7 +37,8 @@ class Judge:
     """Samples as the engine does, so the layer and the trunk meet the same noise at each position."""
 
     def __init__(self, teacher: Teacher, parts: list[Part], sampling: Sampling, window: int | None) -> None:
-        self._teacher, self._parts, self._sampling, self._window = teacher, parts, sampling, window
+        self._teacher, self._parts = teacher, parts
+        self._sampling, self._window = sampling, window
         self._own_tokens: dict[Part, np.ndarray] = {}
 
     def by_group(self, mtp: MTP) -> dict[str, Acceptance]:
@@ -45,7 +46,7 @@ class Judge:
         groups: dict[str, Acceptance] = defaultdict(lambda: Acceptance([0] * DEPTH, [0] * DEPTH))
         for part in self._parts:
             example, hits = part.example, self.hits(mtp, part)
-            mode = "thinking on" if example.thinking else "thinking off"
+            mode = THINKING_ON if example.thinking else THINKING_OFF
             alive = np.ones(part.chains, bool)
             for depth in range(DEPTH):
                 drafted = alive & part.is_within_text(depth)
@@ -62,13 +63,13 @@ class Judge:
         first_position = piece.position + piece.context + 2
         first_key = noise_origin(part.example.seed) + first_position
         if part not in self._own_tokens:
-            self._own_tokens[part] = self._sample(piece.states[piece.context + 1 :], first_key)
+            self._own_tokens[part] = self._sample(piece.predicted_states, first_key)
         own = self._own_tokens[part]
-        outputs = unroll(mtp, [piece], self._window)
-        return [
-            self._sample(output, first_key + depth) == own[depth : depth + part.chains]
-            for depth, output in enumerate(outputs)
-        ]
+        hits = []
+        for depth, output in enumerate(unroll(mtp, [piece], self._window)):
+            drafts = self._sample(output, first_key + depth)
+            hits.append(drafts == own[depth : depth + part.chains])
+        return hits
 
     def _sample(self, states: mx.array, first_key: int) -> np.ndarray:
         logits = self._teacher.logits(states)

@@ -4,7 +4,7 @@ import itertools
 import logging
 import queue
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -28,23 +28,20 @@ GIVEN_TOKENS = 8192  # of a conversation that is already answered, only this man
 POLL_SECONDS = 0.5
 
 
-@dataclass
 class Recording:
     """A request that is running, and its states so far."""
 
-    number: int
-    task: Task
-    held_out: bool
-    request: Request
-    first: int  # the first position that is drafted from
-    states: np.ndarray
-    job: int = 0
-    computed: int = 0  # positions whose states are final
-    reply: list[int] = field(default_factory=list)
-
-    @property
-    def kept_from(self) -> int:
-        return max(0, self.first - CONTEXT_ROWS)
+    def __init__(self, number: int, task: Task, held_out: bool, request: Request, width: int) -> None:
+        self.number, self.held_out = number, held_out
+        self.task, self.request = task, request
+        length = len(request.prompt)
+        # The first position that is drafted from, and the first whose state is kept as its context.
+        self.first = length - 1 if task.wants_reply else max(0, length - GIVEN_TOKENS)
+        self.kept_from = max(0, self.first - CONTEXT_ROWS)
+        self.states = np.empty((length + request.max_tokens - self.kept_from, width), STATE_TYPE)
+        self.job = 0
+        self.computed = 0  # positions whose states are final
+        self.reply: list[int] = []
 
     @property
     def thinks(self) -> bool:
@@ -55,10 +52,11 @@ class Recording:
 
     def write(self, position: int, states: np.ndarray) -> None:
         """The rows of rejected drafts are overwritten by the next pass."""
-        start = position - self.kept_from
-        kept = states[max(0, -start) :]
-        room = self.states[max(0, start) :]
-        room[: len(kept)] = kept[: len(room)]
+        offset = self.kept_from
+        start = max(position, offset)
+        end = min(position + len(states), offset + len(self.states))
+        if start < end:
+            self.states[start - offset : end - offset] = states[start - position : end - position]
 
 
 class Collector:
@@ -86,28 +84,28 @@ class Collector:
                 self._keep(recording)
 
     def _recordings(self, tasks: list[Task]) -> Generator[Recording, None, None]:
+        """Every task once, and then again those that would get another reply. A resumed run skips what it has."""
         done = {example.number for example in self._examples.all}
         samples_differ = self._llm.prompter.sampling.get("temperature") != 0
-        for round, (index, task) in itertools.product(range(REPLIES_PER_PROMPT), enumerate(tasks)):
-            number = round * len(tasks) + index
-            if number in done or (round and not (task.wants_reply and samples_differ)):
+        for repeat, (index, task) in itertools.product(range(REPLIES_PER_PROMPT), enumerate(tasks)):
+            number = repeat * len(tasks) + index
+            is_new_text = repeat == 0 or (task.wants_reply and samples_differ)
+            if number in done or not is_new_text:
                 continue
             if task.thinking is None:
-                task = replace(task, thinking=(index // 2 + round) % 2 == 0)
+                # In pairs, since held-out tasks all have odd indices, and need both modes too.
+                task = replace(task, thinking=(index // 2 + repeat) % 2 == 0)
             try:
                 request = make_request(self._llm.prompter, task, seed=number)
             except ContextError as error:
-                if not round:
+                if repeat == 0:
                     log.warning("Leaving out %s: %s", task.origin, error)
                 continue
-            length = len(request.prompt)
-            first = length - 1 if task.wants_reply else max(0, length - GIVEN_TOKENS)
-            rows = length + request.max_tokens - max(0, first - CONTEXT_ROWS)
-            states = np.empty((rows, self._llm.config.hidden_size), STATE_TYPE)
-            yield Recording(number, task, is_held_out(index), request, first, states)
+            yield Recording(number, task, is_held_out(index), request, self._llm.config.hidden_size)
 
     def _fill_batch(self, waiting: Generator[Recording, None, None], max_bytes: int) -> None:
-        while len(self._running) < self._llm.settings.decode_concurrency and (recording := next(waiting, None)):
+        free_slots = self._llm.settings.decode_concurrency - len(self._running)
+        for recording in itertools.islice(waiting, free_slots):
             promised = sum(running.states.nbytes for running in self._running.values())
             if self._examples.nbytes + promised + recording.states.nbytes > max_bytes:
                 waiting.close()

@@ -7,17 +7,18 @@ import mlx.nn as nn
 
 from ..checkpoint.loader import StoredWeights
 from ..config import Config
-from ..drafter.file import FINAL_NORM
+from ..drafter.file import FINAL_NORM, LAYER_NORM
 from ..model.linear import Format, Linear, Weights
 from ..model.network import MTP
 from ..quantize.plan import fitted, mtp_units
-from ..quantize.tensors import PARTS, quantize, restored
+from ..quantize.tensors import quantize, restored
 
 Parameters = dict[str, mx.array]
 # Training moves a weight by less than a 4-bit step, so rounding to 4 bits again would undo much of it.
 TRAINED_FORMAT = Format(6, 64)
 NEW_LAYER_WINDOW = 512  # a layer that has seen only short texts must not meet longer distances
 NEW_OUTPUT_GAIN = 0.1  # so that attention and the MLP start as small corrections
+MAX_MATRICES = 16  # in the layer; each new one gets a random key of its own
 
 
 class FromParameters:
@@ -57,10 +58,10 @@ def stored_parameters(config: Config, weights: StoredWeights) -> Parameters:
 
 
 def new_parameters(config: Config, weights: Weights) -> Parameters:
-    keys = iter(mx.random.split(mx.random.key(0), 16))
+    keys = iter(mx.random.split(mx.random.key(0), MAX_MATRICES))
 
     def initial(name: str, shape: tuple[int, ...]) -> mx.array:
-        if name == "mtp.norm.weight":  # its output goes to the trunk's head
+        if name == LAYER_NORM:  # its output goes to the trunk's head
             return weights.array(FINAL_NORM, *shape)
         if len(shape) == 1:
             return mx.ones(shape)
@@ -81,8 +82,10 @@ def _gather(config: Config, make: Callable[[str, tuple[int, ...]], mx.array]) ->
 def stored_tensors(config: Config, parameters: Parameters, dtype: mx.Dtype, quantized: bool) -> dict[str, mx.array]:
     """As a drafter file holds them."""
     tensors = {name: array.astype(dtype) for name, array in parameters.items()}
-    for unit in mtp_units(config) if quantized else []:
+    if not quantized:
+        return tensors
+    for unit in mtp_units(config):
         for path in unit.paths:
             packed = quantize(parameters[f"{path}.weight"], fitted(unit, TRAINED_FORMAT), dtype)
-            tensors |= {f"{path}.{part}": array for part, array in zip(PARTS, packed.arrays, strict=False)}
+            tensors |= packed.tensors(path)
     return tensors

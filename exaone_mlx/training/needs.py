@@ -12,14 +12,14 @@ from .unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS
 
 MAX_STATE_BYTES = 16 * GIB  # 1.4 million tokens of K-EXAONE
 MIN_STATE_BYTES = GIB // 16
-FLOAT = 4
+FLOAT_BYTES = 4
 PARAMETER_COPIES = 5  # the weights, their fused copies, the gradients, and Adam's two moments
 CHECKPOINT_COPIES = 7  # the weights and the moments, twice while a checkpoint is replaced, and the best drafter
 MLP_COPIES, HIDDEN_COPIES, SCORE_COPIES = 5, 20, 2  # of a row, kept for the backward pass
 
 
 def parameter_bytes(config: Config) -> int:
-    return FLOAT * sum(sum(unit.rows) * unit.columns for unit in mtp_units(config))
+    return FLOAT_BYTES * sum(sum(unit.rows) * unit.columns for unit in mtp_units(config))
 
 
 def room_for_states(config: Config, folder: Path, collected: int) -> int:
@@ -42,5 +42,5 @@ def memory_bytes(config: Config, table_bytes: int) -> int:
     """`table_bytes` is the size of the embedding and the head."""
     scores = config.heads * (CONTEXT_ROWS + PIECE_ROWS)
     row = MLP_COPIES * config.dense_width + HIDDEN_COPIES * config.hidden_size + SCORE_COPIES * scores
-    activations = DEPTH * (BATCH_CHAINS + PIECE_ROWS) * row * FLOAT
+    activations = DEPTH * (BATCH_CHAINS + PIECE_ROWS) * row * FLOAT_BYTES
     return table_bytes + PARAMETER_COPIES * parameter_bytes(config) + activations

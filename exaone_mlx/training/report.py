@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..tables import table
-from .acceptance import ALL, Acceptance
+from .acceptance import ALL, THINKING_OFF, THINKING_ON, Acceptance
 from .unroll import DEPTH
 
 
@@ -17,8 +17,9 @@ class Report:
 
     def table(self) -> str:
         header = ["Held-out text", "Tokens", *(f"Draft {depth + 1}" for depth in range(DEPTH)), "Tokens a pass"]
-        names = sorted(self.after, key=lambda name: (name != ALL, not name.startswith("thinking"), name.lower()))
-        return table(header, [self._row(name) for name in names])
+        modes = [name for name in (THINKING_OFF, THINKING_ON) if name in self.after]
+        languages = sorted(self.after.keys() - {ALL, *modes}, key=str.lower)
+        return table(header, [self._row(name) for name in (ALL, *modes, *languages)])
 
     def _row(self, name: str) -> list[object]:
         before, after = self.before[name], self.after[name]

@@ -29,7 +29,7 @@ from .teacher import Part, Teacher, parts_of
 from .trainer import FINE_TUNING, FROM_SCRATCH, Trainer
 from .workspace import Workspace, open_workspace
 
-DEFAULT_MINUTES = 60
+DEFAULT_MINUTES, MIN_MINUTES, MAX_MINUTES = 60, 0.01, 7 * 24 * 60
 COLLECTING_SHARE = 0.6  # of the time
 SPARE_SHARE = 0.03  # for the last checkpoint
 CHECKPOINTS = 8  # in a run. Each is scored, and the best is kept.
@@ -51,7 +51,7 @@ def train_drafter(
 ) -> Report:
     """Train the MTP layer, and write it if it is better. `settings` are those of `load`."""
     started = time.monotonic()
-    check_number("minutes", minutes, 0.01, 7 * 24 * 60)
+    check_number("minutes", minutes, MIN_MINUTES, MAX_MINUTES)
     tasks = tasks_from_file(data) if data else bundled_tasks()
     destination = _destination(model, output)
     checked = Settings.from_keywords(settings)
@@ -63,7 +63,7 @@ def train_drafter(
     needs.require_memory(subject.config, subject.table_bytes, limit)
     job = {
         "model or drafter": subject.folder.version(),
-        "data": hashlib.sha256(repr([replace(task, origin="") for task in tasks]).encode()).hexdigest(),
+        "data": _digest(tasks),
         "adapter": subject.adapter_fingerprint,
         "MTP attention": repr(subject.config.mtp),
     }
@@ -75,6 +75,12 @@ def train_drafter(
         memory.unwire()
         with memory.few_freed_buffers():
             return run.train(destination)
+
+
+def _digest(tasks: list[Task]) -> str:
+    """Of their content, so that a data file may be moved."""
+    content = [replace(task, origin="") for task in tasks]
+    return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
 def _destination(model: str | Path | None, output: str | Path | None) -> Path:
@@ -96,7 +102,8 @@ def _destination(model: str | Path | None, output: str | Path | None) -> Path:
 
 class Run:
     def __init__(self, subject: Subject, workspace: Workspace, seconds: float, watcher: Watcher) -> None:
-        self._subject, self._workspace, self._seconds, self._watcher = subject, workspace, seconds, watcher
+        self._subject, self._workspace = subject, workspace
+        self._seconds, self._watcher = seconds, watcher
         self._examples = Examples(workspace.folder)
 
     def collect(self, load_model: Callable[[], LLM], tasks: list[Task]) -> None:
@@ -158,7 +165,8 @@ class Run:
         trainer.restore(workspace.checkpoint())
 
         while self._share_done(trainer) < 1 or not workspace.best.exists():
-            next_checkpoint = min(1, (int(self._share_done(trainer) * CHECKPOINTS) + 1) / CHECKPOINTS)
+            checkpoints_done = int(self._share_done(trainer) * CHECKPOINTS)
+            next_checkpoint = min(1, (checkpoints_done + 1) / CHECKPOINTS)
             while (share := self._share_done(trainer)) < next_checkpoint:
                 self._tell(f"Training (step {trainer.steps + 1})")
                 trainer.step(share)

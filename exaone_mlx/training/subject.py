@@ -10,7 +10,7 @@ from ..chat.prompter import Prompter
 from ..checkpoint.files import Folder
 from ..checkpoint.loader import StoredWeights, folder_layout, stored_dtype
 from ..drafter.attach import attach_drafter, final_norm
-from ..drafter.file import Record, write_drafter
+from ..drafter.file import LAYER_NORM, Record, write_drafter
 from ..engine.request import Sampling
 from ..model.linear import Matrix
 from ..outline import outline_model
@@ -19,7 +19,6 @@ from . import layer
 from .layer import Parameters
 
 TABLES = ("model.embed_tokens", "lm_head")
-LAYER_NORM = "mtp.norm.weight"
 
 
 class TableWeights(StoredWeights):

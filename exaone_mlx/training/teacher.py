@@ -1,5 +1,6 @@
 """What is left of the trunk once it is freed: its embedding, its head and its collected states."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Part(NamedTuple):
 
 def parts_of(examples: list[Example]) -> Iterator[Part]:
     for example in examples:
-        count = -(-example.drafted_rows // PIECE_ROWS)
+        count = math.ceil(example.drafted_rows / PIECE_ROWS)
         for rows in np.array_split(np.arange(example.first, example.rows - 1), count):
             yield Part(example, int(rows[0]), len(rows))
 
@@ -43,6 +44,7 @@ class Teacher:
         start = max(0, part.first - CONTEXT_ROWS)
         end = part.first + part.chains + DEPTH
         tokens, states = self._examples.read(part.example, slice(start, min(end, part.example.rows)))
+        # Past the example's end its last row is repeated, and `is_within_text` leaves those drafts out.
         padded = np.minimum(np.arange(end - start), len(tokens) - 1)
         return Piece(
             embedded=self._embedding.rows(mx.array(tokens[padded])).astype(mx.float32),
@@ -61,6 +63,6 @@ class Teacher:
     def likely_tokens(self, part: Part, piece: Piece) -> np.ndarray:
         """Those that the trunk ranks among its first few, at any row that the part's chains predict."""
         if part not in self._likely:
-            logits = self.logits(piece.states[piece.context + 1 :])
+            logits = self.logits(piece.predicted_states)
             self._likely[part] = np.unique(np.array(largest(logits, LIKELY_TOKENS)))
         return self._likely[part]

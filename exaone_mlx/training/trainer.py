@@ -71,7 +71,8 @@ class Trainer:
         mx.eval(gradients)  # so that the activations are freed before the update
 
         warmup = min(1.0, (steps + 1) / WARMUP_STEPS)
-        self._optimizer.learning_rate = recipe.rate_times_width / self._config.hidden_size * warmup * (1 - progress)
+        peak_rate = recipe.rate_times_width / self._config.hidden_size
+        self._optimizer.learning_rate = peak_rate * warmup * (1 - progress)
         self.parameters = self._optimizer.apply_gradients(gradients, self.parameters)
         del gradients  # with no other reference, MLX updates in place
         for array in self.parameters.values():  # one at a time, so that there are few temporary copies

@@ -29,38 +29,56 @@ class Piece(NamedTuple):
     context: int
     chains: int
 
-    def following(self, array: mx.array, depth: int) -> mx.array:
-        """For each chain, the row whose token it reads at `depth`, and whose state it should then predict."""
+    @property
+    def starting_states(self) -> mx.array:
+        """The trunk's state that each chain starts from."""
+        return self.states[self.context : self.context + self.chains]
+
+    @property
+    def predicted_states(self) -> mx.array:
+        """At depth d, chain i should predict row i + d of these."""
+        return self.states[self.context + 1 :]
+
+    def embedded_at(self, depth: int) -> mx.array:
+        """The token that each chain reads at `depth`."""
         first = self.context + 1 + depth
-        return array[first : first + self.chains]
+        return self.embedded[first : first + self.chains]
 
 
 class ChainAttention:
     """The keys and values that one piece's chains have seen, each [KV heads, 1, rows, width]."""
 
     def __init__(self, context: Arrays | None, window: int | None) -> None:
-        self._shared = context and [_by_kv_head(array, array.shape[1]) for array in context]
-        self._own: list[Arrays] = []
+        self._shared: Arrays = []  # the first-depth entries, which later chains see too
+        if context:
+            self._shared = [_by_kv_head(array, kv_heads=array.shape[1]) for array in context]
+        self._own: list[Arrays] = []  # for each further depth, an entry that only its own chain sees
         self._window = window
         self._depth = 0
 
     def __call__(self, qkv: Arrays) -> mx.array:
-        output_shape, kv_heads = qkv[0].shape, qkv[1].shape[1]
-        queries, *new = (_by_kv_head(array, kv_heads) for array in qkv)
-        queries = queries * queries.shape[-1] ** -0.5
+        queries, new_keys, new_values = qkv
+        output_shape, kv_heads = queries.shape, new_keys.shape[1]
+        queries = _by_kv_head(queries, kv_heads) * queries.shape[-1] ** -0.5
+        new = [_by_kv_head(new_keys, kv_heads), _by_kv_head(new_values, kv_heads)]
+
+        # 1. Store this depth's entries.
         if self._depth:
             self._own.append(new)
         elif self._shared:
             self._shared = [mx.concatenate(pair, axis=2) for pair in zip(self._shared, new, strict=True)]
         else:
             self._shared = new
-        assert self._shared
+
+        # 2. One softmax, over a chain's own entries and the shared ones that it can see.
         keys, values = self._shared
         own = self._own[-self._window :] if self._window else self._own
-
-        shared_scores = mx.where(self._visible(queries.shape[2], keys.shape[2]), queries @ keys.swapaxes(2, 3), MASKED)
+        visible = self._visible(chains=queries.shape[2], rows=keys.shape[2])
+        shared_scores = mx.where(visible, queries @ keys.swapaxes(2, 3), MASKED)
         own_scores = [(queries * key).sum(axis=-1, keepdims=True) for key, _ in own]
         weights = mx.softmax(mx.concatenate([*own_scores, shared_scores], axis=-1), axis=-1)
+
+        # 3. Sum the values.
         output = weights[..., len(own) :] @ values
         for index, (_, value) in enumerate(own):
             output = output + weights[..., index : index + 1] * value
@@ -82,10 +100,10 @@ def unroll(mtp: MTP, pieces: Sequence[Piece], window: int | None, depth: int = D
     attentions = [ChainAttention(_context_entries(mtp, piece), window) for piece in pieces]
     attend = partial(_attend_each, attentions, [piece.chains for piece in pieces])
     starts = mx.concatenate([piece.position + piece.context + mx.arange(piece.chains) for piece in pieces])
-    hidden = mx.concatenate([piece.following(piece.states, -1) for piece in pieces])
+    hidden = mx.concatenate([piece.starting_states for piece in pieces])
     outputs = []
     for step in range(depth):
-        embedded = mx.concatenate([piece.following(piece.embedded, step) for piece in pieces])
+        embedded = mx.concatenate([piece.embedded_at(step) for piece in pieces])
         # Gradients through the chain would trade the first draft, which counts most, for the deeper ones.
         hidden = mtp(embedded, mx.stop_gradient(hidden), starts + step, attend)
         outputs.append(hidden)
