@@ -29,6 +29,8 @@ from ..model.synthetic import REAL_WIDTH, raw_config
 
 STOCK, FUSED = "plain, stock operations", "plain, fused kernels"
 CONTEXT = 1024
+WARM_UP_STEPS, TIMED_STEPS = 3, 9
+FORMAT = Format(4, 64)
 VIEWS = {
     "Reshape",
     "Flatten",
@@ -59,7 +61,7 @@ class HollowWeights:
         return mx.zeros(shape, dtype or mx.bfloat16)
 
     def linear(self, path: str, *shape: int) -> Linear:
-        return Linear(mx.quantize(self.array(path, *shape), 64, 4), Format(4, 64))
+        return Linear(mx.quantize(self.array(path, *shape), **FORMAT._asdict()), FORMAT)
 
     def settle(self, module: nn.Module) -> None:
         module.update(tree_map(_hollow, module.parameters()))
@@ -93,12 +95,12 @@ def _operations(arrays: list[mx.array]) -> Counter[str]:
 
 def _measure(step: Step) -> Json:
     """`step` returns all that a step leaves behind; the graph grows by one step's operations each time."""
-    for _ in range(3):
+    for _ in range(WARM_UP_STEPS):
         before = step()
     before_count = _operations(before)
     added = _operations(step()) - before_count
     times = []
-    for _ in range(9):
+    for _ in range(TIMED_STEPS):
         started = time.perf_counter()
         step()
         times.append(time.perf_counter() - started)
@@ -137,9 +139,10 @@ def _their_step(raw: Json) -> Step:
 
     model = exaone_moe.Model(exaone_moe.ModelArgs.from_dict(raw))
     model.set_dtype(mx.bfloat16)
-    nn.quantize(model, 64, 4)
+    nn.quantize(model, FORMAT.group_size, FORMAT.bits)
     model.update(tree_map(_hollow, model.parameters()))
-    cache, sampler, history = model.make_cache(), make_sampler(1.0, 0.95), [mx.ones(CONTEXT + 1, mx.uint32)]
+    cache, sampler = model.make_cache(), make_sampler(temp=1.0, top_p=0.95)
+    history = [mx.ones(CONTEXT + 1, mx.uint32)]
 
     def step() -> list[mx.array]:
         logits = model(history[-1][None], cache=cache)[:, -1, :]

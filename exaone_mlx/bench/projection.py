@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from ..config import Json
+from ..engine.draft_head import PASSES_BETWEEN_LISTS
 from ..memory_plan import DRAFT_VOCABULARY
+from ..model.synthetic import REAL_WIDTH
 
 MLX_LM_6_BIT_TOKENS_PER_SECOND = 28.2  # published, in mlx-lm's pull request 719
 ACCEPTANCES = (0.6, 0.8, 0.9)
@@ -18,8 +20,8 @@ EXPERTS = 13.3  # one row's
 READ_BACK = 0.5  # a pass that drafts cannot run ahead
 MTP_LAYER = 0.82
 WHOLE_HEAD = 1.05
-SHORTLIST = WHOLE_HEAD * DRAFT_VOCABULARY / 153_600
-NEW_SHORTLIST = (WHOLE_HEAD + 2 * SHORTLIST) / 16  # for each pass
+SHORTLIST = WHOLE_HEAD * DRAFT_VOCABULARY / REAL_WIDTH["vocab_size"]
+NEW_SHORTLIST = (WHOLE_HEAD + 2 * SHORTLIST) / PASSES_BETWEEN_LISTS  # for each pass
 
 # Assumed: the share of each draft's experts that an earlier row chose too, and how much of their time is saved.
 OVERLAPS = (0.35, 0.47, 0.55)

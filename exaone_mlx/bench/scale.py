@@ -16,10 +16,9 @@ from ..checkpoint.files import DEMO, MTP_FILE
 from ..checkpoint.writer import output_config
 from ..config import Config, Json
 from ..model.linear import Format, Linear
-from ..model.synthetic import REAL_WIDTH, RandomWeights, default_format, raw_config
+from ..model.synthetic import RandomWeights, default_format, raw_config
 from ..quantize.conversion import convert
 from ..quantize.plan import Unit, all_units, block_units, mtp_units
-from ..quantize.tensors import PARTS
 
 BRANCH_GAIN = 0.01
 LOGIT_SPREAD = 3.0
@@ -28,7 +27,15 @@ CONTROL_TOKENS = 107
 NOISE = {"0.8": 0.105, "0.6": 0.275, "0.2": 0.95, "copy": 1.4}
 QUANTIZED = " quantized"  # after a variant's name: in bfloat16, and a default conversion's formats
 FC_FORMAT = Format(8, 64)  # fewer bits would add to the noise that sets the acceptance
-SCALE_WIDTH = dict(zip(REAL_WIDTH, (384, 8, 1, 64, 128, 1152, 9600), strict=True))
+SCALE_WIDTH = {
+    "hidden_size": 384,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "moe_intermediate_size": 128,
+    "intermediate_size": 1152,
+    "vocab_size": 9600,
+}
 # Reading a streamed expert takes some Python whatever its size, and the scale model's are 44 times too small.
 QUARTER_WIDTH = SCALE_WIDTH | {"hidden_size": 1536, "moe_intermediate_size": 512}
 QUARTER_WIDTH_LAYERS = 3
@@ -63,7 +70,7 @@ def _build_variant(root: Path, raw: Json, variant: str) -> None:
     def matrix(path: str, weight: mx.array, format: Format) -> Tensors:
         if not quantized:
             return {f"{path}.weight": weight}
-        return _named(path, Linear(mx.quantize(weight.astype(dtype), **format._asdict())))
+        return Linear(mx.quantize(weight.astype(dtype), **format._asdict())).tensors(path)
 
     embedding, head = mx.random.normal((2, config.vocab_size, hidden))
     if kind == "copy":  # token t is nearly always followed by t + 1
@@ -120,7 +127,8 @@ def _block(config: Config, path: str, units: list[Unit], quantized: bool, seed: 
         stack = [unit.stack] if unit.stack else []
         for name, rows in zip(unit.paths, unit.rows, strict=True):
             shape = (*stack, rows, unit.columns)
-            tensors |= _named(name, codes.linear(name, *shape) if quantized else _float_matrix(name, shape))
+            matrix = codes.linear(name, *shape) if quantized else _float_matrix(name, shape)
+            tensors |= matrix.tensors(name)
         if unit.stack:
             tensors[f"{path}.mlp.gate.weight"] = mx.random.normal((unit.stack, hidden)) / hidden**0.5
             tensors[f"{path}.mlp.gate.e_score_correction_bias"] = mx.zeros(unit.stack)
@@ -131,7 +139,3 @@ def _float_matrix(path: str, shape: tuple[int, ...]) -> Linear:
     gain = BRANCH_GAIN if path.endswith(("o_proj", "down_proj")) else 1
     bound = gain * math.sqrt(3 / shape[-1])
     return Linear([mx.random.uniform(-bound, bound, shape)])
-
-
-def _named(path: str, matrix: Linear) -> Tensors:
-    return {f"{path}.{part}": array for part, array in zip(PARTS, matrix.arrays, strict=False)}

@@ -23,7 +23,7 @@ from ..streaming import probe
 from ..streaming.plan import PoolPlan
 from ..streaming.reader import Traffic
 from .scale import CONTROL_TOKENS
-from .timing import SAMPLING
+from .timing import SAMPLING, WARM_UP_TOKENS
 
 PREFILL_ROWS = 512
 LIMIT_SHARE = 1 / 3
@@ -82,7 +82,7 @@ def row(name: str, rounds: list[Json], target: float, overlaps: bool = False) ->
 
 def warm_up(llm: LLM) -> None:
     for seed, prompt in prompts(llm, llm.settings.prefill_step_size, 1):
-        sample(llm, prompt, 4, seed)
+        sample(llm, prompt, WARM_UP_TOKENS, seed)
 
 
 def measure(folder: Folder, tokens: int, repeats: int, prefill_rows: int = PREFILL_ROWS) -> Json:

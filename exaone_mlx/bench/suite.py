@@ -17,6 +17,7 @@ import mlx.core as mx
 
 from ..config import Json
 from ..errors import require
+from ..kernels import language
 from ..memory import physical_memory
 from ..units import format_bytes
 from .workloads import OURS, Run, Workload
@@ -25,7 +26,7 @@ from .workloads import OURS, Run, Workload
 def hardware() -> Json:
     return {
         "device": mx.device_info().get("device_name") or platform.processor(),
-        "backend": "Metal" if mx.metal.is_available() else "CUDA" if mx.default_device() == mx.gpu else "CPU",
+        "backend": language.NAMES.get(language.backend(), "CPU"),
         "cores": os.cpu_count(),
         "memory": format_bytes(physical_memory()),
         "system": f"{platform.system()} {platform.machine()}",
@@ -88,9 +89,8 @@ def _result(workload: Workload, ours: list[Json], baseline: list[Json]) -> Json:
         return [sum(column) for column in zip_longest(*(sample.get(name, []) for sample in ours), fillvalue=0)]
 
     result: Json = {"name": workload.name, "metric": workload.metric, "target": workload.target, "ours": summary(ours)}
-    result["acceptance_by_position"] = [
-        a / d for a, d in zip(summed("accepted_by_position"), summed("drafted_by_position"), strict=True)
-    ]
+    counts = zip(summed("accepted_by_position"), summed("drafted_by_position"), strict=True)
+    result["acceptance_by_position"] = [accepted / drafted for accepted, drafted in counts]
     if workload.run.streams:
         result["longest_gap"] = max(sample["longest_gap"] for sample in ours)
     if workload.baseline:

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import zip_longest
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -25,7 +26,17 @@ from ..llm import LLM, load
 from .workloads import OURS, Run
 
 SAMPLING: Json = {"temperature": 1.0, "top_p": 0.95}
+WARM_UP_TOKENS = 4
+LEARNING_TOKENS = 48  # of a warm-up in which the draft policy runs its first experiments
 Timer = Callable[[Run, int], Json]
+
+
+class Answer(NamedTuple):
+    """A server's, to one prompt."""
+
+    first_token_at: float
+    prompt_tokens: int
+    reply_tokens: int
 
 
 def rates(prompt: int, replies: list[int], first_token: float, total: float) -> Json:
@@ -150,7 +161,7 @@ def _model_flags(run: Run) -> list[str]:
 
 @contextmanager
 def over_http(first: Run) -> Iterator[Timer]:
-    def ask(run: Run, prompt: str, seed: int) -> tuple[float, Json]:
+    def ask(run: Run, prompt: str, seed: int) -> Answer:
         body = SAMPLING | {
             "prompt": prompt,
             "max_tokens": run.max_tokens,
@@ -160,18 +171,23 @@ def over_http(first: Run) -> Iterator[Timer]:
         if run.engine == OURS:  # a seed would turn mlx-lm's batching off
             body |= {"num_draft_tokens": run.depth, "seed": seed}
         with open_url(f"{url}/v1/completions", json.dumps(body).encode()) as response:
-            chunks = [(time.perf_counter(), json.loads(line[5:])) for line in response if line.startswith(b"data: {")]
-        return chunks[0][0], chunks[-1][1]["usage"]
+            events = (line.removeprefix(b"data: ") for line in response if line.startswith(b"data: {"))
+            chunks = [next(events)]
+            first_token_at = time.perf_counter()
+            chunks += events
+        usage = json.loads(chunks[-1])["usage"]
+        return Answer(first_token_at, usage["prompt_tokens"], usage["completion_tokens"])
 
     def timer(run: Run, seed: int) -> Json:
         started = time.perf_counter()
         with ThreadPoolExecutor(len(run.prompts)) as pool:
-            firsts, usages = zip(*pool.map(lambda prompt: ask(run, prompt, seed), run.prompts), strict=True)
-        prompt, replies = (
-            sum(usage["prompt_tokens"] for usage in usages),
-            [usage["completion_tokens"] for usage in usages],
+            answers = list(pool.map(lambda prompt: ask(run, prompt, seed), run.prompts))
+        return rates(
+            prompt=sum(answer.prompt_tokens for answer in answers),
+            replies=[answer.reply_tokens for answer in answers],
+            first_token=max(answer.first_token_at for answer in answers) - started,
+            total=time.perf_counter() - started,
         )
-        return rates(prompt, replies, max(firsts) - started, time.perf_counter() - started)
 
     module = ["exaone_mlx", "serve", "--prompt-cache-bytes", "0"] if first.engine == OURS else ["mlx_lm", "server"]
     with server(["-m", *module, *_model_flags(first)]) as url:
@@ -198,20 +214,28 @@ def as_command(first: Run) -> Iterator[Timer]:
     yield timer
 
 
+def _warm_up_for(run: Run) -> Run:
+    """Kernels compile, and the draft policy learns its costs, on other and shorter prompts."""
+    prompts = [f"Warm up {i}: " + "one two three " * 3 for i in range(len(run.prompts))]
+    learns = run.depth == "auto" and run.interface != "command"
+    tokens = LEARNING_TOKENS if learns else WARM_UP_TOKENS
+    return replace(run, prompts=prompts, max_tokens=min(run.max_tokens, tokens))
+
+
 def main() -> None:
     job = json.load(sys.stdin)
     runs = [Run(**run) for run in job["runs"]]
+    first = runs[0]  # all have its engine, model and interface
+    start = {"Python": ours if first.engine == OURS else theirs, "HTTP": over_http, "command": as_command}
     figures = []
-    in_process = runs[0].interface == "Python"
-    start = {"Python": ours if runs[0].engine == OURS else theirs, "HTTP": over_http, "command": as_command}
-    with plain_errors(), start[runs[0].interface](runs[0]) as timer:
+    with plain_errors(), start[first.interface](first) as timer:
         for run in runs:
-            # Kernels compile and the draft policy learns its costs on other, short prompts.
-            short = [f"Warm up {i}: " + "one two three " * 3 for i in range(len(run.prompts))]
-            learns = run.depth == "auto" and run.interface != "command"
-            timer(replace(run, prompts=short, max_tokens=min(run.max_tokens, 48 if learns else 4)), 0)
+            timer(_warm_up_for(run), 0)
             mx.reset_peak_memory()
-            figures.append(timer(run, job["seed"]) | ({"peak_memory": mx.get_peak_memory()} if in_process else {}))
+            measured = timer(run, job["seed"])
+            if run.interface == "Python":  # otherwise the model is in another process
+                measured["peak_memory"] = mx.get_peak_memory()
+            figures.append(measured)
     print(json.dumps(figures))
 
 

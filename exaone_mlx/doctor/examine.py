@@ -122,7 +122,7 @@ def _describe_system(findings: Findings) -> None:
     system = {
         "chip": this["chip"],
         "system": f"{this['system']}, {platform.machine()}",
-        "GPU": {"metal": "Metal", "cuda": "CUDA", None: "none"}[language.backend()],
+        "GPU": language.NAMES.get(language.backend(), "none"),
         "software": f"exaone-mlx {version('exaone-mlx')}, {this['mlx']}, Python {platform.python_version()}",
         "memory": format_bytes(installed),
         "wired limit": format_bytes(wired) if wired else "none",
@@ -157,7 +157,7 @@ def _conversion_that_fits(installed: int, advice: list[str]) -> str:
 
 def _default_streamed(installed: int) -> PoolPlan | None:
     """The default conversion's pool under today's wired limit, on a machine that could hold it under none."""
-    recipe = Recipe(Config.parse(raw_config(REAL_WIDTH)), mtp=True, itemsize=2, options=Options())
+    recipe = Recipe(Config.parse(raw_config(REAL_WIDTH)), mtp=True, itemsize=mx.bfloat16.size, options=Options())
     if recipe.summary().memory <= memory.usable_on_mac(installed):
         return None
     return recipe.pool_within(memory.device_memory())

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 SOURCE = Path(__file__).parent / "source"
 LANES = 32  # threads in a SIMD group, or a warp
+NAMES: dict[str | None, str] = {"metal": "Metal", "cuda": "CUDA"}  # of each backend, in reports
 
 # Where a thread is. These go in the body, because that is where MLX looks for the names of Metal's attributes.
 POSITIONS = {
