@@ -64,9 +64,13 @@ class Stats:
     def count_drafts(self, drafted: int, accepted: int) -> None:
         self.drafted += drafted
         self.accepted += accepted
-        for counts, count in ((self.drafted_by_position, drafted), (self.accepted_by_position, accepted)):
-            counts += [0] * (drafted - len(counts))
-            counts[:count] = [n + 1 for n in counts[:count]]
+        while len(self.drafted_by_position) < drafted:
+            self.drafted_by_position.append(0)
+            self.accepted_by_position.append(0)
+        for position in range(drafted):
+            self.drafted_by_position[position] += 1
+        for position in range(accepted):
+            self.accepted_by_position[position] += 1
 
 
 @dataclass
@@ -104,7 +108,9 @@ class Result:
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
         ]
-        return message | {"tool_calls": calls} if calls else message
+        if calls:
+            message["tool_calls"] = calls
+        return message
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"logprobs": [logprob._asdict() for logprob in self.logprobs]}

@@ -128,14 +128,15 @@ def _why_it_was_cut(result: Result) -> str:
 
 def figures(result: Result) -> str:
     stats = result.stats
-    drafts = (
-        f"{stats.accepted}/{stats.drafted} drafts accepted ({stats.acceptance:.0%})" if stats.drafted else "no drafts"
-    )
-    experts = ""
+    parts = [
+        f"prompt {stats.prompt_tokens} tokens ({stats.cached_tokens} cached), {stats.prompt_tokens_per_second:.0f}/s",
+        f"reply {stats.generated_tokens} tokens, {stats.tokens_per_second:.1f}/s",
+    ]
+    if stats.drafted:
+        parts.append(f"{stats.accepted}/{stats.drafted} drafts accepted ({stats.acceptance:.0%})")
+    else:
+        parts.append("no drafts")
     if stats.expert_hit_rate is not None:
-        experts = f"{stats.expert_hit_rate:.0%} of experts in memory, {format_bytes(stats.expert_bytes_read)} read | "
-    return (
-        f"prompt {stats.prompt_tokens} tokens ({stats.cached_tokens} cached), {stats.prompt_tokens_per_second:.0f}/s | "
-        f"reply {stats.generated_tokens} tokens, {stats.tokens_per_second:.1f}/s | {drafts} | "
-        f"{experts}peak memory {format_bytes(stats.peak_memory)}"
-    )
+        parts.append(f"{stats.expert_hit_rate:.0%} of experts in memory, {format_bytes(stats.expert_bytes_read)} read")
+    parts.append(f"peak memory {format_bytes(stats.peak_memory)}")
+    return " | ".join(parts)

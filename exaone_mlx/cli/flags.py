@@ -91,11 +91,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt-cache-bytes", metavar="SIZE", help="memory for prompts already read (default: 16GB, if free)")
     add("--prompt-cache-dir", metavar="DIR", help="also keep them in this folder, across restarts")
     add("--prompt-cache-dir-bytes", metavar="SIZE", help="the most that the folder holds (default: 32GB)")
-    add(
-        "--kernels",
-        choices=["auto", "off"],
-        help="off uses only stock MLX operations (default: auto)",
-    )
+    add("--kernels", choices=["auto", "off"], help="off uses only stock MLX operations (default: auto)")
     add(
         "--stream-experts",
         nargs="?",

@@ -75,8 +75,9 @@ class Service:
         choices = []
         for prompt in exchange.prompts:
             first = exchange.prepare(prompt, self.options_of(exchange))
-            for i in range(exchange.copies):
-                choices.append(replace(first, request=replace(first.request, seed=first.request.seed + i)))
+            for index in range(exchange.copies):
+                request = replace(first.request, seed=first.request.seed + index)
+                choices.append(replace(first, request=request))
         return choices
 
     def check_queue(self, more: int) -> None:
