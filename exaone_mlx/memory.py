@@ -206,7 +206,9 @@ def require_room(plan: MemoryPlan, limit: int, given: bool = False, hint: str = 
     needed = least_needed(plan)
     remedy = "Raise --memory-limit" if given else _remedy(needed)
     if plan.weights < limit:
-        remedy += ", or leave more room with a smaller --prefill-step-size or no --prompt-cache-dir"
+        remedy += ", or leave more room with a smaller --prefill-step-size"
+        if plan.uses_disk:
+            remedy += " or no --prompt-cache-dir"
     message = (
         f"the model needs {format_bytes(needed)} ({format_bytes(plan.weights)} of weights), "
         f"but the memory limit is {format_bytes(limit)}. {remedy}."

@@ -126,7 +126,9 @@ def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Mode
         model = build_model(outline.config, StoredWeights(layout, outline.dtype), outline.build)
     mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed
     if model.mtp is None:
-        log.warning("%s has no MTP layer to draft with. %s", folder.name, how_to_get_one(folder))
+        log.warning(
+            "%s has no MTP layer to draft with, so it drafts only by copying. %s", folder.name, how_to_get_one(folder)
+        )
     elif _is_blank(model.mtp):
         log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)
         model.mtp = None

@@ -380,4 +380,4 @@ def test_the_server_and_its_metrics(folder, resident):
 
 def test_the_flag_and_the_figures(folder):
     done = run("generate.py", "--model", folder, "-p", "Hi", "-m", 2, "--stream-experts")
-    assert "32 of each layer's 32" in done.stderr and "100% of experts in memory, 0.0 MiB read" in done.stderr
+    assert "32 of each layer's 32" in done.stderr and "expert hit rate 100%, 0.0 MiB read" in done.stderr

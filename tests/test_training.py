@@ -187,7 +187,7 @@ def test_an_interrupted_run_is_private_and_resumes_to_the_same_layer(data, tmp_p
     with pytest.raises(KeyboardInterrupt):
         train_drafter(folder, data, 1000, output, interrupt_at(5))
     assert stat.S_IMODE(folder_for(output).stat().st_mode) == 0o700
-    with pytest.raises(InputError, match="unfinished run with a different data"):
+    with pytest.raises(InputError, match="unfinished run with a different data file"):
         train_drafter(folder, None, 1000, output)
     shutil.copytree(folder_for(output), folder_for(tmp_path / "whole.safetensors"))
     for name in ("checkpoint", "best"):
@@ -199,6 +199,13 @@ def test_an_interrupted_run_is_private_and_resumes_to_the_same_layer(data, tmp_p
     assert "Loading the model" not in doings
     assert not folder_for(output).exists()
     np.testing.assert_allclose(load_file(output)["mtp.fc.weight"], load_file(whole.path)["mtp.fc.weight"], atol=1e-4)
+
+
+def test_a_run_that_collects_too_little_leaves_nothing_in_the_way(tiny_folder, tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"text": "a"}\n{"text": "Enough words here to make a short example of."}')
+    with pytest.raises(InputError, match="too little text"):
+        train_drafter(tiny_folder, tmp_path / "data.jsonl", output=tmp_path / "out")
+    assert not folder_for(tmp_path / "out").exists()
 
 
 def test_what_cannot_work_is_refused_before_anything_is_written(tiny_folder, data, tmp_path):

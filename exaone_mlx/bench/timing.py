@@ -156,7 +156,8 @@ open_url = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 def _model_flags(run: Run) -> list[str]:
     adapter = ["--adapter-path", run.adapter_path] if run.adapter_path else []
-    return ["--model", run.model, *adapter]
+    drafter = ["--drafter", run.settings["drafter"]] if "drafter" in run.settings else []
+    return ["--model", run.model, *adapter, *drafter]
 
 
 @contextmanager

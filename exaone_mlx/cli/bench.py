@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a folder or a Hugging Face id (default: random scale models of 7.3 GB, built on the spot)")
     add("--adapter-path", metavar="DIR", help="with --model, a LoRA adapter for both engines")
+    add("--drafter", metavar="SOURCE", help="with --model, where our engine takes the MTP layer from")
     add("--repeats", type=int, default=3)
     add("--max-tokens", type=int, default=192)
     add(
@@ -47,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
         check_number(f"--{name.replace('_', '-')}", getattr(args, name), low, whole=True)
     require(args.model or not args.mtp_variants, "--mtp-variants needs --model")
     require(args.model or args.adapter_path is None, "--adapter-path needs --model")
+    require(args.model or args.drafter is None, "--drafter needs --model")
     require(not (args.model and args.real_width), "--real-width is for the scale model, not for --model")
 
     def wanted(name: str) -> bool:
@@ -107,7 +109,9 @@ def _workloads(args: argparse.Namespace) -> tuple[str, list[workloads.Workload]]
     if args.model:
         folder = download(args.model)
         every = workloads.real(args.model, args.max_tokens, args.mtp_variants, folder.config.context_length)
-        if must_stream(folder, Settings(adapter_path=args.adapter_path)):
+        if args.drafter:
+            every = [_with_drafter(workload, args.drafter) for workload in every]
+        if must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter)):
             subject = f"{Path(args.model).name}, with streamed experts (mlx-lm cannot load it here)"
             return subject, [_without_mlx_lm(workload) for workload in every]
         return Path(args.model).name, every
@@ -116,6 +120,13 @@ def _workloads(args: argparse.Namespace) -> tuple[str, list[workloads.Workload]]
         return f"{args.layers} layers at the real width, in 5- and 6-bit bfloat16", quantized
     subject = f'the scale model with {args.layers} layers, in 5- and 6-bit bfloat16 where "quantized", or else float32'
     return subject, quantized + workloads.synthetic(args.max_tokens, args.seed)
+
+
+def _with_drafter(workload: workloads.Workload, drafter: str) -> workloads.Workload:
+    def changed(run: workloads.Run) -> workloads.Run:
+        return replace(run, settings=run.settings | {"drafter": drafter}) if run.engine == workloads.OURS else run
+
+    return replace(workload, run=changed(workload.run), baseline=workload.baseline and changed(workload.baseline))
 
 
 def _without_mlx_lm(workload: workloads.Workload) -> workloads.Workload:

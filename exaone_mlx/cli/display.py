@@ -137,6 +137,6 @@ def figures(result: Result) -> str:
     else:
         parts.append("no drafts")
     if stats.expert_hit_rate is not None:
-        parts.append(f"{stats.expert_hit_rate:.0%} of experts in memory, {format_bytes(stats.expert_bytes_read)} read")
+        parts.append(f"expert hit rate {stats.expert_hit_rate:.0%}, {format_bytes(stats.expert_bytes_read)} read")
     parts.append(f"peak memory {format_bytes(stats.peak_memory)}")
     return " | ".join(parts)

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Trained on {report.training_tokens} tokens. Drafts accepted, before -> after:\n")
     print(report.table(), end="\n\n")
     if report.path is None:
-        print("The trained layer was no better, so nothing was written. More --minutes or more data may help.")
+        print("The trained layer is not clearly better, so nothing was written.")
     elif args.output:
         print(f"Wrote {report.path}. Use it with --drafter {report.path}")
     else:
@@ -48,15 +49,16 @@ def run(args: argparse.Namespace) -> None:
 @contextmanager
 def _watcher() -> Iterator[Watcher]:
     columns = (TextColumn("{task.description}"), BarColumn())
-    next_line = 0.0
+    next_line, last_phase = 0.0, ""
 
     def watch(doing: str, seconds: float, limit: float) -> None:
-        nonlocal next_line
-        text = f"{seconds / 60:.0f} of {limit / 60:g} minutes: {doing}"
+        nonlocal next_line, last_phase
+        text = f"{timedelta(seconds=round(seconds))} of {timedelta(seconds=round(limit))}  {doing}"
+        phase = doing.partition(" (")[0]  # without its count
         bar.update(task, description=text, completed=seconds, total=limit)
-        if bar.disable and seconds >= next_line:
+        if bar.disable and (seconds >= next_line or phase != last_phase):
             note(text)
-            next_line = seconds + SECONDS_BETWEEN_LINES
+            next_line, last_phase = seconds + SECONDS_BETWEEN_LINES, phase
 
     console = Console(stderr=True)
     with Progress(

@@ -7,6 +7,8 @@ from statistics import fmean
 from urllib.parse import quote
 
 from ..chat.events import Progress, Result
+from ..errors import CheckpointError
+from .protocol import status_of
 
 log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 5
@@ -40,6 +42,13 @@ class Activity:
         if prefill and now - self._progress_logged >= PROGRESS_SECONDS:
             self._progress_logged = now
             log.info("%s: prefill %d of %d tokens (%d cached)", self.name, prefill.read, prefill.total, prefill.cached)
+
+    def fail(self, error: Exception) -> None:
+        self.error = type(error)
+        if isinstance(error, CheckpointError):  # a file cannot be read, which is no fault in the code
+            log.error("%s", error)
+        elif status_of(error) == 500:
+            log.error("a request failed", exc_info=error)
 
     def finish(self) -> None:
         parts = _describe(self.results) if self.results else []

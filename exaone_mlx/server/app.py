@@ -1,6 +1,5 @@
 """The routes, and the server that runs them."""
 
-import logging
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -29,7 +28,6 @@ from .service import LiveResponse, Service, json_response
 from .status import server_status
 from .text_completions import Completion
 
-log = logging.getLogger(__name__)
 PROTOCOLS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
     "/chat/completions": ChatCompletion,
@@ -78,9 +76,7 @@ class Gate:
         except ClientDisconnect:
             await Response(status_code=CLIENT_LEFT)(scope, receive, counted)
         except Exception as error:
-            activity.error = type(error)
-            if status_of(error) == 500:
-                log.exception("a request failed")
+            activity.fail(error)
             protocol = anthropic.Message if scope["path"].startswith("/v1/messages") else Exchange
             await json_response(protocol.error(error), status_of(error))(scope, receive, counted)
         finally:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -22,9 +21,8 @@ from ..llm import LLM
 from .access import MAX_QUEUE, Refusal, check_body_size, parse_body
 from .activity import Activity
 from .metrics import Metrics
-from .protocol import Exchange, sse, status_of
+from .protocol import Exchange, sse
 
-log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 5
 LARGE_BODY_BYTES = 2**20
 SHUTTING_DOWN = "the server is shutting down"
@@ -154,9 +152,7 @@ class LiveResponse(Response):
         except ClientDisconnect:
             pass
         except Exception as error:  # the status has been sent, so the error goes in the stream
-            self.activity.error = type(error)
-            if status_of(error) == 500:
-                log.exception("a reply failed")
+            self.activity.fail(error)
             await write(sse(exchange.stream_error(error)), more=False)
 
     def _take(self, delivery: Delivery) -> list[Json]:

@@ -54,14 +54,19 @@ class Examples:
         content = save(
             {"tokens": np.array(tokens, np.int32), "states": states}, {"example": json.dumps(asdict(example))}
         )
-        write_file(self._path(example, "states"), content)
+        write_file(self._path(example), content)
         self.all.append(example)
         self.nbytes += len(content)
 
+    def discard(self) -> None:
+        while self.all:
+            self._path(self.all.pop()).unlink()
+        self.nbytes = 0
+
     def read(self, example: Example, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and states."""
-        with safe_open(self._path(example, "states"), "numpy") as file:
+        with safe_open(self._path(example), "numpy") as file:
             return file.get_slice("tokens")[rows], file.get_slice("states")[rows]
 
-    def _path(self, example: Example, suffix: str) -> Path:
-        return self._folder / f"{example.number:08}.{suffix}"
+    def _path(self, example: Example) -> Path:
+        return self._folder / f"{example.number:08}.states"

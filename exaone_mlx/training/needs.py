@@ -15,7 +15,7 @@ MIN_STATE_BYTES = GIB // 16
 FLOAT_BYTES = 4
 PARAMETER_COPIES = 5  # the weights, their fused copies, the gradients, and Adam's two moments
 CHECKPOINT_COPIES = 7  # the weights and the moments, twice while a checkpoint is replaced, and the best drafter
-MLP_COPIES, HIDDEN_COPIES, SCORE_COPIES = 5, 20, 2  # of a row, kept for the backward pass
+MLP_COPIES, HIDDEN_COPIES, SCORE_COPIES = 5, 24, 2  # of a row, kept for the backward pass
 
 
 def parameter_bytes(config: Config) -> int:

@@ -1,6 +1,7 @@
 """`train-drafter` from start to end: collect, free the trunk, train, judge."""
 
 import hashlib
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from .teacher import Part, Teacher, parts_of
 from .trainer import FINE_TUNING, FROM_SCRATCH, Trainer
 from .workspace import Workspace, open_workspace
 
+log = logging.getLogger(__name__)
 DEFAULT_MINUTES, MIN_MINUTES, MAX_MINUTES = 60, 0.01, 7 * 24 * 60
 COLLECTING_SHARE = 0.6  # of the time
 SPARE_SHARE = 0.03  # for the last checkpoint
@@ -36,6 +38,7 @@ CHECKPOINTS = 8  # in a run. Each is scored, and the best is kept.
 CLOCK_SECONDS = 5  # how often the time spent is written down while collecting
 SCORED_PARTS = 16
 JUDGED_PARTS = 160
+MIN_GAIN = 1.01  # in tokens a pass. Less than this is within the noise of the held-out text.
 
 # Is told what the run is doing, the seconds that it has spent, and the seconds that it has.
 Watcher = Callable[[str, float, float], None]
@@ -63,12 +66,14 @@ def train_drafter(
     needs.require_memory(subject.config, subject.table_bytes, limit)
     job = {
         "model or drafter": subject.folder.version(),
-        "data": _digest(tasks),
+        "data file": _digest(tasks),
         "adapter": subject.adapter_fingerprint,
         "MTP attention": repr(subject.config.mtp),
     }
     with kept_awake(), open_workspace(destination, job, started) as workspace:
         run = Run(subject, workspace, 60 * minutes, progress or (lambda *_: None))
+        if workspace.is_resumed:
+            log.warning("Resuming the run in %s.", workspace.folder)
         if not workspace.progress.collected:
             without_prefixes = replace(checked, prompt_cache_bytes=0, prompt_cache_dir=None)
             run.collect(partial(LLM, model, without_prefixes), tasks)
@@ -120,8 +125,9 @@ class Run:
         with load_model() as llm:
             collector = Collector(llm, examples)
             collector.run(tasks, room, should_stop)
-        is_enough = examples.training and examples.held_out
-        require(is_enough, "too little text was collected to train on and to hold out; raise --minutes, or add data")
+        if not (examples.training and examples.held_out):
+            examples.discard()  # or a run with more data would be refused as another job
+            raise InputError("too little text was collected to train on and to hold out; raise --minutes, or add data")
         workspace.progress.collected = True
         workspace.save()
 
@@ -135,7 +141,7 @@ class Run:
         self._optimize(teacher, held_out[:SCORED_PARTS])
         after = self._acceptance(judge, subject.read(workspace.best))
 
-        is_better = after[ALL].tokens_per_pass > before[ALL].tokens_per_pass
+        is_better = after[ALL].tokens_per_pass > MIN_GAIN * before[ALL].tokens_per_pass
         if is_better:
             workspace.best.replace(destination)
         tokens = sum(example.drafted_rows for example in examples.training)

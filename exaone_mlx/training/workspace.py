@@ -34,7 +34,8 @@ class Workspace:
         self.folder = folder
         self.best = folder / BEST_FILE  # the best drafter so far
         self.progress = Progress(job)
-        if (folder / PROGRESS_FILE).exists():
+        self.is_resumed = (folder / PROGRESS_FILE).exists()
+        if self.is_resumed:
             self.progress = Progress(**json.loads((folder / PROGRESS_FILE).read_bytes()))
         changed = " and ".join(name for name, value in job.items() if self.progress.job.get(name) != value)
         remedy = "repeat the command that began it, or delete that folder"
