@@ -46,9 +46,10 @@ def measure(
     samples: dict[str, list[Json]] = defaultdict(list)  # by the run's repr, since a run holds lists
     for number in range(1, repeats + 1):
         in_order = groups if number % 2 == 1 else groups[::-1]
-        for runs in in_order:
+        for place, runs in enumerate(in_order, 1):
             first = runs[0]
-            tell(f"round {number} of {repeats}: {first.engine} on {first.model} ({first.interface})")
+            step = f"round {number} of {repeats}, process {place} of {len(groups)}"
+            tell(f"{step}: {len(runs)} runs of {first.engine} on {first.model} ({first.interface})")
             located = [asdict(replace(run, model=locate(run.model), adapter_path=adapter_path)) for run in runs]
             figures = in_own_process("timing", {"seed": number, "runs": located}, first.engine)
             for run, sample in zip(runs, figures, strict=True):

@@ -18,6 +18,7 @@ MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
 MAX_TOKEN_ID_DIGITS = 9
 SAMPLING_OPTIONS = [field.name for field in fields(Sampling)]
 ANSWER_FORMATS = ("json_schema", "regex", "choice")
+OTHER_SPELLINGS = {"response_format": "json_schema", "max_completion_tokens": "max_tokens"}  # for hints
 
 Check = Callable[[str, Any], None]
 
@@ -162,7 +163,7 @@ OPTIONS = _declared()
 
 def require_known(what: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        similar = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+        similar = difflib.get_close_matches(OTHER_SPELLINGS.get(name, name), known, n=1, cutoff=0.5)
         hint = f"; did you mean {similar[0]}?" if similar else ""
         raise InputError(f"unknown {what}: {name}{hint}")
 

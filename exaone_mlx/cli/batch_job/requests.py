@@ -40,6 +40,8 @@ def parse(line: Line) -> Request:
         return Request(line.number, {}, f"the line is not valid JSON: {error}")
     if not isinstance(fields, dict):
         return Request(line.number, {}, "the line is not a JSON object")
+    if "body" in fields and "url" in fields:
+        return Request(line.number, fields, """the line is in OpenAI's batch format; move its "body" to the top""")
     if (fields.get("messages") is None) == (fields.get("prompt") is None):
         return Request(line.number, fields, 'the line must have either "messages" or "prompt"')
     return Request(line.number, fields)
