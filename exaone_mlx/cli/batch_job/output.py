@@ -107,7 +107,7 @@ class OutputFile:
                 continue
             require(
                 record["setup"] == self.setup,
-                f"{self.name} was begun with another model or other options; repeat that command, or give another --output",
+                f"{self.name} was begun with another model or other options; repeat those, or give a new --output",
             )
             if requests.claim(record["request"], offset, record["line"]):
                 survey.kept += 1
