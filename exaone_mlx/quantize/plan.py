@@ -5,6 +5,7 @@ import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..config import Config, LayerSpec
 from ..model.linear import Format
@@ -20,6 +21,7 @@ READ_WEIGHT = 0.75  # the share of a bit's price that is for being read at each 
 # These, rounded from a trained 1.3B MoE, stand in until it is measured; a layer's are divided by the number of layers.
 TABLE_SENSITIVITY = 0.008
 LAYER_SENSITIVITY = {"qkv": 0.07, "out": 0.014, "gate_up": 0.028, "down": 0.02, "shared": 0.4}
+RECENT_LAYERS = 7  # how many measured layers forecast the later ones
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,16 @@ def resident_unquantized_bytes(config: Config, mtp: bool, itemsize: int) -> int:
     return routers + norms * itemsize
 
 
+class Upgrade(NamedTuple):
+    """A larger format for one unit. The best value sorts first."""
+
+    rank: float  # minus the error that it removes for its price
+    unit_index: int
+    old: Format
+    new: Format
+    extra_bytes: int
+
+
 class Plan:
     """Each unit has a list of formats to choose from, and together they must fit in `budget` bytes."""
 
@@ -158,41 +170,62 @@ class Plan:
         """From the smallest formats up, buy the upgrade that removes most error for its price, while bytes remain."""
         formats = {unit.name: options[0] for unit, options in self.choices.items()} | self.decided
         spare = self.budget - self.nbytes(formats)
-        stored = sum(unit.weights for unit in self.choices)
-        read = sum(unit.weights * unit.read_share for unit in self.choices)
-        sensitivity = self._sensitivities()
-        units = [unit for unit in self.choices if unit.name not in self.decided]
-        offers: list[tuple[float, int, Format, Format]] = []
+        sensitivities = self._sensitivities()
+        prices = self._prices()
+        undecided = [unit for unit in self.choices if unit.name not in self.decided]
+        upgrades: list[Upgrade] = []
 
-        def offer(index: int) -> None:
-            unit = units[index]
-            price = (1 - READ_WEIGHT) / stored + READ_WEIGHT * unit.read_share / read
-            for format in self.choices[unit] if (now := formats[unit.name]) else ():
-                if (
-                    format
-                    and now
-                    and (extra := unit.nbytes(format, self.itemsize) - unit.nbytes(now, self.itemsize)) > 0
-                ):
-                    gain = sensitivity[unit] * (relative_error(now) - relative_error(format))
-                    heapq.heappush(offers, (-gain / (extra * price), index, now, format))
+        def offer_upgrades(index: int) -> None:
+            unit = undecided[index]
+            current = formats[unit.name]
+            for format in self.choices[unit]:
+                if current is None or format is None:
+                    continue
+                extra_bytes = unit.nbytes(format, self.itemsize) - unit.nbytes(current, self.itemsize)
+                gain = sensitivities[unit] * (relative_error(current) - relative_error(format))
+                if extra_bytes > 0 and gain > 0:
+                    rank = -gain / (extra_bytes * prices[unit])
+                    heapq.heappush(upgrades, Upgrade(rank, index, current, format, extra_bytes))
 
-        for index in range(len(units)):
-            offer(index)
-        while offers:
-            loss, index, now, format = heapq.heappop(offers)
-            extra = units[index].nbytes(format, self.itemsize) - units[index].nbytes(now, self.itemsize)
-            if formats[units[index].name] == now and extra <= spare and loss < 0:
-                formats[units[index].name], spare = format, spare - extra
-                offer(index)
+        for index in range(len(undecided)):
+            offer_upgrades(index)
+        while upgrades:
+            upgrade = heapq.heappop(upgrades)
+            name = undecided[upgrade.unit_index].name
+            if formats[name] == upgrade.old and upgrade.extra_bytes <= spare:
+                formats[name] = upgrade.new
+                spare -= upgrade.extra_bytes
+                offer_upgrades(upgrade.unit_index)
         return formats
 
+    def _prices(self) -> dict[Unit, float]:
+        """Of one more byte in each unit."""
+        stored = sum(unit.weights for unit in self.choices)
+        read = sum(unit.weights * unit.read_share for unit in self.choices)
+        return {unit: (1 - READ_WEIGHT) / stored + READ_WEIGHT * unit.read_share / read for unit in self.choices}
+
     def _sensitivities(self) -> dict[Unit, float]:
-        surprises: dict[str, list[float]] = defaultdict(lambda: [1.0, 1.0])
+        """As measured; or else the usual one, corrected by how the latest units of the same role turned out."""
+        sensitivities = {}
+        corrections = self._corrections()
+        for unit in self.choices:
+            expected = unit.sensitivity * corrections.get(unit.role, 1)
+            sensitivities[unit] = self.measured.get(unit.name, expected)
+        return sensitivities
+
+    def _corrections(self) -> dict[str, float]:
+        """For each role that has been measured, the typical ratio of measured to usual sensitivity."""
+        ratios: dict[str, list[float]] = defaultdict(list)
         for unit in self.choices:
             if unit.name in self.measured:
-                surprises[unit.role].append(self.measured[unit.name] / unit.sensitivity)
-        usual = {role: statistics.median(ratios[-7:]) for role, ratios in surprises.items()}
-        return {u: self.measured.get(u.name, u.sensitivity * usual.get(u.role, 1)) for u in self.choices}
+                ratios[unit.role].append(self.measured[unit.name] / unit.sensitivity)
+
+        corrections = {}
+        for role, measured in ratios.items():
+            # The first layer is seldom typical, so it has to outvote two that turned out as usual.
+            history = [1.0, 1.0, *measured]
+            corrections[role] = statistics.median(history[-RECENT_LAYERS:])
+        return corrections
 
 
 def relative_error(format: Format) -> float:
