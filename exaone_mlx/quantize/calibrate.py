@@ -60,7 +60,7 @@ class Calibrator:
         if self.config.tied_head:  # it was written as the embedding
             rounded = quantize(original, self.plan.decide(unit), self.source.dtype)
         else:
-            inputs = Moments(hidden.calibration).inputs()
+            inputs = Moments(hidden.calibration).inputs(unit)
             rounded = self._quantizer(shard).write(unit, original, inputs)
 
         heads = (Linear([original[0]]), rounded.map(lambda array: array[0]))

@@ -7,10 +7,18 @@ import mlx.core as mx
 
 from ..checkpoint.writer import Shard
 from ..model.linear import Linear
-from .grid import Inputs
+from .feedback import Inputs
 from .plan import Plan, Unit
 from .streams import evaluated
 from .tensors import Source, quantize, restored, write_unit
+
+# The share of the median importance that every input is given. Without it, rounding suits only the calibration text.
+DAMPING = 0.25
+DOWN_DAMPING = 0.75  # a network's hidden units are sparse, so some text says less about them
+
+
+def damping(unit: Unit) -> float:
+    return DOWN_DAMPING if unit.name.endswith("down_proj") else DAMPING
 
 
 class Moments:
@@ -28,8 +36,8 @@ class Moments:
         self.count = count
         mx.eval(self.mean)
 
-    def inputs(self) -> Inputs:
-        return Inputs.from_moments(self.mean[None], [self.count])
+    def inputs(self, unit: Unit) -> Inputs:
+        return Inputs.from_moments(self.mean, self.count, damping(unit))
 
 
 class Matrix(Linear):
@@ -68,12 +76,10 @@ class Quantizer:
     plan: Plan
     shard: Shard
 
-    def read(self, unit: Unit, experts: slice = slice(None)) -> mx.array:
-        """[experts or 1, out, in] in float32. Evaluated, because GPU work that waits for a disk can time out."""
-        return evaluated(self.source.unit(unit, experts).astype(mx.float32))
-
-    def matrix(self, unit: Unit) -> Matrix:
-        return Matrix(unit, self.read(unit)[0])
+    def matrix(self, unit: Unit, expert: int | None = None) -> Matrix:
+        """In float32. Evaluated, because GPU work that waits for a disk can time out."""
+        experts = slice(None) if expert is None else slice(expert, expert + 1)
+        return Matrix(unit, evaluated(self.source.unit(unit, experts)[0].astype(mx.float32)))
 
     def write(self, unit: Unit, weights: mx.array, inputs: Inputs) -> Linear:
         packed = quantize(weights, self.plan.decide(unit), self.source.dtype, inputs)
@@ -81,8 +87,12 @@ class Quantizer:
         return packed
 
     def round(self, matrix: Matrix) -> None:
-        """Write the matrix, and give it the weights that were written."""
-        inputs = matrix.moments.inputs()
+        """Round it to suit the inputs that it has observed."""
+        inputs = matrix.moments.inputs(matrix.unit)
         matrix.moments = Moments()  # frees up to 1.4 GB
+        self.round_for(matrix, inputs)
+
+    def round_for(self, matrix: Matrix, inputs: Inputs) -> None:
+        """Write the matrix, and give it the weights that were written."""
         packed = self.write(matrix.unit, matrix.weights[None], inputs)
         matrix.swap(evaluated(restored(packed))[0])

@@ -11,7 +11,7 @@ from ..checkpoint.writer import Shard
 from ..errors import CheckpointError
 from ..model.linear import Linear
 from .calibrate import Calibrator
-from .grid import Inputs
+from .feedback import Inputs
 from .matrix import Quantizer
 from .plan import Formats, Unit
 from .steps import Step

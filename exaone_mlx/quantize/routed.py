@@ -1,7 +1,7 @@
 """Calibrates a layer's routed experts.
 
 They do not fit in memory together. So the block runs without them, and their output is added afterwards,
-a few experts at a time.
+one expert at a time.
 """
 
 from typing import NamedTuple
@@ -11,16 +11,16 @@ import numpy as np
 
 from ..config import Config
 from ..model.mlp import MLP
-from .grid import Inputs
-from .matrix import Matrix, Moments, Quantizer
+from .feedback import Inputs
+from .matrix import Quantizer, damping
 from .plan import Unit
 from .probe import TINY, Sample, needs_probe, probe_error, record_sensitivity
+from .samples import Samples
 from .streams import Streams, evaluated, split_by_document
 from .sublayer import Sublayer
-from .tensors import pieces, restored
 
 PROBE_EXPERTS = 6
-BORROWED_TOKENS = 256  # every expert is also shown this many of its layer's tokens, so a rare one has statistics
+BORROWED_TOKENS = 128  # every expert is also shown this many of its layer's tokens, so a rare one has statistics
 
 
 class Routing(NamedTuple):
@@ -53,8 +53,9 @@ class RoutedRows:
 
     def run(self, expert: int, network: Sublayer) -> None:
         rows, scores = self.assigned_to(expert)
+        output = network.forward(self.x[rows])  # even with no rows, so that its matrices have a last input
         if rows.size:
-            self.output = self.output.at[rows].add(scores * network.forward(self.x[rows]))
+            self.output = self.output.at[rows].add(scores * output)
             mx.eval(self.output)
 
     def add_output_to(self, documents: list[mx.array]) -> None:
@@ -85,14 +86,6 @@ class ExpertUnits(NamedTuple):
     down: Unit
 
 
-class ExpertMoments(NamedTuple):
-    """The mean of x x^T over the inputs of each of an expert's matrices."""
-
-    gate_up: mx.array
-    down: mx.array
-    tokens: int
-
-
 class ExpertsCalibration:
     """`streams` have been through the block, the original first, with `deferred` in place of the experts."""
 
@@ -114,28 +107,26 @@ class ExpertsCalibration:
         self.quantized = deferred.take(len(streams.quantized))
 
         # The calibration text is the first `tokens` rows of `original`. The held-out text must not affect rounding.
-        documents = split_by_document(self.original.x, streams.original)
-        self.layer_moments = Moments(documents[: streams.calibration_count])
-        self.tokens = self.layer_moments.count
+        self.tokens = sum(len(document) for document in streams.calibration)
+        x = self.original.x[: self.tokens]
         stride = max(1, self.tokens // BORROWED_TOKENS)
-        self.borrowed = self.original.x[: self.tokens : stride]
+        self.borrowed_tokens = x[::stride][:BORROWED_TOKENS]
+        self.layer_inputs = Samples.principal(x, guess=self.borrowed_tokens)
 
     def run(self) -> None:
         """Write the experts, and add their output to the streams."""
-        config = self.config
         if needs_probe(self.quantizer.plan, self.units):
             self._probe()
-        # An expert's largest array is either its moments or its gate and up matrices.
-        largest_array = config.hidden_size * max(config.hidden_size, 2 * config.expert_width)
-        for piece in pieces(config.experts, largest_array):
-            self._convert(piece)
+        for expert in range(self.config.experts):
+            self._convert(expert)
         self.original.add_output_to(self.streams.original)
         self.quantized.add_output_to(self.streams.quantized)
 
-    def _network(self, gate_up: mx.array, down: mx.array) -> Sublayer:
+    def _network(self, expert: int) -> Sublayer:
         """One expert, as the model's own feed-forward network. The source gives it placeholders, whatever its path."""
         mlp = MLP(self.config, self.quantizer.source, "expert", self.config.expert_width, self.clamp)
-        return Sublayer.of_mlp(mlp, Matrix(self.units.gate_up, gate_up), Matrix(self.units.down, down))
+        gate_up, down = (self.quantizer.matrix(unit, expert) for unit in self.units)
+        return Sublayer.of_mlp(mlp, gate_up, down)
 
     def _experts_to_probe(self) -> list[int]:
         """Evenly spaced, from the busiest to the idlest."""
@@ -149,8 +140,7 @@ class ExpertsCalibration:
         errors = dict.fromkeys(self.units, 0.0)
         probed_weight = TINY
         for expert in self._experts_to_probe():
-            gate_up, down = (self.quantizer.read(unit, slice(expert, expert + 1))[0] for unit in self.units)
-            network = self._network(gate_up, down)
+            network = self._network(expert)
             rows, scores = self.original.assigned_to(expert, before_row=self.tokens)
             x = self.original.x[rows]
             # The error is relative, so dividing the residual by the score is the same as scaling the output by it.
@@ -164,50 +154,24 @@ class ExpertsCalibration:
         for unit, error in errors.items():
             record_sensitivity(self.quantizer.plan, unit, error / probed_weight * float(total_weight) / self.tokens)
 
-    def _convert(self, piece: slice) -> None:
-        experts = range(piece.start, piece.stop)
-        gate_ups = self.quantizer.read(self.units.gate_up, piece)
-        downs = self.quantizer.read(self.units.down, piece)
+    def _convert(self, expert: int) -> None:
+        network = self._network(expert)
 
-        # 1. The original stream goes through the original experts, which shows each one's inputs.
-        seen = []
-        for i, expert in enumerate(experts):
-            network = self._network(gate_ups[i], downs[i])
-            self.original.run(expert, network)
-            seen.append(self._moments(expert, network))
-
-        # 2. The experts of a piece are rounded together, to share the cost of the loop over columns.
-        counts = [moments.tokens for moments in seen]
-        gate_ups = self._round(self.units.gate_up, gate_ups, [moments.gate_up for moments in seen], counts)
-        downs = self._round(self.units.down, downs, [moments.down for moments in seen], counts)
-
-        # 3. The quantized stream goes through the rounded experts.
-        for i, expert in enumerate(experts):
-            self.quantized.run(expert, self._network(gate_ups[i], downs[i]))
-
-    def _moments(self, expert: int, network: Sublayer) -> ExpertMoments:
-        """Those of the expert's own tokens, which `network` has just run, blended with those of borrowed ones."""
+        # 1. The original stream goes through the original expert, which shows its inputs.
+        self.original.run(expert, network)
         _, scores = self.original.assigned_to(expert, before_row=self.tokens)
-        own_count = len(scores)
-        own_inputs = [matrix.last_input[:own_count] for matrix in network.matrices] if own_count else None
+        own = [Samples.of(matrix.last_input[: len(scores)], scores) for matrix in network.matrices]
 
-        network.forward(self.borrowed)  # MLX is lazy, so nothing is computed beyond the down matrix's input
-        gate_up = self.layer_moments.mean
-        down = Moments([network.second.last_input]).mean
-        if own_inputs:
-            gate_up_input, down_input = own_inputs
-            gate_up = _blend(gate_up, gate_up_input, scores)
-            down = _blend(down, down_input, scores)
-        return ExpertMoments(gate_up, down, own_count + BORROWED_TOKENS)
+        # 2. It borrows some of the layer's. MLX is lazy, so nothing is computed beyond the down matrix's input.
+        network.forward(self.borrowed_tokens)
+        borrowed = [self.layer_inputs, Samples.of(network.second.last_input)]
 
-    def _round(self, unit: Unit, weights: mx.array, moments: list[mx.array], counts: list[int]) -> mx.array:
-        """Write a stack of matrices, and return the weights that were written."""
-        packed = self.quantizer.write(unit, weights, Inputs.from_moments(mx.stack(moments), counts))
-        return evaluated(restored(packed))
+        # 3. Its matrices are rounded to suit both.
+        tokens = len(scores) + BORROWED_TOKENS
+        for matrix, own_inputs, borrowed_inputs in zip(network.matrices, own, borrowed, strict=True):
+            seen = own_inputs.blend(borrowed_inputs, BORROWED_TOKENS / tokens)
+            inputs = Inputs.from_samples(seen.rows, seen.mean_squares, tokens, damping(matrix.unit))
+            self.quantizer.round_for(matrix, inputs)
 
-
-def _blend(borrowed: mx.array, x: mx.array, scores: mx.array) -> mx.array:
-    """The mean of x x^T, in which a token matters as the square of its score, moved towards the `borrowed` mean."""
-    weighted = x * scores
-    own = weighted.T @ weighted / mx.maximum(mx.square(scores).sum(), TINY)
-    return evaluated((len(x) * own + BORROWED_TOKENS * borrowed) / (len(x) + BORROWED_TOKENS))
+        # 4. The quantized stream goes through the rounded expert.
+        self.quantized.run(expert, network)
