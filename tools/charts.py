@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib import pyplot, rcParams
 
 FIGURES = Path(__file__).parents[1] / "docs/figures"
-COLOURS = {"exaone-mlx": "#a50034", "mlx-lm": "#666666"}
+COLOURS = {"exaone-mlx": "#a50034", "mlx-lm": "#666666", "llama.cpp": "#1f6fb2"}
 
 
 def speed() -> None:
@@ -27,7 +27,7 @@ def quality() -> None:
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
     for engine, colour in COLOURS.items():
         own = [row for row in rows if row["engine"] == engine]
-        line = [row for row in own if engine == "exaone-mlx" or row["name"].isdigit()]
+        line = [row for row in own if engine != "mlx-lm" or row["name"].isdigit()]
         axes.plot([row["bpw"] for row in line], [row["kl"] for row in line], color=colour, label=engine)
         axes.scatter([row["bpw"] for row in own], [row["kl"] for row in own], color=colour)
         for row in own:
