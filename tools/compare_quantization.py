@@ -15,7 +15,6 @@ from typing import NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
 from mlx_lm.convert import mixed_quant_predicate_builder
 from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.switch_layers import SwitchLinear
@@ -90,6 +89,10 @@ def ratio_with_error(kl: np.ndarray, first: np.ndarray) -> dict[str, float]:
     return {"ratio": round(ratio, 3), "ratio_error": round(error, 3)}
 
 
+def in_chunks(tokens: list[int], length: int = 512) -> mx.array:
+    return mx.array(tokens[: len(tokens) // length * length]).reshape(-1, length)
+
+
 def mlx_lm_conversion(source: Path, recipe: str, calibration: list[int]) -> nn.Module:
     """As mlx_lm.convert would make it, except that routers keep their type, which only helps it."""
     model, _ = load_model(source, lazy=True)
@@ -99,7 +102,7 @@ def mlx_lm_conversion(source: Path, recipe: str, calibration: list[int]) -> nn.M
             # GPTQ cannot invert the statistics of an unused expert. With `down_proj` zero, these change no output.
             if "down_proj" in module and not module.down_proj.weight.any():
                 module.gate_proj.weight, module.up_proj.weight = mx.random.normal((2, *module.up_proj.weight.shape))
-        data = mx.array(calibration[: len(calibration) // 512 * 512]).reshape(-1, 512)
+        data = in_chunks(calibration)
         gptq_quantize(model, data, int(recipe[4:]), 64, fallback_bits=6, fallback_group_size=64, batch_size=1)
         for _, module in model.named_modules():
             for name in {"scales", "biases"} & module.keys():
@@ -114,14 +117,23 @@ def mlx_lm_conversion(source: Path, recipe: str, calibration: list[int]) -> nn.M
     return model
 
 
-def llama_conversion(source: Path, recipe: str, calibration: str, scratch: Path) -> Conversion:
+def llama_conversion(source: Path, recipe: str, calibration: list[int], scratch: Path) -> Conversion:
     from tools import llama_cpp  # only this needs the gguf package
 
-    file = llama_cpp.quantize(load_model(source, lazy=True)[0], source, recipe, calibration, scratch)
+    # What is already in `scratch` is used again.
+    original, importance, file = (scratch / f"{name}.gguf" for name in ("original", "imatrix", recipe))
+    if not importance.exists():
+        model, _ = load_model(source, lazy=True)
+        matrix = llama_cpp.ImportanceMatrix(len(model.layers))
+        texts = in_chunks(calibration)
+        matrix.write(importance, texts, run(model, texts, matrix.watch).hidden)
+    if not original.exists():
+        llama_cpp.write_gguf(load_model(source, lazy=True)[0], source, original)
+    if not file.exists():
+        llama_cpp.quantize(original, importance, recipe, file)
     model, _ = load_model(source, lazy=True)
     quantized = llama_cpp.Quantized(file, len(model.layers))
-    weights = sum(array.size for _, array in tree_flatten(model.parameters()))
-    return Conversion("llama.cpp", recipe, 8 * quantized.nbytes / weights, model, quantized.replace_weights)
+    return Conversion("llama.cpp", recipe, quantized.bits_per_weight, model, quantized.replace_weights)
 
 
 def conversions(args: argparse.Namespace, template: Template) -> Iterator[Conversion]:
@@ -135,7 +147,7 @@ def conversions(args: argparse.Namespace, template: Template) -> Iterator[Conver
         yield Conversion("mlx-lm", recipe, compute_bits_per_weight(model), model)
     for recipe in args.llama:
         args.scratch.mkdir(exist_ok=True)
-        yield llama_conversion(args.source, recipe, template.tokenizer.decode(calibration), args.scratch)
+        yield llama_conversion(args.source, recipe, calibration, args.scratch)
 
 
 def main() -> None:

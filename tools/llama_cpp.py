@@ -1,7 +1,7 @@
 """Has llama.cpp quantize a checkpoint, and reads the weights back, so that one model can run them beside ours.
 
-It needs llama-imatrix and llama-quantize on the PATH, and the `gguf` package. It is written for the model that the
-manual's figures are for: every layer is sparse and has RoPE, and its routing is in effect a softmax.
+It needs llama-quantize on the PATH, and the `gguf` package. It is written for the model that the
+manual's figures are for: every layer is sparse and has RoPE, and its shared experts are zero, so they are left out.
 """
 
 import json
@@ -15,7 +15,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
-ARCHITECTURE = "exaone-moe"
+# llama.cpp's "exaone-moe" needs a global layer. For this model, Qwen's has the same tensors.
+ARCHITECTURE = "qwen3moe"
 TABLES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 IN_LAYER = {
     "input_layernorm": "attn_norm",
@@ -25,7 +26,6 @@ IN_LAYER = {
     **{f"self_attn.{name}_proj": f"attn_{name}" for name in "qkv"},
     **{f"self_attn.{name}_norm": f"attn_{name}_norm" for name in "qk"},
     **{f"mlp.switch_mlp.{name}_proj": f"ffn_{name}_exps" for name in ("gate", "up", "down")},
-    **{f"mlp.shared_experts.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down")},
 }
 
 
@@ -43,8 +43,8 @@ def magnitude(weights: mx.array) -> float:
     return 2.0 ** round(np.log2(largest)) if largest else 1.0
 
 
-def write_gguf(model: nn.Module, source: Path, file: Path, normalised: bool) -> None:
-    """With `normalised`, each matrix is divided by `magnitude`."""
+def write_gguf(model: nn.Module, source: Path, file: Path) -> None:
+    """Only to be quantized, not run: each matrix is divided by its `magnitude`."""
     config = json.loads((source / "config.json").read_text())
     writer = gguf.GGUFWriter(file, ARCHITECTURE)
     _describe_model(writer, config)
@@ -55,9 +55,12 @@ def write_gguf(model: nn.Module, source: Path, file: Path, normalised: bool) -> 
         if weights.ndim == 1 or weights.dtype == mx.float32:
             writer.add_tensor(theirs, np.array(weights.astype(mx.float32)))
             continue
-        if normalised:
-            weights = weights / magnitude(weights)
+        weights = weights / magnitude(weights)
         writer.add_tensor(theirs, np.array(weights.view(mx.uint8)), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    _finish(writer)
+
+
+def _finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -65,8 +68,7 @@ def write_gguf(model: nn.Module, source: Path, file: Path, normalised: bool) -> 
 
 
 def _describe_model(writer: gguf.GGUFWriter, config: dict) -> None:
-    layers = config["num_hidden_layers"]
-    writer.add_block_count(layers)
+    writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -74,16 +76,9 @@ def _describe_model(writer: gguf.GGUFWriter, config: dict) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    writer.add_sliding_window(config["sliding_window"])
-    writer.add_sliding_window_pattern(layers + 1)  # no layer is global
     writer.add_expert_count(config["num_experts"])
     writer.add_expert_used_count(config["num_experts_per_tok"])
     writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-    writer.add_expert_shared_count(config["num_shared_experts"])
-    writer.add_expert_weights_scale(config["routed_scaling_factor"])
-    writer.add_expert_weights_norm(True)
-    # llama.cpp will not divide by a sum of sigmoids as small as this model's.
-    writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SOFTMAX)
 
 
 def _describe_tokenizer(writer: gguf.GGUFWriter, source: Path) -> None:
@@ -99,27 +94,55 @@ def _describe_tokenizer(writer: gguf.GGUFWriter, source: Path) -> None:
     writer.add_add_bos_token(False)
 
 
-def quantize(model: nn.Module, source: Path, recipe: str, calibration: str, scratch: Path) -> Path:
-    """`recipe` is one of llama-quantize's, such as Q4_K_M. What is already in `scratch` is used again."""
-    text, original, normalised = scratch / "text.txt", scratch / "original.gguf", scratch / "normalised.gguf"
-    importance, quantized = scratch / "imatrix.gguf", scratch / f"{recipe}.gguf"
-    if not importance.exists():
-        text.write_text(calibration, encoding="utf-8")
-        write_gguf(model, source, original, normalised=False)
-        options = ["--parse-special", "--process-output", "--ctx-size", "512", "--threads", "1"]
-        subprocess.run(
-            ["llama-imatrix", "-m", original, "-f", text, "-o", importance, *options], stdout=sys.stderr, check=True
-        )
-        original.unlink()
-    if not normalised.exists():
-        write_gguf(model, source, normalised, normalised=True)
-    if not quantized.exists():
-        subprocess.run(
-            ["llama-quantize", "--imatrix", importance, normalised, quantized, recipe, "1"],
-            stdout=sys.stderr,
-            check=True,
-        )
-    return quantized
+class Watched(nn.Module):
+    """A matrix or a stack of experts, which adds up the squares of its inputs."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+        self._totals: list[np.ndarray] = []
+
+    def __call__(self, x: mx.array, *experts: mx.array, **options: bool) -> mx.array:
+        squares = np.array(mx.square(x)).reshape(-1, x.shape[-1])
+        groups = [squares]
+        if experts:  # their rows are sorted
+            groups = np.split(squares, np.searchsorted(np.array(experts[0]), range(1, self.inner.num_experts)))
+        self._totals += [np.array([rows.sum(axis=0) for rows in groups]), np.array([[len(rows)] for rows in groups])]
+        return self.inner(x, *experts, **options)
+
+
+class ImportanceMatrix:
+    """What llama-imatrix records, taken from one pass of mlx-lm's model, which is far faster on a CPU."""
+
+    def __init__(self, layers: int) -> None:
+        self.names = tensor_names(layers)
+        self.totals: dict[str, list[np.ndarray]] = {}  # sums of squares, and counts
+
+    def watch(self, path: str, module: nn.Module) -> None:
+        for name, inner in module.named_modules():
+            theirs = self.names.get(f"{path}.{name}.weight")
+            if theirs and name.endswith("_proj"):
+                watched = Watched(inner)
+                self.totals[theirs] = watched._totals
+                module.update_modules(tree_unflatten([(name, watched)]))
+
+    def write(self, file: Path, texts: mx.array, head_inputs: mx.array) -> None:
+        writer = gguf.GGUFWriter(file, "imatrix")
+        writer.add_type("imatrix")
+        writer.add_array("imatrix.datasets", ["exaone-mlx"])
+        writer.add_uint32("imatrix.chunk_count", texts.shape[0])
+        writer.add_uint32("imatrix.chunk_size", texts.shape[1])
+        head = [np.array(mx.square(head_inputs).sum(axis=(0, 1)))[None], np.array([[texts.size]])]
+        for name, (sums, counts) in (self.totals | {"output.weight": head}).items():
+            writer.add_tensor(f"{name}.in_sum2", sums.astype(np.float32))
+            writer.add_tensor(f"{name}.counts", counts.astype(np.float32))
+        _finish(writer)
+
+
+def quantize(original: Path, importance: Path, recipe: str, quantized: Path) -> None:
+    """`recipe` is one of llama-quantize's, such as Q4_K_M."""
+    command = ["llama-quantize", "--imatrix", importance, original, quantized, recipe]
+    subprocess.run(command, stdout=sys.stderr, check=True)
 
 
 class Quantized:
@@ -128,7 +151,8 @@ class Quantized:
     def __init__(self, file: Path, layers: int) -> None:
         tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
         self.tensors = {ours: tensors[theirs] for ours, theirs in tensor_names(layers).items()}
-        self.nbytes = sum(int(tensor.n_bytes) for tensor in tensors.values())
+        nbytes = sum(int(tensor.n_bytes) for tensor in tensors.values())
+        self.bits_per_weight = 8 * nbytes / sum(int(tensor.n_elements) for tensor in tensors.values())
 
     def replace_weights(self, path: str, module: nn.Module) -> None:
         """`module` is the part of the original model at `path`."""
