@@ -96,7 +96,7 @@ def _round_columns(columns: mx.array, grid: Grid, inputs: Inputs, group_size: in
     feedback = inputs.feedback
 
     carried = feedback.start(rows)
-    rounded = []
+    rounded: list[mx.array] = []
     for block in reversed(blocks(size)):
         chosen = inputs.order[block]
         groups = chosen // group_size
