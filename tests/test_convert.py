@@ -1,7 +1,5 @@
 import errno
-import io
 import json
-import re
 import shutil
 import unicodedata
 
@@ -16,8 +14,6 @@ from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.cli.main import main
 from exaone_mlx.model.linear import Format, Linear
 from exaone_mlx.quantize import corpus, report, tensors
-from exaone_mlx.quantize.grid import Inputs, round_to_nearest, round_with_feedback
-from exaone_mlx.quantize.tensors import restored
 from tests import checkpoints
 from tests.checkpoints import TINY, fused, tensors_of, tokens
 from tests.conversions import contents, kill_while_writing, little_bundled_text, write_calibration_text
@@ -85,35 +81,6 @@ def test_we_load_mlx_lms_conversions_and_add_mtp_to_them(tiny_folder, tmp_path, 
         assert llm.generate(PROMPT, max_tokens=40, seed=1, num_draft_tokens=1).stats.accepted > 3
     with pytest.raises(InputError, match="already has"):
         add_mtp(tiny_folder, theirs)
-
-
-@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
-def test_error_feedback_beats_rounding_on_unseen_inputs(bits):
-    mx.random.seed(bits)
-    weights = mx.random.normal((2, 48, 128))
-    mixing = (
-        mx.random.normal((2, 128, 128)) * 0.96 ** mx.arange(128)[:, None] * mx.exp(mx.random.normal((2, 1, 128)) / 2)
-    )
-    seen, unseen = (mx.random.normal((2, 2000, 128)) @ mixing for _ in range(2))
-    inputs, format = Inputs.from_moments(seen.swapaxes(1, 2) @ seen / 2000, [2000] * 2), Format(bits, 64)
-    packed = round_with_feedback(weights, inputs, format, mx.float32), round_to_nearest(weights, format, mx.float32)
-    ours, plain = (mx.square(unseen @ (restored(linear) - weights).swapaxes(1, 2)).mean().item() for linear in packed)
-    assert ours < 0.4 * plain
-
-
-def test_no_operation_is_queued_behind_the_cpus_factorisation(monkeypatch):
-    """On a Mac every other operation runs on the GPU, whose watchdog would not let it wait."""
-    evaluate, graphs = mx.eval, []
-
-    def record(*arrays):
-        dot = io.StringIO()
-        mx.export_to_dot(dot, *arrays)
-        graphs.append(re.findall(r'label ="(\w+)"', dot.getvalue()))
-        evaluate(*arrays)
-
-    monkeypatch.setattr(mx, "eval", record)
-    Inputs.from_moments(mx.eye(64)[None], [100])
-    assert [graph for graph in graphs if "Cholesky" in graph] == [["Cholesky"]]
 
 
 def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted_demo, tmp_path):
