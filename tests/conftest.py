@@ -9,9 +9,10 @@ from filelock import FileLock
 from threadpoolctl import threadpool_limits
 
 import exaone_mlx
-from tests import checkpoints, cpu_compiler
+from tests import cpu_compiler
 from tests.conversions import a_quarter_of_the_bundled_text
 from tests.naive import Naive
+from tools import checkpoints
 
 pytest.register_assert_rewrite("tests.clients", "tests.contexts")
 

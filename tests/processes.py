@@ -9,17 +9,12 @@ import select
 import socket
 import subprocess
 import sys
-import tempfile
 import termios
-import time
-import urllib.error
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from urllib.request import Request
 
-from exaone_mlx.bench.timing import open_url
+from tools.servers import ROOT, wait_for
 
-ROOT = Path(__file__).parents[1]
 PATIENT = ("-m", "tests.patient_rank")  # before a rank's own arguments
 HURRIED_SERVER = ("tests.hurried", "serve")
 
@@ -36,14 +31,6 @@ def run(*arguments, input=b"", **environment):
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
     return done
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
-    return value
 
 
 class Terminal:
@@ -107,49 +94,6 @@ class Terminal:
         self.process.wait()
         os.close(self.ours)
         os.close(self.theirs)
-
-
-class Server:
-    def __init__(self, process, log):
-        self.process, self.log = process, log
-
-        def announced():
-            assert process.poll() is None, log.read_text()
-            return re.search(r"on (http://\S+:(\d+))", log.read_text())
-
-        self.url, port = wait_for(announced).groups()
-        self.port = int(port)
-
-    def call(self, path, body=None, **headers):
-        """The status, and the body as JSON if it is that."""
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        try:
-            response = open_url(
-                Request(self.url + path, data, {k.replace("_", "-"): v for k, v in headers.items()}), timeout=300
-            )
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            text = response.read().decode()
-            return response.status, json.loads(text) if text.startswith("{") else text
-
-    def resident_bytes(self):
-        return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))
-
-    def metric(self, name):
-        return float(re.search(rf"^exaone_{re.escape(name)} (\S+)", self.call("/metrics")[1], re.MULTILINE)[1])
-
-
-@contextmanager
-def serving(*arguments, module=("exaone_mlx", "serve"), **environment):
-    with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-m", *module, "--port", "0", *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=os.environ | environment)
-        try:
-            yield Server(process, Path(log.name))
-        finally:
-            process.kill()
-            process.wait()
 
 
 def free_ports(count):

@@ -7,8 +7,9 @@ from urllib.request import Request
 import pytest
 
 from exaone_mlx.bench.timing import open_url
-from tests.processes import HURRIED_SERVER, serving, wait_for
+from tests.processes import HURRIED_SERVER
 from tests.questions import QUESTION
+from tools.servers import serving, wait_for
 
 CHAT = "/v1/chat/completions"
 

@@ -20,11 +20,12 @@ from exaone_mlx.kernels import selection
 from exaone_mlx.kernels.trial import Outcome, Timing
 from exaone_mlx.model.linear import Adapted, Linear, Pairs
 from exaone_mlx.startup import Settings, outline_model
-from tests import checkpoints
-from tests.checkpoints import TINY, tokens
 from tests.kernels import device
 from tests.pools import streamed
-from tests.processes import launch, serving
+from tests.processes import launch
+from tools import checkpoints
+from tools.checkpoints import TINY, tokens
+from tools.servers import serving
 
 PROMPT = tokens(40)
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -308,7 +309,7 @@ TWO_RANKS = """
 import os, sys, numpy
 from exaone_mlx import load
 from exaone_mlx.errors import CheckpointError
-from tests.checkpoints import tokens
+from tools.checkpoints import tokens
 model, output, adapter, other, copy = sys.argv[1:]
 rank = int(os.environ["MLX_RANK"])
 for second in (None, other, copy):

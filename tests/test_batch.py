@@ -10,7 +10,8 @@ from exaone_mlx.cli import flags
 from exaone_mlx.cli.batch_job.requests import Request
 from exaone_mlx.cli.batch_job.runner import Runner
 from exaone_mlx.cli.main import main
-from tests.processes import ROOT, run, wait_for
+from tests.processes import run
+from tools.servers import ROOT, wait_for
 
 ASK = [{"role": "user", "content": "Which one is bigger, 3.9 vs 3.12?"}]
 

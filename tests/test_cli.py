@@ -18,8 +18,9 @@ from exaone_mlx.bench import scale
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli import flags
 from exaone_mlx.cli.main import main
-from tests.processes import ROOT, run, serving
+from tests.processes import run
 from tests.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
+from tools.servers import ROOT, serving
 
 
 def generate(*arguments, **options):

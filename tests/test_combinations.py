@@ -22,9 +22,9 @@ from exaone_mlx.training.prompts import Task
 from exaone_mlx.training.run import train_drafter
 from exaone_mlx.training.subject import Subject
 from exaone_mlx.training.teacher import Teacher, parts_of
-from tests import checkpoints
-from tests.checkpoints import TINY
 from tests.pools import limit_for
+from tools import checkpoints
+from tools.checkpoints import TINY
 
 RANK = 2
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}

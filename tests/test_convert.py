@@ -14,9 +14,9 @@ from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.cli.main import main
 from exaone_mlx.model.linear import Format, Linear
 from exaone_mlx.quantize import corpus, report, tensors
-from tests import checkpoints
-from tests.checkpoints import TINY, fused, tensors_of, tokens
 from tests.conversions import contents, kill_while_writing, little_bundled_text, write_calibration_text
+from tools import checkpoints
+from tools.checkpoints import TINY, fused, tensors_of, tokens
 
 PROMPT = tokens(40)
 

@@ -10,7 +10,7 @@ from exaone_mlx import InputError, convert
 from exaone_mlx.cli.convert_progress import TimeLeft
 from exaone_mlx.cli.main import main
 from exaone_mlx.quantize import corpus
-from tests.processes import wait_for
+from tools.servers import wait_for
 
 CHAT = [{"role": "user", "content": "안녕"}, {"role": "assistant", "content": "Hello"}]
 RECORDS = [{"text": "one two " * 150}, {"messages": CHAT}]

@@ -15,9 +15,9 @@ from exaone_mlx.engine.engine import Engine
 from exaone_mlx.engine.policy import NO_DRAFT, Draft, DraftPolicy
 from exaone_mlx.engine.step import Stepper
 from exaone_mlx.model.cache import WindowCache, extend_full_windows
-from tests.checkpoints import SHORT_CONTEXT, WINDOW, tokens
 from tests.naive import Naive
 from tests.questions import ANSWER, QUESTION
+from tools.checkpoints import SHORT_CONTEXT, WINDOW, tokens
 from tools.demo_conversations import user
 
 LENGTH = 24

@@ -2,8 +2,9 @@
 
 import re
 
-from tests.processes import ROOT, run, serving
+from tests.processes import run
 from tests.questions import ANSWER
+from tools.servers import ROOT, serving
 
 
 def example(page):

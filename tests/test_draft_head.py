@@ -6,7 +6,7 @@ import pytest
 from exaone_mlx import load, memory_plan
 from exaone_mlx.engine.draft_head import PASSES_BETWEEN_LISTS, STATES_KEPT, STATES_NEEDED, DraftHead
 from exaone_mlx.model.linear import Format, Linear
-from tests.checkpoints import tokens
+from tools.checkpoints import tokens
 
 
 class Conversation:

@@ -13,9 +13,9 @@ from exaone_mlx import CheckpointError
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.drafter.attach import how_to_get_one
 from exaone_mlx.model.synthetic import raw_config
-from tests import checkpoints
-from tests.checkpoints import TINY
 from tests.hub_mock import REPO, hub_here
+from tools import checkpoints
+from tools.checkpoints import TINY
 
 PROMPT = checkpoints.tokens(40)
 OPTIONS = {"max_tokens": 24, "seed": 1, "num_draft_tokens": 2, "ignore_eos": True}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.processes import Server, serving
 from tests.questions import ANSWER, QUESTION
+from tools.servers import Server, serving
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 SCHEMA = {"const": "sure"}

@@ -8,11 +8,12 @@ import pytest
 from exaone_mlx import ContextError, load
 from exaone_mlx.engine import caches
 from exaone_mlx.engine.engine import Engine
-from tests import checkpoints, state_machine
-from tests.checkpoints import TINY, tokens
+from tests import state_machine
 from tests.contexts import new_message_and_template, read_again, with_room_for, words
 from tests.processes import PATIENT, ranks, run
 from tests.questions import ANSWER, QUESTION
+from tools import checkpoints
+from tools.checkpoints import TINY, tokens
 from tools.demo_conversations import user
 
 SEEDED = {"seed": 1, "ignore_eos": True}
@@ -107,7 +108,7 @@ def test_choices_of_one_prompt_compute_it_once(tiny_folder, most_running):
 @pytest.mark.parametrize("kv_bits", [None, 8])
 def test_the_peak_of_a_prompt_that_fills_the_context(kv_bits):
     program = f"""
-from tests.checkpoints import tokens
+from tools.checkpoints import tokens
 from tests.contexts import with_room_for
 with with_room_for(2200, kv_bits={kv_bits}, prefill_step_size=384) as llm:
     print(llm.generate(tokens(2190)).stats.peak_memory / llm.settings.memory_limit)"""

@@ -8,9 +8,9 @@ from exaone_mlx import ContextError, InputError
 from exaone_mlx.chat.messages import left_out
 from exaone_mlx.chat.prompter import MAX_COUNTED_TOKENS, Prompter
 from exaone_mlx.checkpoint.hub import download
-from tests.checkpoints import SHORT_CONTEXT
 from tests.processes import run
 from tests.replies import GO
+from tools.checkpoints import SHORT_CONTEXT
 from tools.demo_conversations import user
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

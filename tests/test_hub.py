@@ -13,11 +13,11 @@ from exaone_mlx.checkpoint import remote, retries, spool
 from exaone_mlx.checkpoint.files import DEMO, MTP_FILE, Folder
 from exaone_mlx.checkpoint.hub import download, stream
 from exaone_mlx.quantize.mtp import mtp_tensors
-from tests import checkpoints
-from tests.checkpoints import TINY, tensors_of
 from tests.conversions import contents, kill_while_writing, little_bundled_text, weights
 from tests.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
-from tests.processes import wait_for
+from tools import checkpoints
+from tools.checkpoints import TINY, tensors_of
+from tools.servers import wait_for
 
 SHARDS = 3
 

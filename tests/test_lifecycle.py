@@ -9,8 +9,9 @@ from safetensors import safe_open
 
 from exaone_mlx import load
 from exaone_mlx.engine.drafter import HOPELESS_MISSES
-from tests.checkpoints import tokens
-from tests.processes import run, wait_for
+from tests.processes import run
+from tools.checkpoints import tokens
+from tools.servers import wait_for
 
 PROLOGUE = """
 import os, signal, threading, time

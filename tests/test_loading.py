@@ -10,8 +10,8 @@ from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, 
 from exaone_mlx.engine import drafter
 from exaone_mlx.engine.costs import CostModel
 from exaone_mlx.engine.policy import PROBE_STEPS
-from tests import checkpoints
-from tests.checkpoints import TINY, fused, tensors_of, tokens
+from tools import checkpoints
+from tools.checkpoints import TINY, fused, tensors_of, tokens
 
 PROMPT = tokens(50)
 

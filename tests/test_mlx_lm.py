@@ -10,9 +10,10 @@ from mlx_lm import server as mlx_lm_server
 
 from exaone_mlx.bench.timing import server as plain_server
 from tests.clients import CHAT, ENDLESS, TEXT, chat_dice_loop, nothing_is_fetched, post
-from tests.processes import run, serving
+from tests.processes import run
 from tests.questions import ANSWER, QUESTION
 from tools.demo_conversations import user
+from tools.servers import serving
 
 
 def client_of(url):

@@ -8,8 +8,8 @@ import pytest
 from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.startup import Settings, outline_model
-from tests.checkpoints import SHORT_CONTEXT
-from tests.processes import serving
+from tools.checkpoints import SHORT_CONTEXT
+from tools.servers import serving
 
 MEMORY_LIMIT = outline_model(Folder(DEMO), Settings()).plan.needed(2000)
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"

@@ -11,8 +11,8 @@ from exaone_mlx.engine.request import Request, Sampling
 from exaone_mlx.model import runner
 from exaone_mlx.model.cache import GlobalCache, WindowCache
 from exaone_mlx.model.runner import Runner
-from tests import checkpoints
-from tests.checkpoints import TINY, tokens
+from tools import checkpoints
+from tools.checkpoints import TINY, tokens
 
 
 def seconds_to_evaluate(array):

@@ -8,7 +8,7 @@ import pytest
 
 from exaone_mlx.bench.timing import open_url
 from exaone_mlx.server.access import Access, Refusal
-from tests.processes import serving
+from tools.servers import serving
 
 KEY = {"x_api_key": "secret"}
 TEXT, BODY = "/v1/completions", {"prompt": "a private prompt", "max_tokens": 3}

@@ -19,7 +19,8 @@ from exaone_mlx.quantize.recipe import Recipe
 from exaone_mlx.startup import Settings, memory_limit, outline_model
 from exaone_mlx.units import GIB
 from tests.mac import pretend_mac
-from tests.processes import ROOT, run
+from tests.processes import run
+from tools.servers import ROOT
 
 
 @pytest.fixture

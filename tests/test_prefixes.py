@@ -18,10 +18,10 @@ from exaone_mlx.engine import caches as cache_manager
 from exaone_mlx.engine.disk.files import OnDisk
 from exaone_mlx.engine.request import MAX_DRAFTS
 from exaone_mlx.memory_plan import ATTENTION_BUDGET
-from tests import checkpoints
-from tests.checkpoints import tokens
 from tests.contexts import new_message_and_template, read_again, words
 from tests.questions import QUESTION, ROLL, roll_dice
+from tools import checkpoints
+from tools.checkpoints import tokens
 from tools.demo_conversations import user
 
 

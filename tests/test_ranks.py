@@ -7,11 +7,12 @@ import pytest
 
 from exaone_mlx import convert, load
 from exaone_mlx.checkpoint.loader import weight_bytes
-from tests import checkpoints
-from tests.checkpoints import SECOND, tensors_of
 from tests.clients import CHAT, ENDLESS, TEXT, post
-from tests.processes import PATIENT, Server, launch, ranks, run
+from tests.processes import PATIENT, launch, ranks, run
+from tools import checkpoints
+from tools.checkpoints import SECOND, tensors_of
 from tools.demo_conversations import user
+from tools.servers import Server
 
 PROMPT = "The quick brown fox jumps over the lazy dog, and the river keeps the morning light. " * 2
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from exaone_mlx import convert, load
-from tests import checkpoints
-from tests.checkpoints import TINY, tokens
 from tests.naive import Naive
+from tools import checkpoints
+from tools.checkpoints import TINY, tokens
 
 CONFIG = TINY | {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128, "sliding_window": 128}
 PROMPT = tokens(1030)

@@ -10,9 +10,9 @@ import pytest
 from exaone_mlx import CheckpointError, InputError, convert
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.quantize import tensors
-from tests import checkpoints
 from tests.conversions import contents, interrupt, little_bundled_text, weights, write_calibration_text
 from tests.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
+from tools import checkpoints
 
 STATE = ".unfinished/state.safetensors"
 MTP = "model-mtp.safetensors"

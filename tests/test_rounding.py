@@ -53,7 +53,7 @@ def test_samples_round_as_well_as_their_moments():
         errors = np.array(restored(round_with_feedback(mx.array(weights), inputs, Format(4, 64), mx.float32))) - weights
         return (errors @ moments * errors).sum()
 
-    full = cost(FullFeedback(mx.array(moments), diagonal))
+    full = cost(FullFeedback.of(mx.array(moments), diagonal))
     assert 0.9 * full < cost(LowRankFeedback(mx.array(samples), diagonal)) < 1.01 * full
 
 

@@ -5,8 +5,8 @@ import pytest
 from exaone_mlx.engine.request import Sampling
 from exaone_mlx.engine.sampling import largest, noise_keys, noise_origin, sample
 from exaone_mlx.llm import Stream
-from tests.checkpoints import tokens
 from tests.naive import distribution, draw
+from tools.checkpoints import tokens
 
 FILTERS = [{}, {"top_p": 0.95}, {"top_p": 0.76}, {"top_p": 0.5}, {"top_k": 7}, {"min_p": 0.05, "temperature": 1.5}]
 

@@ -10,10 +10,11 @@ import pytest
 
 from exaone_mlx import ExaoneError, InputError, Stream, load
 from exaone_mlx.engine import scoring
-from tests import checkpoints
-from tests.checkpoints import tokens
 from tests.naive import Naive
-from tests.processes import run, serving
+from tests.processes import run
+from tools import checkpoints
+from tools.checkpoints import tokens
+from tools.servers import serving
 
 TEXT = "/v1/completions"
 SENTENCE = "The river keeps the light.\n강은 빛을 간직한다 🌊"

@@ -9,12 +9,12 @@ import openai
 import pytest
 
 from exaone_mlx import ToolCall, convert, load
-from tests.checkpoints import tokens
 from tests.conversions import little_bundled_text
 from tests.naive import Naive
-from tests.processes import serving
 from tests.real_models import TEMPLATE_2_0
+from tools.checkpoints import tokens
 from tools.demo_conversations import user
+from tools.servers import serving
 
 PROMPT = tokens(60)
 PROPERTIES = {"n": {"type": "integer", "minimum": 1, "maximum": 9}, "s": {"type": "string", "enum": ["20"]}}

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from exaone_mlx import ToolCall
 from exaone_mlx.server.responses import Response
-from tests.checkpoints import tokens
 from tests.clients import CHAT, ENDLESS, FUNCTION, ROLLS, TEXT, TOTAL, chat_dice_loop, nothing_is_fetched, post
-from tests.processes import HURRIED_SERVER, run, serving, wait_for
+from tests.processes import HURRIED_SERVER, run
 from tests.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
+from tools.checkpoints import tokens
 from tools.demo_conversations import user
 from tools.fuzz_server import VALID
+from tools.servers import serving, wait_for
 
 
 @pytest.fixture(scope="module")

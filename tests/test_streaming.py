@@ -32,12 +32,13 @@ from exaone_mlx.streaming.plan import ExpertSizes, PoolPlan, notice
 from exaone_mlx.streaming.reader import Reader
 from exaone_mlx.streaming.slots import Slots
 from exaone_mlx.units import GIB
-from tests import checkpoints
-from tests.checkpoints import TINY, tensors_of, tokens
 from tests.mac import pretend_mac
 from tests.naive import Naive
 from tests.pools import limit_for, pool, streamed
-from tests.processes import run, serving, wait_for
+from tests.processes import run
+from tools import checkpoints
+from tools.checkpoints import TINY, tensors_of, tokens
+from tools.servers import serving, wait_for
 
 MANY = TINY | {"num_experts": 32, "num_experts_per_tok": 4}
 CHUNK, SHORT = tokens(90), tokens(7, seed=1)

@@ -13,8 +13,9 @@ from exaone_mlx import InputError
 from exaone_mlx.cli.terminal_chat import saved
 from exaone_mlx.cli.terminal_chat.live import LiveMarkdown
 from exaone_mlx.cli.terminal_chat.transcript import Transcript
-from tests.processes import Terminal, run, wait_for
+from tests.processes import Terminal, run
 from tests.questions import ANSWER, QUESTION
+from tools.servers import wait_for
 
 CHAT = ("-m", "exaone_mlx", "chat", "--temp", 0)
 # As version 1 of the format has it. Never change this: users have such files.

@@ -24,9 +24,9 @@ from exaone_mlx.training.subject import Subject
 from exaone_mlx.training.teacher import Teacher, parts_of
 from exaone_mlx.training.unroll import unroll
 from exaone_mlx.training.workspace import folder_for
-from tests import checkpoints
 from tests.naive import Naive
 from tests.processes import run
+from tools import checkpoints
 
 QUESTION = [{"role": "user", "content": "Which one is bigger, 3.9 vs 3.12?"}]
 

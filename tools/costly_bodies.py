@@ -16,7 +16,7 @@ from exaone_mlx.chat.lark import MAX_PATTERN_CHARACTERS
 from exaone_mlx.chat.messages import MAX_MESSAGES
 from exaone_mlx.chat.schema import MAX_PROPERTIES, MAX_REFERENCES, MAX_VALUES
 from exaone_mlx.server.access import MAX_BODY_BYTES, MAX_MARKS
-from tests.processes import Server, serving
+from tools.servers import Server, serving
 
 MAX_HEALTH_SECONDS = 0.25
 MAX_PAUSE_SECONDS = 1.0

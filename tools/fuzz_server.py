@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from http.client import HTTPException
 from typing import Any
 
-from tests.processes import Server, serving
+from tools.servers import Server, serving
 
 SCHEMA = {
     "type": "object",

@@ -15,9 +15,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from exaone_mlx import load
-from tests.processes import Server, serving, wait_for
 from tools import costly_bodies
 from tools.demo_conversations import conversation
+from tools.servers import Server, serving, wait_for
 
 MALFORMED = [b"{", b"[]", b'{"messages": 1, "input": 1}', b'{"messages": [{"role": "x"}], "input": [{}]}', b"\xff"]
 PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]

@@ -49,14 +49,18 @@ class Feedback(Protocol):
 class FullFeedback:
     """From the Cholesky factor of H. It carries the shift of each column that remains."""
 
-    def __init__(self, moments: mx.array, diagonal: mx.array) -> None:
-        """H is `moments`, with `diagonal` in place of its own."""
+    def __init__(self, factor: mx.array) -> None:
+        self.factor = factor  # [j, k]: how much of j's error k can undo
+
+    @classmethod
+    def of(cls, moments: mx.array, diagonal: mx.array) -> "FullFeedback":
+        """H is `moments`, with `diagonal` in place of its own. A constructor's call would keep `moments` alive."""
         spread = mx.sqrt(diagonal)
         # These matrices reach 1.4 GB. One name for them all lets each go as soon as the next exists.
         moments = mx.where(mx.eye(len(spread), dtype=mx.bool_), 1, moments / spread[:, None] / spread)
         moments = on_cpu(mx.linalg.cholesky, moments)
         pivots = mx.diagonal(moments) * spread
-        self.factor = evaluated(moments * spread[:, None] / pivots)  # [j, k]: how much of j's error k can undo
+        return cls(evaluated(moments * spread[:, None] / pivots))
 
     def start(self, rows: int) -> mx.array:
         return mx.zeros((len(self.factor), rows))
@@ -112,7 +116,7 @@ class Inputs(NamedTuple):
         importance = _importance(mx.diagonal(moments), damping)
         order = mx.argsort(importance)
         trust = _trust(tokens, len(order))
-        return cls(importance, order, FullFeedback(trust * moments[order].T[order], importance[order]))
+        return cls(importance, order, FullFeedback.of(trust * moments[order].T[order], importance[order]))
 
     @classmethod
     def from_samples(cls, samples: mx.array, mean_squares: mx.array, tokens: int, damping: float) -> "Inputs":
@@ -123,7 +127,7 @@ class Inputs(NamedTuple):
         ordered = _trust(tokens, columns) ** 0.5 * mx.contiguous(samples.T)[order]
         if count < LOW_RANK * columns:
             return cls(importance, order, LowRankFeedback(ordered, importance[order]))
-        return cls(importance, order, FullFeedback(ordered @ ordered.T, importance[order]))
+        return cls(importance, order, FullFeedback.of(ordered @ ordered.T, importance[order]))
 
 
 def _importance(mean_squares: mx.array, damping: float) -> mx.array:

@@ -13,12 +13,12 @@ from exaone_mlx.kernels import language, selection, trial
 from exaone_mlx.kernels.experts import FusedExperts
 from exaone_mlx.kernels.fused import Fused
 from exaone_mlx.model.experts import StockExperts
-from tests import checkpoints
-from tests.checkpoints import TINY, tokens
 from tests.kernels import device
 from tests.pools import limit_for
 from tests.processes import ranks, run
 from tests.questions import ANSWER, QUESTION
+from tools import checkpoints
+from tools.checkpoints import TINY, tokens
 from tools.demo_conversations import user
 
 pytestmark = pytest.mark.usefixtures("gpu")

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.page.driver import KEY
-from tests.processes import serving
 from tools.browser import chromium
+from tools.servers import serving
 
 
 @pytest.fixture(scope="session")

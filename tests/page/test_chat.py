@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.page.driver import ANSWER, CHAT, KEY, QUESTION, ask, clipboard, make_endless, script_reply, send
-from tests.processes import serving, wait_for
+from tools.servers import serving, wait_for
 
 
 def test_a_reply_has_its_reasoning_folded_and_nothing_comes_from_elsewhere(tab, server):

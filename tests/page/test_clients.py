@@ -5,7 +5,8 @@ import shlex
 import tomllib
 
 from tests.page.driver import ANSWER, KEY, clipboard
-from tests.processes import ROOT, run
+from tests.processes import run
+from tools.servers import ROOT
 
 MANUAL = (ROOT / "docs/serving.md").read_text()
 

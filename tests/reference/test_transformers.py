@@ -14,7 +14,7 @@ from exaone_mlx.checkpoint.loader import StoredWeights, build_model, folder_layo
 from exaone_mlx.model.cache import Cache
 from exaone_mlx.model.runner import Runner
 from exaone_mlx.model.spans import Span
-from tests import checkpoints
+from tools import checkpoints
 from tools.torch_reference import Reference
 
 TOKENS = checkpoints.tokens(300)

@@ -16,7 +16,7 @@ from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
-from tests.processes import serving
+from tools.servers import serving
 
 from . import task
 from .clients import AGENTS, Agent
