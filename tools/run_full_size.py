@@ -24,12 +24,11 @@ from exaone_mlx.checkpoint.files import MTP_FILE, TYPE_NAMES, Folder
 from exaone_mlx.checkpoint.loader import placeholder_layout
 from exaone_mlx.cli.display import figures
 from exaone_mlx.config import Config
-from exaone_mlx.model.linear import Linear
+from exaone_mlx.model.linear import PARTS, Linear
 from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, default_format, raw_config
 from exaone_mlx.streaming.experts import Pool
 from exaone_mlx.streaming.install import pool_of
-from exaone_mlx.streaming.slots import PARTS
 from exaone_mlx.units import format_bytes
 
 REAL_IDS = 512

@@ -9,13 +9,12 @@ from ..checkpoint.files import SingleFile
 from ..checkpoint.loader import StoredWeights, placeholder_layout
 from ..checkpoint.writer import Shard
 from ..errors import CheckpointError
-from ..model.linear import Linear
+from ..model.linear import PARTS, Linear
 from .calibrate import Calibrator
 from .feedback import Inputs
 from .matrix import Quantizer
 from .plan import Formats, Unit
 from .steps import Step
-from .tensors import PARTS
 
 
 class FinishedShard(Shard):

@@ -13,7 +13,6 @@ from .grid import Inputs, round_to_nearest, round_with_feedback
 from .plan import Unit
 
 PIECE_WEIGHTS = 2**25  # how much is quantized at once
-PARTS = ("weight", "scales", "biases")
 
 
 def pieces(length: int, weights_each: int) -> Iterator[slice]:
@@ -93,8 +92,8 @@ def floats_as(array: mx.array, dtype: mx.Dtype) -> mx.array:
 
 
 def write_matrix(shard: Shard, path: str, packed: Linear, length: int) -> None:
-    for part, array in zip(PARTS, packed.arrays, strict=False):
-        shard.append(f"{path}.{part}", array, length)
+    for name, array in packed.tensors(path).items():
+        shard.append(name, array, length)
 
 
 def write_unit(shard: Shard, unit: Unit, packed: Linear) -> None:
