@@ -28,6 +28,8 @@ def tab(browser):
     """An empty tab. Its test fails if a script throws, or the page tries something that its policy forbids."""
     context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
     tab = context.new_page()
+    # Interception stays on. Turned on later, it would miss a request that the page makes at that moment.
+    tab.route("**/never-asked-for", lambda route: route.abort())
     faults = []
     tab.on("pageerror", lambda error: faults.append(error))
     tab.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
