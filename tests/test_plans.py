@@ -17,6 +17,7 @@ from exaone_mlx.quantize.advice import advise
 from exaone_mlx.quantize.options import Options
 from exaone_mlx.quantize.recipe import Recipe
 from exaone_mlx.startup import Settings, memory_limit, outline_model
+from exaone_mlx.streaming.projection import project
 from exaone_mlx.units import GIB
 from tests.mac import pretend_mac
 from tests.processes import run
@@ -180,3 +181,17 @@ def test_the_context_that_a_plan_promises_is_what_load_gives(
     plan = outline_model(files, settings).plan
     assert plan.needed(summary.context) == summary.memory
     assert plan.context(memory_limit(plan, settings)) == summary.longest_context
+
+
+def test_the_readme_gives_what_each_small_mac_would_stream(real_config):
+    pattern = r"^\| (\d+) GB \| (\d+) of 128 \| ([\d.]+) \| (\d+)K \| (\d+) \|$"
+    rows = re.findall(pattern, (ROOT / "README.md").read_text(), re.M)
+    assert len(rows) == 3
+    recipe = Recipe(Folder(real_config).config, True, 2, Options())
+    for installed, slots, speed, context, wired_mb in rows:
+        assert memory.wired_limit_command(int(installed) * 2**30).endswith(f"={wired_mb}")
+        limit = memory.usable(int(wired_mb) * 2**20)
+        pool = recipe.pool_within(limit)
+        assert pool.slots == int(slots)
+        assert pool.memory.context(limit) // 1024 == int(context)
+        assert f"{project(pool).tokens_per_second:.1f}" == speed

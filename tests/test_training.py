@@ -174,18 +174,13 @@ def test_a_layer_that_is_no_better_is_not_written(data, tmp_path, monkeypatch):
 def test_an_interrupted_run_is_private_and_resumes_to_the_same_layer(data, tmp_path, monkeypatch):
     monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Recipe(rate_times_width=0.3, epochs=1))
     folder, output = changed_demo(tmp_path / "model", with_noise), tmp_path / "out.safetensors"
-    doings = []
 
-    def interrupt_at(step):
-        def watch(doing, *_):
-            doings.append(doing)
-            if doing == f"Training (step {step})":
-                raise KeyboardInterrupt
-
-        return watch
+    def interrupt(doing, *_):
+        if doing == "Training (step 5)":
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train_drafter(folder, data, 1000, output, interrupt_at(5))
+        train_drafter(folder, data, 1000, output, interrupt)
     assert stat.S_IMODE(folder_for(output).stat().st_mode) == 0o700
     with pytest.raises(InputError, match="unfinished run with a different data file"):
         train_drafter(folder, None, 1000, output)
@@ -194,9 +189,9 @@ def test_an_interrupted_run_is_private_and_resumes_to_the_same_layer(data, tmp_p
         (folder_for(tmp_path / "whole.safetensors") / name).unlink()
     whole = train_drafter(folder, data, 1000, tmp_path / "whole.safetensors")
 
-    doings.clear()
-    train_drafter(folder, data, 1000, output, interrupt_at(1))
-    assert "Loading the model" not in doings
+    doings = []
+    train_drafter(folder, data, 1000, output, lambda doing, *_: doings.append(doing))
+    assert "Loading the model" not in doings and "Training (step 1)" not in doings
     assert not folder_for(output).exists()
     np.testing.assert_allclose(load_file(output)["mtp.fc.weight"], load_file(whole.path)["mtp.fc.weight"], atol=1e-4)
 
