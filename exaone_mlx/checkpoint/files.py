@@ -22,6 +22,7 @@ R = TypeVar("R")
 DEMO = Path(__file__).parents[1] / "demo"
 INDEX = "model.safetensors.index.json"
 MTP_FILE = "model-mtp.safetensors"
+MTP_PREFIX = "mtp."  # of the MTP layer's tensors
 DRAFTER_FILE = "drafter.safetensors"  # replaces the MTP layer. mlx-lm reads only model*.safetensors.
 UNFINISHED = ".unfinished"  # the folder that holds a conversion's state until it is complete
 DTYPES = {

@@ -8,16 +8,15 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..checkpoint.files import DRAFTER_FILE, Files, Folder
+from ..checkpoint.files import DRAFTER_FILE, MTP_PREFIX, Files, Folder
 from ..checkpoint.hub import local_path, stream
-from ..checkpoint.loader import placeholder_layout, stored_dtype
+from ..checkpoint.identity import final_norm, is_same_norm
 from ..checkpoint.writer import write_file
 from ..errors import CheckpointError, require
 from ..locations import cache_folder, locked
-from .file import FINAL_NORM, PREFIX, DrafterFile, Record, write_drafter
+from .file import DrafterFile, Record, write_drafter
 
 log = logging.getLogger(__name__)
-NORM_TOLERANCE = 0.01  # the same weights may be stored in another float type
 # LG's checkpoints, by their number of layers and of experts.
 ORIGINALS = {(48, 128): "LGAI-EXAONE/K-EXAONE-236B-A23B", (78, 256): "LGAI-EXAONE/K-EXAONE-2.0-750B-A37B"}
 
@@ -30,7 +29,7 @@ class WithDrafter(Folder):
         self._folder, self.drafter = folder, drafter
         self.name = folder.name
         self.config = replace(folder.config, mtp=drafter.record.applied_to(folder.config.mtp))
-        trunk = {name: entry for name, entry in folder.entries.items() if not name.startswith(PREFIX)}
+        trunk = {name: entry for name, entry in folder.entries.items() if not name.startswith(MTP_PREFIX)}
         self.entries = trunk | drafter.entries
 
     def fingerprint(self) -> str:
@@ -54,16 +53,9 @@ def attach_drafter(folder: Folder, source: str | Path | None) -> Folder:
     drafter = DrafterFile(folder.path / DRAFTER_FILE if source is None else _locate(source, folder))
     origin = str(source or drafter.path)
     drafter.record.check_fits(origin, folder)
-    made_for, own = drafter.final_norm.astype(mx.float32), final_norm(folder).astype(mx.float32)
-    if not mx.allclose(made_for, own, rtol=NORM_TOLERANCE):
+    if not is_same_norm(drafter.final_norm, final_norm(folder)):
         log.warning("The drafter %s was made for other weights of this shape, so it may draft badly.", origin)
     return WithDrafter(folder, drafter)
-
-
-def final_norm(files: Files) -> mx.array:
-    entries = files.entries_under(FINAL_NORM)
-    require(FINAL_NORM in entries, f"{files.name} lacks {FINAL_NORM}", CheckpointError)
-    return files.read_entry(entries[FINAL_NORM])
 
 
 def how_to_get_one(folder: Folder) -> str:
@@ -85,7 +77,7 @@ def _locate(source: str | Path, model: Folder) -> Path:
 
     # A Hub id is fetched once, so later starts need no network.
     identity = Folder(path).version() if path else str(source)
-    dtype = stored_dtype(placeholder_layout(model))
+    dtype = final_norm(model).dtype
     name = hashlib.sha256(f"{identity} {dtype}".encode()).hexdigest()[:16]
     cached = cache_folder("drafters") / f"{Path(source).resolve().name}-{name}.safetensors"
     cached.parent.mkdir(parents=True, exist_ok=True)

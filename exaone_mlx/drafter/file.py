@@ -7,16 +7,14 @@ from pathlib import Path
 import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
-from ..checkpoint.files import Entry, Files, SingleFile
+from ..checkpoint.files import MTP_PREFIX, Entry, Files, SingleFile
+from ..checkpoint.identity import FINAL_NORM
 from ..checkpoint.writer import atomic
 from ..config import Config, Json, LayerSpec
 from ..errors import CheckpointError, require
 
 ANY_FORMAT = "exaone-mlx-drafter"
 FORMAT = f"{ANY_FORMAT}-1"
-PREFIX = "mtp."
-# The trunk's final norm is stored too. No conversion changes it, so it tells apart two models of one shape.
-FINAL_NORM = "model.norm.weight"
 LAYER_NORM = "mtp.norm.weight"  # every MTP layer has it
 
 
@@ -70,7 +68,7 @@ class DrafterFile:
     @property
     def entries(self) -> dict[str, Entry]:
         """Each names the file by its absolute path, so that they can stand among a folder's own."""
-        layer = {name: entry for name, entry in self._file.entries.items() if name.startswith(PREFIX)}
+        layer = {name: entry for name, entry in self._file.entries.items() if name.startswith(MTP_PREFIX)}
         return {name: entry._replace(file=str(self.path)) for name, entry in layer.items()}
 
     @property

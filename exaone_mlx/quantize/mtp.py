@@ -4,8 +4,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..checkpoint.files import MTP_FILE, Files, Folder
+from ..checkpoint.files import MTP_FILE, MTP_PREFIX, Files, Folder
 from ..checkpoint.hub import local_path, stream
+from ..checkpoint.identity import FINAL_NORM, final_norm, is_same_norm
 from ..checkpoint.layout import Layout
 from ..checkpoint.loader import StoredWeights, stored_dtype
 from ..checkpoint.writer import Shard, check_disk, write_shard
@@ -16,21 +17,18 @@ from .options import Options
 from .plan import DRAFTER, Unit, fitted, mtp_units
 from .tensors import Source, convert_without_data, floats_as, is_quantized
 
-PREFIX = "mtp."
-FINAL_NORM = "model.norm.weight"
-
 
 def mtp_tensors(files: Files, dtype: mx.Dtype, bits: int | None = None) -> dict[str, mx.array]:
     """The `mtp.*` tensors of `files` under mlx-lm's names, quantized unless they already are. Reads no others."""
     _check_has_mtp(files, dtype)
-    source = Source(_part(files, PREFIX), dtype)
+    source = Source(_part(files, MTP_PREFIX), dtype)
     if is_quantized(source.layout):
         require(not bits, f"the MTP layer of {files.name} is already quantized, so --q-bits cannot apply")
         return {name: floats_as(source.layout.read(name), dtype) for name in sorted(source.layout.names)}
 
     shard = _ShardInMemory()
     formats = _formats(files, bits)
-    source.copy_unquantized(shard, PREFIX, list(formats))
+    source.copy_unquantized(shard, MTP_PREFIX, list(formats))
     for unit, format in formats.items():
         convert_without_data(source, shard, unit, format)
     tensors = {name: mx.concatenate(pieces) for name, pieces in shard.pieces.items()}
@@ -39,11 +37,10 @@ def mtp_tensors(files: Files, dtype: mx.Dtype, bits: int | None = None) -> dict[
 
 
 def check_same_model(files: Files, target: Files) -> None:
-    """The final norm is never quantized, and training changes it, so it tells one model from another."""
     message = f"{target.name} was not converted from {files.name}"
     same_shape = files.config.layers == target.config.layers and files.config.hidden_size == target.config.hidden_size
     require(same_shape, message, CheckpointError)
-    require(mx.allclose(_final_norm(files), _final_norm(target), rtol=0.01), message, CheckpointError)
+    require(is_same_norm(final_norm(files), final_norm(target)), message, CheckpointError)
 
 
 def add_mtp(
@@ -62,13 +59,13 @@ def add_mtp(
             f"To run that model with drafts, use --model {mlx_path} --drafter {hf_path}"
         )
     files, target = stream(hf_path, revision), Folder(folder)
-    require(not target.entries_under(PREFIX), f"{target.name} already has an MTP layer")
+    require(not target.entries_under(MTP_PREFIX), f"{target.name} already has an MTP layer")
     dtype = stored_dtype(_part(target, FINAL_NORM))
     _check_has_mtp(files, dtype)
     check_same_model(files, target)
 
-    if is_quantized(_part(files, PREFIX)):
-        size = sum(entry.nbytes for entry in files.entries_under(PREFIX).values())
+    if is_quantized(_part(files, MTP_PREFIX)):
+        size = sum(entry.nbytes for entry in files.entries_under(MTP_PREFIX).values())
     else:
         size = sum(unit.nbytes(format, dtype.size) for unit, format in _formats(files, q_bits).items())
     if not dry_run:
@@ -96,7 +93,7 @@ def _part(files: Files, prefix: str) -> Layout:
 
 def _check_has_mtp(files: Files, dtype: mx.Dtype) -> None:
     """From the headers alone: every tensor of the layer is there, in its shape, and there are no others."""
-    entries = files.entries_under(PREFIX)
+    entries = files.entries_under(MTP_PREFIX)
     require(entries, f"{files.name} has no MTP layer", CheckpointError)
     headers = Layout(entries, lambda name, rows: entries[name].placeholder(), files.raw_config)
     weights = StoredWeights(headers, dtype, lazy=True)
@@ -107,9 +104,3 @@ def _check_has_mtp(files: Files, dtype: mx.Dtype) -> None:
 def _formats(files: Files, bits: int | None) -> dict[Unit, Format | None]:
     format = Format(bits or DRAFTER.bits, DRAFTER.group_size)
     return {unit: fitted(unit, format) for unit in mtp_units(files.config)}
-
-
-def _final_norm(files: Files) -> mx.array:
-    layout = _part(files, FINAL_NORM)
-    require(FINAL_NORM in layout.names, f"{files.name} lacks {FINAL_NORM}", CheckpointError)
-    return layout.read(FINAL_NORM).astype(mx.float32)

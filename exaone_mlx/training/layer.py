@@ -5,9 +5,10 @@ from collections.abc import Callable
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..checkpoint.identity import FINAL_NORM
 from ..checkpoint.loader import StoredWeights
 from ..config import Config
-from ..drafter.file import FINAL_NORM, LAYER_NORM
+from ..drafter.file import LAYER_NORM
 from ..model.linear import Format, Linear, Weights
 from ..model.network import MTP
 from ..quantize.plan import fitted, mtp_units

@@ -8,8 +8,9 @@ import mlx.nn as nn
 
 from ..chat.prompter import Prompter
 from ..checkpoint.files import Folder
+from ..checkpoint.identity import final_norm
 from ..checkpoint.loader import StoredWeights, folder_layout, stored_dtype
-from ..drafter.attach import attach_drafter, final_norm
+from ..drafter.attach import attach_drafter
 from ..drafter.file import LAYER_NORM, Record, write_drafter
 from ..engine.request import Sampling
 from ..model.linear import Matrix
