@@ -81,7 +81,7 @@ def _read_record(path: Path) -> Record:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
     except SafetensorError:
-        raise CheckpointError(f"{path} is not a drafter file, or is cut short; the model runs without it") from None
+        raise CheckpointError(f"{path} is not a drafter file, or is cut short; move it away, or name another") from None
     format = metadata.get("format", "")
     is_drafter = format.startswith(ANY_FORMAT)
     require(is_drafter, f"{path} is not a drafter file; for a checkpoint's MTP layer, name its folder", CheckpointError)
