@@ -84,7 +84,7 @@ class Gate:
 
 
 def _reply(service: Service, protocol: type[Exchange], activity: Activity, body: Json) -> Response:
-    exchange = protocol(body, service.llm)
+    exchange = service.exchange(protocol, body)
     try:
         return LiveResponse(service, exchange, service.prepare(exchange), activity)
     except ContextError as error:
@@ -95,7 +95,7 @@ def _reply(service: Service, protocol: type[Exchange], activity: Activity, body:
 
 
 def _count(service: Service, body: Json) -> Response:
-    exchange = anthropic.Message(body, service.llm)
+    exchange = service.exchange(anthropic.Message, body)
     (prompt,) = exchange.prompts
     count = service.llm.prompter.count_tokens(prompt, service.options_of(exchange))
     return json_response({"input_tokens": count})
@@ -103,8 +103,8 @@ def _count(service: Service, body: Json) -> Response:
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app, llm = FastAPI(openapi_url=None), service.llm
-    page = page_files.load()
-    app.add_middleware(Gate, access=replace(access, page_paths=frozenset(page)), service=service)
+    page_paths = page_files.add_routes(app, service)
+    app.add_middleware(Gate, access=replace(access, page_paths=page_paths), service=service)
     app.add_middleware(CORSMiddleware, allow_origins=access.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(HTTPException)
@@ -145,12 +145,6 @@ def create_app(service: Service, access: Access) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    async def page_file(request: Request) -> Response:
-        return page[request.scope["path"]].response()
-
-    for path in page:
-        app.add_route(path, page_file, methods=["GET"])
 
     return app
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from starlette.responses import Response
+from fastapi import FastAPI, Request, Response
+
+from .service import Service
 
 FOLDER = Path(__file__).parent / "page"
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -46,3 +48,15 @@ def load() -> dict[str, PageFile]:
     }
     files["/"] = files.pop("/page/index.html")
     return files
+
+
+def add_routes(app: FastAPI, service: Service) -> frozenset[str]:
+    """Returns the paths of the static files, which need no API key."""
+    files = load()
+
+    async def page_file(request: Request) -> Response:
+        return files[request.scope["path"]].response()
+
+    for path in files:
+        app.add_route(path, page_file, methods=["GET"])
+    return frozenset(files)

@@ -65,6 +65,9 @@ class Service:
         async with self._large_bodies if size > LARGE_BODY_BYTES else nullcontext():
             return await run_in_threadpool(lambda: respond(parse_body(b"".join(chunks))))
 
+    def exchange(self, protocol: type[Exchange], body: Json) -> Exchange:
+        return protocol(body, self.llm)
+
     def options_of(self, exchange: Exchange) -> Json:
         return with_defaults(exchange.options, self.defaults)
 
