@@ -1,4 +1,4 @@
-"""A call is what the model meant, or it is not a call, and a bad one never costs the next."""
+"""A call is what the model meant, or it is not a call."""
 
 import json
 import random
@@ -46,17 +46,17 @@ def damaged(rng, spell, text):
 
 
 @pytest.mark.parametrize("spell", [json_call, xml_call])
-def test_damage_never_changes_a_call_or_costs_the_next(read, spell):
+def test_damage_never_changes_a_call_or_lets_the_next_run_alone(read, spell):
     rng, kept = random.Random(0), 0
     for _ in range(2000):
         meant = ToolCall("write", random_arguments(rng))
         whole = spell(meant.name, meant.arguments)
         assert read(whole).tool_calls == [meant]
         reply = damaged(rng, spell, whole) + "\n" + spell(NEXT.name, NEXT.arguments)
-        calls = read(reply).tool_calls
-        assert calls in ([meant, NEXT], [NEXT]), reply
-        kept += meant in calls
-    assert 0 < kept < 1000
+        result = read(reply)
+        assert result.tool_calls == [meant, NEXT] or (result.tool_calls, result.text) == ([], reply), reply
+        kept += meant in result.tool_calls
+    assert kept < 1000
 
 
 @pytest.mark.parametrize("spell", [json_call, xml_call])
@@ -83,9 +83,9 @@ def test_a_call_closed_without_its_last_brace(read):
         '{"name": "write", "arguments": {"text": "5" tall"}}',
     ],
 )
-def test_a_call_with_two_readings_is_text_and_the_next_is_kept(read, body):
-    result = read(f"<tool_call>{body}</tool_call>\n{json_call(NEXT.name, NEXT.arguments)}")
-    assert (result.tool_calls, result.text) == ([NEXT], body)
+def test_a_call_with_two_readings_is_text_and_so_is_the_next(read, body):
+    reply = f"<tool_call>{body}</tool_call>\n{json_call(NEXT.name, NEXT.arguments)}"
+    assert (read(reply).tool_calls, read(reply).text) == ([], reply)
 
 
 @pytest.mark.parametrize("spell", [json_call, xml_call])

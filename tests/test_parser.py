@@ -3,7 +3,9 @@ import json
 import pytest
 
 from exaone_mlx import Reasoning, Text, ToolCall
+from exaone_mlx.chat.calls import typed
 from exaone_mlx.chat.parser import Parser
+from tests.replies import GO, result_of
 
 TYPES = {"n": {"type": "integer"}, "s": {"type": "string"}, "b": {"type": "boolean"}, "o": {"$ref": "#/$defs/O"}}
 TYPES["either"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
@@ -45,20 +47,66 @@ def call(arguments):
             ("", "", [ToolCall("f", {"s": 'a " </tool_call> </think>'})]),
         ),
         ('<tool_call>{"name": "f"}</tool_call>', False, ("", "", [ToolCall("f", {})])),
-        ('<tool_call>{"name": f}</tool_call>', False, ("", '{"name": f}', [])),
-        ('<tool_call>{"name": "f</tool_call>', False, ("", '{"name": "f', [])),
-        (
-            '<tool_call>{"name": "f", "arguments": {"n": NaN}}</tool_call>',
-            False,
-            ("", '{"name": "f", "arguments": {"n": NaN}}', []),
-        ),
-        (f"hm{call({})}\n</think>\n\ndone", True, ("hm", "done", [ToolCall("f", {})])),
+        (f"hm{call({})}\n</think>\n\ndone", True, (f"hm{call({})}", "done", [])),
         (f"hm{call({})}", True, ("hm", "", [ToolCall("f", {})])),
-        ("use <tool_call>?</think>yes", True, ("use?", "yes", [])),
+        (f"not {call({'n': 1})} but\n{call({})}", True, (f"not {call({'n': 1})} but", call({}), [])),
+        ("hm <tool_call>{oops}</tool_call>", True, ("hm", "<tool_call>{oops}</tool_call>", [])),
+        ("use <tool_call>?</think>yes", True, ("use <tool_call>?", "yes", [])),
+        (
+            f'use <tool_call>{{"name": ...</think>{call({})}',
+            True,
+            ('use <tool_call>{"name": ...', "", [ToolCall("f", {})]),
+        ),
+        (f"```\n{call({'n': 1})}\n```\n{call({})}", False, ("", f"```\n{call({'n': 1})}\n```", [ToolCall("f", {})])),
+        (f"<tool_call> opens one:\n{call({})}", False, ("", "<tool_call> opens one:", [ToolCall("f", {})])),
     ],
 )
 def test_replies(parse, reply, thinking, expected):
     assert parse(reply, thinking) == expected
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "The tag <tool_call> opens a call and </tool_call> closes it.",
+        '<tool_call>{"name": f}</tool_call>',
+        '<tool_call>{"name": "f</tool_call>',
+        '<tool_call>{"name": "f", "arguments": {"n": NaN}}</tool_call>',
+        f"For example: {call({})}",
+        f"I could run\n{call({})}\nbut you said not to.\n",
+        f"First\n{call({'n': 1})}\nand then\n{call({'n': 2})}",
+        f"```json\n{call({})}\n```",
+        f"```json\n{call({})}",
+        f"~~~~\n~~~\n{call({})}",
+        f"1. Like this:\n   ```\n   {call({})}",
+        f"Like this:\n\n    {call({})}",
+        f"> {call({})}",
+    ],
+)
+def test_what_is_no_call_comes_back_to_the_letter(parse, reply):
+    assert parse(reply) == ("", reply, [])
+
+
+def test_a_reply_that_continues_a_code_block_holds_no_call(demo):
+    messages = [*GO, {"role": "assistant", "content": "Like this:\n```"}]
+    prepared = demo.prepare(messages, tools=[{"name": "f"}], continue_final_message=True)
+    result = result_of(prepared, demo.tokenizer.encode("\n" + call({})))
+    assert (result.text, result.tool_calls) == ("\n" + call({}), [])
+
+
+def test_text_streams_on_after_a_call_that_is_only_shown(demo):
+    parser = Parser(demo.tokenizer, True, True, TOOLS, [])
+    reasoning = f"not <tool_call>{{...}}</tool_call> nor\n{xml_call('')}\nat all"
+    pieces = [piece for token in demo.tokenizer.encode(reasoning) for piece in parser.feed(token)]
+    assert "".join(piece.text for piece in pieces) == reasoning
+
+
+@pytest.mark.parametrize("types", [{"string", "number", "array"}, set()])
+def test_a_bare_value_that_may_be_text_is_a_number_only_if_it_prints_the_same(types):
+    for text in ["3.10", "1234e56", "1E5", "-0", "007", " 12", "0.30000000000000000001", "[3.10]", '"quoted"']:
+        assert typed(text, types) == text
+    assert [typed(text, types) for text in ["3.1", "12", "-7", "[3.5]"]] == [3.1, 12, -7, [3.5]]
+    assert typed("3.10", {"number"}) == 3.1
 
 
 def test_without_tools_a_call_is_text(parse):

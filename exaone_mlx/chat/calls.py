@@ -1,10 +1,16 @@
-"""The body of a tool call: JSON for K-EXAONE, XML-like for K-EXAONE 2.0.
+"""What counts as a tool call. A client runs whatever call it is given, so a reply with two readings runs nothing.
 
-A client runs whatever call it is given, so a body that has two readings is not a call.
+1. Calls come last: from the first of them, the reply holds only calls and blanks, and the model then ends its turn.
+2. They are not in code. In an answer they start a line. They can end a turn whose reasoning is still open.
+3. Each has exactly one reading: as JSON (K-EXAONE) or as XML-like text (K-EXAONE 2.0).
+4. They do not follow an unfinished call, or one that broke these rules in the same answer or open reasoning.
+
+Everything else is text.
 """
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..config import Json
@@ -12,65 +18,86 @@ from .events import ToolCall
 from .schema import has_type, properties, schema_types
 from .tokenizer import CALL, END_CALL
 
-JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+(?P<closing_quote>"?)', re.DOTALL)
-FUNCTION = re.compile(r"<function=(?P<name>[^<>\n]+)>(?P<parameters>.*)</function>", re.DOTALL)
-PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+# Only control tokens are tags. In "marked" text they are lone surrogates, which decoded text never holds.
+OPEN, CLOSE = "\ud800", "\ud801"
+TAG_OF_MARK = str.maketrans({OPEN: CALL, CLOSE: END_CALL})
+
+# The last closing tag of a turn may be missing. XML-like values are bare, so only what follows tells a call's end.
+JSON_CALL = re.compile(rf'{OPEN}\s*(\{{(?:[^"{OPEN}{CLOSE}]|"(?:[^"\\]|\\.)*+")*+)({CLOSE}|\Z)\s*', re.DOTALL)
+XML_CALL = re.compile(rf"{OPEN}\s*<function=([^<>\n]+)>(.*?)</function>\s*(?:{CLOSE}\s*(?={OPEN}|\Z)|\Z)", re.DOTALL)
+BODY_STARTS = ("{", "<function=")
+
+# Where a call begins and ends. JSON escapes the quotes of a call that it holds, so only an XML-like value can hide one.
+CALL_EDGE = re.compile(rf"(?P<start>{OPEN}\s*[{{<])|[}}>]\s*{CLOSE}")
+XML_CALL_EDGE = re.compile(rf"(?P<start>{OPEN}[^{OPEN}]{{,200}}?<parameter=)|</parameter>\s*</function>\s*{CLOSE}")
+XML_VALUE_EDGE = re.compile(r"^(?P<start><parameter=[^<>\n]+>$)|^</parameter>$", re.MULTILINE)
+
 OPENING_TAG, CLOSING_TAG = "<parameter=", "</parameter>"
+PARAMETER = re.compile(rf"{OPENING_TAG}([^<>\n]+)>(.*?){CLOSING_TAG}\s*(?={OPENING_TAG}|\Z)", re.DOTALL)
 PARAMETER_TAG = re.compile(rf"(?P<line_start>^[ \t]*)?(?:{OPENING_TAG}(?P<name>[^<>\n]*)|{CLOSING_TAG})", re.MULTILINE)
-QUOTED_CALL_EDGE = re.compile(rf"(?P<start>{CALL}\s*<function=)|</function>\s*{END_CALL}")
 ARGUMENT_KEYS = {"arguments", "parameters"}
 OTHER_KEYS = {"name", "id", "type"}
 
 
-def ends_call(body: str, tag: str) -> bool:
-    """Whether a tag that follows `body` ends the call, rather than being part of an argument."""
-    if _inside_quoted_call(body):
+def unmarked(text: str) -> str:
+    return text.translate(TAG_OF_MARK)
+
+
+def calls_may_follow(reasoning: str, answer: str | None) -> bool:
+    """Rules 2 and 4, for the marked text before a reply's last calls. `answer` is None while the reasoning is open."""
+    reply = f"{reasoning}\n{answer or ''}"
+    if _is_unfinished(reply, XML_CALL_EDGE) or _is_unfinished(reply, XML_VALUE_EDGE):
         return False
-    if not _inside_value(body):
+    if answer and answer.rpartition("\n")[2].strip():
+        return False
+    prose = _prose((reasoning if answer is None else answer) + OPEN)
+    return prose.endswith(OPEN) and not CALL_EDGE.search(prose)
+
+
+def is_closed(text: str) -> bool:
+    """Whether the closing tag at the end of marked text closes a call, well formed or not, and is not in a value."""
+    if JSON_CALL.fullmatch(text):
         return True
-    if tag == END_CALL:
-        return not _is_json(body) and body.rstrip().endswith("</function>")
-    has_unpaired_end = body.count(END_CALL) > body.count(CALL)  # a pair is a call that the value quotes
-    if tag != CALL or not has_unpaired_end:
-        return False
-    # A stray quote or a lost tag can make a call's end look like part of a value. The next call's start shows it up.
-    before, _, after = body.rpartition(END_CALL)
-    if _is_json(body):
-        return "\n" in after or (not after.strip() and before.rstrip().endswith("}"))  # JSON escapes its line breaks
-    return not after.strip() and not before.rstrip().endswith("</function>")
+    return bool(XML_CALL.fullmatch(text)) and not _is_unfinished(text, CALL_EDGE)
 
 
-def _is_json(body: str) -> bool:
-    return body.lstrip().startswith("{")
+def _is_unfinished(text: str, edges: re.Pattern[str]) -> bool:
+    depth = 0
+    for edge in edges.finditer(text):
+        depth = depth + 1 if edge["start"] else max(0, depth - 1)
+    return depth > 0
 
 
-def _inside_value(body: str) -> bool:
-    if _is_json(body):
-        return any(not string["closing_quote"] for string in JSON_STRING.finditer(body))
-    return body.rfind(OPENING_TAG) > body.rfind(CLOSING_TAG) or _follows_quoted_call(body)
+def _prose(markdown: str) -> str:
+    """The text, with a backtick in the place of each piece of code."""
+    from markdown_it import MarkdownIt
+
+    parts = []
+    for block in MarkdownIt("zero").enable(["fence", "code", "backticks", "list", "blockquote"]).parse(markdown):
+        for token in block.children or [block]:
+            parts.append("`" if token.type in ("fence", "code_block", "code_inline") else token.content)
+    return "".join(parts)
 
 
-def _inside_quoted_call(body: str) -> bool:
-    """Whether a value has begun to quote a whole XML-like call, and has not finished."""
-    edges = list(QUOTED_CALL_EDGE.finditer(body))
-    return bool(edges) and edges[-1]["start"] is not None
-
-
-def _follows_quoted_call(body: str) -> bool:
-    """Whether the last closing tag belongs to a quoted call, so that the value around it is still open."""
-    return any(edge.start() > body.rfind(CLOSING_TAG) for edge in QUOTED_CALL_EDGE.finditer(body))
-
-
-def parse_call(body: str, tools: list[Json], closed: bool) -> ToolCall | None:
-    """`closed` says that the model wrote the closing tag, and so took the call for finished."""
+def read_calls(text: str, tools: list[Json]) -> list[ToolCall]:
+    """Rules 1 and 3: the calls that marked text consists of. None are returned if any part of it is not a call."""
+    calls, position = [], 0
     try:
-        xml = FUNCTION.fullmatch(body.strip())
-        call = _xml_call(xml["name"], xml["parameters"], tools) if xml else _json_call(body, tools, closed)
-        # NaN and lone surrogates parse, but no client could be sent them.
-        json.dumps([call.name, call.arguments], allow_nan=False, ensure_ascii=False).encode()
+        while position < len(text):
+            if match := XML_CALL.match(text, position):
+                if _is_unfinished(match[2], CALL_EDGE):  # the closing tags may be those of the call that a value began
+                    return []
+                call = _xml_call(unmarked(match[1]), unmarked(match[2]), tools)
+            else:
+                match = JSON_CALL.match(text, position) or _malformed()
+                call = _json_call(unmarked(match[1]), tools, closed=bool(match[2]))
+            # NaN and lone surrogates parse, but no client could be sent them.
+            json.dumps([call.name, call.arguments], allow_nan=False, ensure_ascii=False).encode()
+            calls.append(call)
+            position = match.end()
     except (ValueError, RecursionError):
-        return None
-    return call
+        return []
+    return calls
 
 
 def _malformed(*_: object) -> NoReturn:
@@ -92,11 +119,12 @@ def _object(pairs: list[tuple[str, Any]]) -> Json:
     return merged
 
 
-def _loads(text: str) -> Any:
-    return json.loads(text, strict=False, object_pairs_hook=_object, parse_constant=_malformed)
+def _loads(text: str, parse_float: Callable[[str], float] = float) -> Any:
+    return json.loads(text, strict=False, object_pairs_hook=_object, parse_constant=_malformed, parse_float=parse_float)
 
 
 def _json_call(body: str, tools: list[Json], closed: bool) -> ToolCall:
+    """`closed` says that the model wrote the closing tag, so a missing last brace is a slip and can be repaired."""
     repaired = False
     try:
         call = _loads(body)
@@ -147,12 +175,19 @@ def _xml_call(name: str, body: str, tools: list[Json]) -> ToolCall:
     position = 0
     while position < len(body):
         match = PARAMETER.match(body, position) or _malformed()
-        parameter, value = match.groups()
+        parameter, value = match[1], _without_line_breaks(match[2])
         if parameter in arguments or _has_lost_a_tag(value, declared):
             _malformed()
         arguments[parameter] = typed(value, schema_types(declared.get(parameter), schema))
         position = match.end()
     return ToolCall(name, arguments)
+
+
+def _without_line_breaks(value: str) -> str:
+    """The template puts one on each side of a value. With only one of them, a tag may be part of a longer value."""
+    if value.startswith("\n") != value.endswith("\n"):
+        _malformed()
+    return value.removeprefix("\n").removesuffix("\n")
 
 
 def _has_lost_a_tag(value: str, declared: Json) -> bool:
@@ -174,15 +209,22 @@ def _has_lost_a_tag(value: str, declared: Json) -> bool:
 
 
 def typed(text: str, types: set[str]) -> Any:
-    """Strings are written bare, so only the schema can tell 20 from "20"."""
+    """Strings are written bare, so only the schema can tell 20 from "20". `types` is empty if it does not say."""
+    may_be_text = not types or "string" in types
     try:
-        value = _loads(text.lower() if text in ("True", "False") else text)
+        value = _loads(text.lower() if text in ("True", "False") else text, _lossless if may_be_text else float)
     except json.JSONDecodeError:
         return text
-    except (ValueError, RecursionError):  # JSON, but with a repeated key or a NaN
-        if types and "string" not in types:
-            _malformed()
-        return text
-    if "string" in types and (isinstance(value, str) or not has_type(value, types)):
+    except (ValueError, RecursionError):  # JSON, but with a repeated key, a NaN, or a number such as 3.10
+        return text if may_be_text else _malformed()
+    if not may_be_text:
+        return value
+    prints_differently = type(value) in (int, float) and repr(value) != text
+    if isinstance(value, str) or prints_differently or (types and not has_type(value, types)):
         return text
     return value
+
+
+def _lossless(number: str) -> float:
+    """As a float, the version 3.10 would be 3.1, and the commit 1234e56 would be 1.234e+59."""
+    return float(number) if repr(float(number)) == number else _malformed()

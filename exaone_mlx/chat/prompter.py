@@ -120,11 +120,11 @@ class Prompter:
         options, tokenizer = checked(given), self.tokenizer
         sampling = self.sampling_for(options)
         conversation = self._conversation(prompt, options, self.context)
-        thinking, continuing, tools = False, False, []
+        thinking, begun, tools = False, "", []
         if conversation:
             prompt, thinking = conversation.render()
             tools = conversation.tools
-            continuing = conversation.has_begun_reply
+            begun = conversation.begun_reasoning if thinking else conversation.begun_answer
         tokens = self.token_ids(prompt)
 
         bias = self._logit_bias(options.get("logit_bias", {}))
@@ -155,7 +155,7 @@ class Prompter:
             tools=tools,
             stop=stop_strings(options),
             one_call=not options.get("parallel_tool_calls", True),
-            continuing=continuing,
+            begun=valid_unicode(begun),
             exact_answer=has_answer_format(options),
             calls_only=forces_call(options),
             limited_by_context=room < max_tokens,

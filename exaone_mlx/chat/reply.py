@@ -80,8 +80,7 @@ class Reply:
         if self.result.tool_calls:
             return "tool_calls"
         # A grammar cannot rule out all that the parser refuses, such as 1e999 or a repeated key.
-        must_parse = parser.calls_only or parser.exact_answer
-        if must_parse and parser.lost_a_call:
+        if parser.enforced and parser.lost_a_call:
             raise InputError("the reply cannot follow the schema: its call has no one reading")
         if parser.exact_answer and parser.stopped_by is not None:
             return "length"
