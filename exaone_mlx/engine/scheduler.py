@@ -31,6 +31,7 @@ class Scheduler:
         self.pauses = 0
         self._tickets = itertools.count()
         self._turns: dict[int, int] = {}  # by client: when it last joined the queue, or had a request admitted
+        self._line: list[tuple[int, int]] = []  # the turn and the client of each queue in `waiting`, in order
         self._steps_since_chunk = STEPS_BETWEEN_CHUNKS
 
     def add(self, sequence: Sequence) -> None:
@@ -39,8 +40,10 @@ class Scheduler:
             self.read_ahead.append(sequence)
         else:
             client = sequence.request.client
+            turn = self._turns.setdefault(client, next(self._tickets))
+            if client not in self.waiting:
+                bisect.insort(self._line, (turn, client))
             bisect.insort(self.waiting.setdefault(client, []), sequence, key=ARRIVAL)
-            self._turns.setdefault(client, next(self._tickets))
 
     def finish(self, sequence: Sequence, keep: bool = True) -> None:
         """With `keep`, what it has computed becomes a prefix."""
@@ -83,7 +86,12 @@ class Scheduler:
 
     def admit(self, sequence: Sequence) -> None:
         self._dequeue(sequence)
-        self._turns[sequence.request.client] = next(self._tickets)
+        client = sequence.request.client
+        if client in self.waiting:
+            self._leave_line(client)
+        self._turns[client] = next(self._tickets)
+        if client in self.waiting:
+            self._line.append((self._turns[client], client))
         self.running.append(sequence)
         self.caches.admit(sequence)
         if sequence.unscored:
@@ -97,15 +105,24 @@ class Scheduler:
         queue.remove(sequence)
         if not queue:
             del self.waiting[sequence.request.client]
+            self._leave_line(sequence.request.client)
+
+    def _leave_line(self, client: int) -> None:
+        del self._line[bisect.bisect_left(self._line, (self._turns[client], client))]
 
     def _computing(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.phase is not Phase.LOADING]
 
     def _next_in_line(self) -> Sequence | None:
         """Of the clients with the fewest running, the one that has waited longest; and its oldest request."""
-        ready = {client: head for client, queue in self.waiting.items() if (head := self._first_ready(queue))}
+        held = Counter(sequence.request.client for sequence in self.running)
+        ready = {}
+        for _, client in self._line:
+            if head := self._first_ready(self.waiting[client]):
+                ready[client] = head
+                if not held[client]:
+                    break  # no later client can come before this one, so a long line costs nothing
         if ready:
-            held = Counter(sequence.request.client for sequence in self.running)
             client = min(ready, key=lambda client: (held[client], self._turns[client]))
             first = ready[client]
         elif self.read_ahead and not self.running:
