@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,6 +12,7 @@ import pydantic
 import pytest
 
 from exaone_mlx import ContextError, Done, InputError, Text, load
+from exaone_mlx.engine.scheduler import Scheduler
 from exaone_mlx.server.fields import common_options
 from tests.processes import run
 from tools.checkpoints import tokens
@@ -147,3 +149,24 @@ def test_the_manuals_examples(capsys):
         exec(compile(example, "python.md", "exec", dont_inherit=True), {"__name__": "__main__"})
     answer = re.escape("3.9 is bigger than 3.12.")
     assert re.fullmatch(rf"{answer}\n{answer}[\d.e+]+ -[\d.]+\nbigger='3\.\d+'\n", capsys.readouterr().out)
+
+
+def test_a_replys_times_are_the_engines_however_late_it_is_read(demo):
+    before = time.perf_counter()
+    stream = demo.stream([{"role": "user", "content": "Which one is bigger, 3.9 vs 3.12?"}], temperature=0)
+    demo.wait_until_idle()
+    engine_seconds = time.perf_counter() - before
+    time.sleep(0.05)
+    (result,) = stream.results()
+    assert 0 < result.stats.time_to_first_token < result.stats.total_time <= engine_seconds
+
+
+def test_a_long_line_of_callers_costs_each_no_more_than_a_short_one(tiny, monkeypatch):
+    looked_at, first_ready = [], Scheduler._first_ready
+    monkeypatch.setattr(Scheduler, "_first_ready", lambda *args: looked_at.append(1) or first_ready(*args))
+
+    async def call(count):
+        await asyncio.gather(*(tiny.agenerate([1, 2], max_tokens=1) for _ in range(count)))
+
+    asyncio.run(call(400))
+    assert 400 <= len(looked_at) < 400 * 4

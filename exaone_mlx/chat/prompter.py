@@ -10,7 +10,7 @@ from typing import Any
 from ..checkpoint.files import Files
 from ..checks import check_number
 from ..config import Json
-from ..engine.request import Kind, Request, Sampling, ThinkingBudget
+from ..engine.request import Kind, Request, Sampling, Thinking
 from ..errors import CheckpointError, ContextError, InputError, require
 from .conversation import Conversation
 from .events import Result
@@ -26,7 +26,7 @@ from .options import (
 )
 from .parser import Parser
 from .template import Template
-from .tokenizer import AFTER_REASONING, CALL, END_THINK, Tokenizer, valid_unicode
+from .tokenizer import AFTER_REASONING, CALL, END_CALL, END_THINK, Tokenizer, valid_unicode
 
 Prompt = str | Sequence[int] | Sequence[Json]
 MAX_COUNTED_TOKENS = 2**20
@@ -144,7 +144,7 @@ class Prompter:
             stop_tokens=frozenset() if ignore_eos else tokenizer.stop_tokens,
             logit_bias=bias,
             top_logprobs=_alternatives(options.get("logprobs")),
-            budget=self._budget(options.get("thinking_budget")) if thinking else None,
+            thinking=self._thinking(options.get("thinking_budget"), tools) if thinking else None,
             grammar=grammar,
         )
         parser = partial(
@@ -199,11 +199,10 @@ class Prompter:
             )
         return ContextError(message, count, self.context)
 
-    def _budget(self, tokens: int | None) -> ThinkingBudget | None:
-        if not tokens:
-            return None
+    def _thinking(self, budget: int | None, tools: list[Json]) -> Thinking:
+        control = self.tokenizer.control
         closing = self.tokenizer.encode(f"\n{END_THINK}{AFTER_REASONING}")
-        return ThinkingBudget(tokens, self.tokenizer.control[END_THINK], closing)
+        return Thinking(budget or None, control[END_THINK], closing, control.get(END_CALL) if tools else None)
 
     def _logit_bias(self, given: Any) -> dict[int, float]:
         require(isinstance(given, dict), "logit_bias must map token ids to numbers")

@@ -26,7 +26,7 @@ class Reply:
         events: list[Event] = []
         if not result.tokens:
             stats.cached_tokens = update.cached
-            stats.time_to_first_token = time.perf_counter() - self._started
+            stats.time_to_first_token = update.time - self._started
             events.append(Progress(update.prompt_read, stats.prompt_tokens, update.cached))
         result.prompt_logprobs += update.prompt_logprobs
 
@@ -38,7 +38,7 @@ class Reply:
         self._pieces += pieces
         events += pieces
         if reason:
-            events.append(self._finish(reason))
+            events.append(self._finish(reason, update.time))
         return events
 
     def _take_tokens(self, update: Update) -> list[Piece]:
@@ -59,7 +59,7 @@ class Reply:
         stats.count_drafts(update.drafted, min(update.accepted, taken))
         return pieces
 
-    def _finish(self, reason: str) -> Done:
+    def _finish(self, reason: str, now: float) -> Done:
         result, stats = self.result, self.result.stats
         result.text = "".join(piece.text for piece in self._pieces if isinstance(piece, Text))
         result.reasoning = "".join(piece.text for piece in self._pieces if isinstance(piece, Reasoning))
@@ -68,10 +68,11 @@ class Reply:
         result.stop_string = self.parser.stopped_by
         result.context_full = reason == "length" and self.parser.limited_by_context
         stats.peak_memory = mx.get_peak_memory()
-        stats.total_time = time.perf_counter() - self._started
+        stats.total_time = now - self._started
         stats.prompt_tokens_per_second = (stats.prompt_tokens - stats.cached_tokens) / stats.time_to_first_token
-        decoded = max(0, len(result.tokens) - 1)  # the first token comes from the prefill
-        stats.tokens_per_second = decoded / (stats.total_time - stats.time_to_first_token)
+        if decoding_time := stats.total_time - stats.time_to_first_token:
+            decoded = len(result.tokens) - 1  # the first token comes from the prefill
+            stats.tokens_per_second = decoded / decoding_time
         return Done(result)
 
     def _checked_stop(self) -> str:

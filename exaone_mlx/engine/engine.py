@@ -186,6 +186,8 @@ class Engine:
             first += work.sampled
             if sequence.phase is Phase.FINISHED:
                 continue
+            if work.sampled and work.end != len(sequence.tokens):
+                continue  # it ran ahead on an end of turn, in whose place the reasoning was then closed
             if not work.sampled:
                 self._after_chunk(sequence)
                 continue
@@ -223,17 +225,16 @@ class Engine:
         self.scheduler.policy.score(sequence, work.draft, sampled)
         if sequence.guess and self.stepper.drafter:
             self.stepper.drafter.score(sequence.guess, sampled[0])
-        if sequence.cache.length == work.end:  # otherwise the next pass is already in flight
-            sequence.cache.length, sequence.pending = work.end + accepted, None
-        assert work.end == len(sequence.tokens), "a sample follows every token so far, and no other"
-
-        added, reason = sequence.extend(sampled)
+        added, kept, reason = sequence.extend(sampled)
+        is_next_in_flight = sequence.cache.length > work.end
+        if not is_next_in_flight or kept < len(sampled):
+            sequence.cache.length, sequence.pending = work.end + min(accepted, kept), None
         sequence.phase = Phase.DECODE
         sequence.report(
             tokens=added,
-            logprobs=_logprobs(work, added, len(sampled)),
+            logprobs=_logprobs(work, added, kept),
             drafted=len(drafts),
-            accepted=min(accepted, len(added)),
+            accepted=min(accepted, kept),
             finish_reason=reason,
         )
         if reason:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..checks import check_number
@@ -34,10 +35,13 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
-class ThinkingBudget(NamedTuple):
-    tokens: int
+class Thinking(NamedTuple):
+    """For a reply that starts inside its reasoning. That is closed for the model if it is too long or ends the turn."""
+
+    budget: int | None  # in tokens
     end: int  # the token that ends reasoning
-    closing: list[int]  # what is written for the model once the budget is spent
+    closing: list[int]  # what is written for the model
+    call_end: int | None  # the token that ends a tool call, after which the turn may end without an answer
 
 
 class Kind(StrEnum):
@@ -57,7 +61,7 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
-    budget: ThinkingBudget | None = None
+    thinking: Thinking | None = None
     grammar: str | None = None
     kind: Kind = Kind.REPLY
     client: int = 0  # requests that were submitted together have one, and share its turn
@@ -72,7 +76,7 @@ class Request:
             "kind": Kind(data["kind"]),
             "stop_tokens": frozenset(data["stop_tokens"]),
             "logit_bias": {int(token): bias for token, bias in data["logit_bias"].items()},
-            "budget": data["budget"] and ThinkingBudget(*data["budget"]),
+            "thinking": data["thinking"] and Thinking(*data["thinking"]),
         }
         return cls(**data | typed)
 
@@ -97,3 +101,4 @@ class Update:
     drafted: int = 0
     accepted: int = 0
     finish_reason: str | None = None  # "stop", "length" or "cancelled"
+    time: float = field(default_factory=perf_counter)  # of the step, since the update may be read much later

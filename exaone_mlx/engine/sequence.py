@@ -33,6 +33,14 @@ class Guess(NamedTuple):
     hidden: mx.array
 
 
+class Extension(NamedTuple):
+    """What a step added to a sequence."""
+
+    tokens: list[int]
+    sampled: int  # how many of them the model chose; the rest were written for it
+    finish_reason: str | None
+
+
 class Sequence:
     cache: Cache  # from its admission on
 
@@ -44,7 +52,7 @@ class Sequence:
         self.pending: mx.array | None = None  # a sampled token that has not been read back yet
         self.guess: Guess | None = None
         self.noise = noise_origin(request.seed)
-        self.budget = request.budget  # None once reasoning has ended
+        self.thinking = request.thinking  # None once reasoning has ended
         self.prompt_logprobs: list[Logprob] = []  # from the second token on, as far as they are known
         self._logprobs_reported = 0
 
@@ -116,8 +124,8 @@ class Sequence:
     def room(self) -> int:
         """How many more tokens can be sampled before the host must step in."""
         limit = self.request.max_tokens
-        if self.budget:
-            limit = min(limit, self.budget.tokens)
+        if self.thinking and self.thinking.budget:
+            limit = min(limit, self.thinking.budget)
         return limit - self.generated
 
     @property
@@ -145,32 +153,46 @@ class Sequence:
             logits = mx.where(allowed, logits, -mx.inf)
         return logits
 
-    def extend(self, sampled: list[int]) -> tuple[list[int], str | None]:
-        """Take sampled tokens up to the first that ends the reply. Returns those added, and why it ended."""
+    def extend(self, sampled: list[int]) -> Extension:
+        """Take sampled tokens up to the first that ends the reply, and close the reasoning if that is due."""
         request = self.request
         stop = next((i for i, token in enumerate(sampled) if token in request.stop_tokens), None)
-        added = sampled if stop is None else sampled[: stop + 1]
-
-        closing: list[int] = []
-        if self.budget and self.budget.end in added:
-            self.budget = None
-        if self.budget and stop is None and self.generated + len(added) >= self.budget.tokens:
-            closing, self.budget = self.budget.closing, None
-        added = (added + closing)[: request.max_tokens - self.generated]
+        kept = sampled[:stop]
+        closing = self._closing(kept, ends_turn=stop is not None)
+        ends_turn = stop is not None and not closing
+        if ends_turn:
+            kept = sampled[: len(kept) + 1]
+        added = (kept + closing)[: request.max_tokens - self.generated]
         self.tokens += added
 
-        if stop is not None:
-            return added, "stop"
+        if ends_turn:
+            return Extension(added, len(kept), "stop")
         if self.constraint:
             # The budget may cut a character in two, which no grammar accepts; but reasoning is free, so start again.
             self.constraint.advance(closing or added, restart=bool(closing))
         if self.generated == request.max_tokens:
-            return added, "length"
+            return Extension(added, len(kept), "length")
         if self._counts is not None:
             np.add.at(self._counts, added, 1)
         if self.lookup:
             self.lookup.extend(added)
-        return added, None
+        return Extension(added, len(kept), None)
+
+    def _closing(self, new: list[int], ends_turn: bool) -> list[int]:
+        """The tokens that close the reasoning for the model after its `new` ones, if it must answer now."""
+        thinking = self.thinking
+        if thinking is None or thinking.end in new:
+            self.thinking = None
+            return []
+        if ends_turn:
+            latest = (self.tokens[-2:] + new)[-2:]  # a line break may follow the call
+            is_due = thinking.call_end not in latest
+        else:
+            is_due = thinking.budget is not None and self.generated + len(new) >= thinking.budget
+        if not is_due:
+            return []
+        self.thinking = None
+        return thinking.closing
 
     def add_prompt_logprobs(self, logprobs: list[Logprob]) -> None:
         """They may have more alternatives than this request asks for."""

@@ -47,7 +47,7 @@ class Recording:
     def thinks(self) -> bool:
         prompt = self.task.prompt
         if self.task.wants_reply or isinstance(prompt, str):
-            return self.request.budget is not None  # a template may have no thinking mode
+            return self.request.thinking is not None  # a template may have no thinking mode
         return bool(prompt[-1].get("reasoning_content"))
 
     def write(self, position: int, states: np.ndarray) -> None:
