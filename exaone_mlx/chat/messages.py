@@ -28,6 +28,13 @@ OTHER_PARTS = (
     *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url"),
     *("document", "input_file", "resource", "resource_link", "search_result", "tool_reference", "refusal"),
 )
+REASONING_PARTS = ("thinking", "reasoning")
+# A message is read by these keys. Its labels say nothing to the model.
+READ_KEYS = ("content", "refusal", "reasoning_content", "reasoning", "thinking", "tool_calls", "function_call")
+LABELS = ("role", "type", "name", "id", "tool_call_id", "call_id", "status", "phase")
+# Where other formats keep a message's text, and a call's arguments.
+OTHER_TEXT_KEYS = ("text", "parts", "contents", "message", "value", "prompt", "input", "output", "result", "body")
+OTHER_ARGUMENT_KEYS = ("args", "input", "parameters", "params")
 MAX_KIND_LENGTH = 200
 MAX_MESSAGES = 50_000
 # Claude Code opens its system prompt with a line that differs in each request, which would defeat prefix reuse.
@@ -52,12 +59,34 @@ def _part_text(part: Any, where: str) -> str:
         return part
     require(isinstance(part, dict) and isinstance(part.get("type"), str), f"{where} has a part without a type")
     kind = part["type"]
-    if kind in TEXT_PARTS:
-        require(isinstance(part.get("text"), str), f"{where} has a text part without text")
-        return part["text"]
-    if kind == "refusal" and isinstance(part.get("refusal"), str):
-        return part["refusal"]
+    for key in ("text", "refusal", "thinking"):
+        if isinstance(part.get(key), str) and (part[key] or kind in (*TEXT_PARTS, *REASONING_PARTS)):
+            return part[key]
+    if kind not in OTHER_PARTS:
+        with_text = [key for key in ("content", *OTHER_TEXT_KEYS) if isinstance(part.get(key), str)]
+        _refuse_keys(part, with_text, f"a part of {where}", "text")
+    require(kind not in TEXT_PARTS, f"{where} has a text part without text")
     return left_out(kind)
+
+
+def _refuse_keys(given: Json, keys: Iterable[str], where: str, right_key: str) -> None:
+    for key in keys:
+        if given.get(key) not in (None, "", [], {}):
+            raise InputError(f'{where} has "{str(key)[:MAX_KIND_LENGTH]}", which is not read; use "{right_key}"')
+
+
+def require_content(message: Json, where: str) -> None:
+    """Text under a key that is not read would have the model answer an empty message.
+
+    Clients also keep notes of their own on a message, so an unknown key is suspect only where nothing else is read.
+    """
+    if message.get("content"):
+        return
+    _refuse_keys(message, OTHER_TEXT_KEYS, where, "content")
+    if all(message.get(key) is None for key in READ_KEYS):
+        _refuse_keys(message, [key for key in message if key not in LABELS], where, "content")
+    has_content = message.get("content") is not None
+    require(has_content or message.get("role") != "user", f'{where} is from the user, and has no "content"')
 
 
 def normalize_messages(messages: Any) -> list[Json]:
@@ -93,6 +122,8 @@ def _message(given: Any, where: str) -> Json:
     require(isinstance(given, dict), f"{where} must be an object with a role and content")
     role = given.get("role")
     require(isinstance(role, str) and role in ROLES, f"{where} has role {role!r}, not one of {', '.join(ROLES)}")
+    require_content(given, where)
+    require(not given.get("tools"), f"{where}.tools is not supported; give the tools with the request")
     if ROLES[role] == "assistant":
         return _assistant_message(given, where)
     if ROLES[role] == "tool":
@@ -101,19 +132,30 @@ def _message(given: Any, where: str) -> Json:
 
 
 def _assistant_message(given: Json, where: str) -> Json:
-    content = flatten(given.get("content"), f"{where}.content")
-    reasoning = flatten(given.get("reasoning_content") or given.get("reasoning"), f"{where}.reasoning_content")
+    parts = given.get("content")
+    thoughts = given.get("reasoning_content") or given.get("reasoning") or given.get("thinking")
+    if isinstance(parts, list):
+        thoughts = thoughts or [part for part in parts if _is_reasoning(part)]
+        parts = [part for part in parts if not _is_reasoning(part)]
+    content = flatten(parts, f"{where}.content") or flatten(given.get("refusal"), f"{where}.refusal")
+    reasoning = flatten(thoughts, f"{where}.reasoning_content")
     # Some clients keep the reasoning in the content, between its tags.
     if not reasoning and content.startswith(THINK) and END_THINK in content:
         reasoning, content = content.removeprefix(THINK).split(END_THINK, 1)
     calls = given.get("tool_calls") or []
     require(isinstance(calls, list), f"{where}.tool_calls must be a list")
+    if not calls and given.get("function_call"):  # OpenAI's older form
+        calls = [given["function_call"]]
     return {
         "role": "assistant",
         "content": content,
         "reasoning_content": reasoning,
         "tool_calls": [_call(call, where) for call in calls],
     }
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in REASONING_PARTS
 
 
 def _tool_result(given: Json, where: str) -> Json:
@@ -141,6 +183,8 @@ def _call(given: Any, where: str) -> Json:
     if isinstance(given, dict) and isinstance(custom := given.get("custom"), dict):
         given = given | {"function": {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}}
     function = _function(given, f"a tool call in {where}")
+    if not function.get("arguments"):
+        _refuse_keys(function, OTHER_ARGUMENT_KEYS, f"a tool call in {where}", "arguments")
     return {
         "id": str(given.get("id") or ""),
         "type": "function",
