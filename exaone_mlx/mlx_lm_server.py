@@ -37,6 +37,8 @@ from .server.protocol import openai_message, status_of
 TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}
 TRANSITIONS = [(tag, state) for state, tag in TAGS.items()]  # from any state, a tag leads to its own
 STATES = mlx_lm.TextStateMachine(dict.fromkeys(TAGS, TRANSITIONS))
+# The rest of a body is ours to read. The handler would refuse values that we take, such as a max_tokens of -1.
+HANDLER_FIELDS = ("model", "prompt", "messages", "tools", "stream", "stream_options", "logprobs", "top_logprobs")
 
 
 def tagged(event: Event) -> str:
@@ -187,13 +189,12 @@ class Handler(mlx_lm.APIHandler):
         _refuse_what_the_handler_cannot_do(body)
         refuse_other_adapter(body, self.llm.settings.adapter_path)
         chat = self.path.endswith("/chat/completions")
-        options = self.response_generator.options = common_options(body, chat)
-        options["max_tokens"] = body.get("max_completion_tokens", options["max_tokens"])
+        self.response_generator.options = common_options(body, chat)
         if chat:
             require(is_conversation(body.get("messages", [])), "messages must be a list with at least one message")
             self.response_generator.messages = body["messages"]
             body["messages"] = []
-        data = json.dumps({name: value for name, value in body.items() if value != {}}).encode()
+        data = json.dumps({name: body[name] for name in HANDLER_FIELDS if body.get(name, {}) != {}}).encode()
         self.rfile.close()
         self.rfile = io.BytesIO(data)
         del self.headers["Content-Length"]

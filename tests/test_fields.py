@@ -4,13 +4,19 @@ import json
 import re
 from typing import NamedTuple
 
+import openai.types.chat
 import pytest
 
+from exaone_mlx.chat.options import OPTIONS
+from exaone_mlx.server.completions import ChatFields
+from exaone_mlx.server.fields import UNSUPPORTED
+from exaone_mlx.server.text_completions import TextFields
 from tests.questions import ANSWER, QUESTION
 from tools.servers import Server, serving
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 SCHEMA = {"const": "sure"}
+BUDGETS = ("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
 OURS = ["chat", "responses", "messages"]
 CONVERSATIONS = [*OURS, "mlx-lm chat"]
 PLAIN = ["text", "mlx-lm text"]
@@ -96,8 +102,93 @@ def test_thinking_switches(route, wanted):
 @on(CONVERSATIONS)
 def test_a_budget_wins_over_an_effort(route, demo):
     expected = demo.chat([{"role": "user", "content": QUESTION}], temperature=0, thinking_budget=3).reasoning
-    for fields in ({"thinking_budget": 3}, {"reasoning": {"max_tokens": 3}}, {"thinking": {"budget_tokens": 3}}):
-        assert route.ask(reasoning_effort="low", **fields).reasoning == expected
+    for fields in (
+        *({name: 3} for name in BUDGETS),
+        *({name: {"thinking_budget": 3}} for name in ("chat_template_kwargs", "template_args", "custom_params")),
+        {"reasoning": {"max_tokens": 3}},
+        {"thinking": {"budget_tokens": 3}},
+    ):
+        assert route.ask(reasoning_effort="low", **fields).reasoning == expected, fields
+
+
+@on(CONVERSATIONS)
+def test_off_wins_over_on(route):
+    for fields in (
+        {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "high"},
+        {"chat_template_kwargs": {"thinking": False}},
+        {"chat_template_kwargs": {"reasoning_effort": "none"}},
+        {"reasoning": {"enable": False}, "think": True},
+    ):
+        assert not route.ask(max_tokens=3, max_output_tokens=3, **fields).reasoning, fields
+
+
+@on(["chat", "mlx-lm chat"])
+def test_other_spellings_of_options(route):
+    for name in ("n_predict", "max_completion_tokens", "max_output_tokens"):
+        assert route.ask(**{"max_tokens": None, "max_output_tokens": None, name: 2}).tokens == 2
+    assert route.ask(stop_sequences=["than"], think=False).text == "3.9 is bigger "
+    assert route.ask(repeat_penalty=50) == route.ask(repetition_penalty=50) != route.ask()
+
+
+@on(["chat", "mlx-lm chat"])
+def test_minus_one_is_no_limit_and_no_seed(route):
+    whole = route.ask()
+    assert route.ask(max_tokens=-1, top_k=-1, **dict.fromkeys(BUDGETS, -1)) == whole
+    assert route.ask(max_tokens=None, max_output_tokens=None, n_predict=-1) == whole
+    assert len({route.ask(seed=-1, temperature=100, max_tokens=8) for _ in range(2)}) == 2
+
+
+# From the servers' own schemas: a value that changes a reply, and the value that their clients send by default.
+FOREIGN = {
+    "modalities": (["text", "audio"], ["text"]),
+    "web_search_options": ({}, None),
+    "functions": ([{"name": "f"}], []),
+    "function_call": ({"name": "f"}, "auto"),
+    "best_of": (2, 1),
+    "suffix": ("a", ""),
+    "include_reasoning": (False, True),
+    "cache_salt": ("a", None),
+    "logprob_token_ids": ([5], None),
+    "repetition_detection": ({"min_count": 2}, None),
+    "return_tokens_as_token_ids": (True, False),
+    "stop_regex": ("a+", None),
+    "no_stop_trim": (True, False),
+    "separate_reasoning": (False, True),
+    "input_ids": ([5], None),
+    "custom_logit_processor": ("a", None),
+    "typical_p": (0.5, 1.0),
+    "top_n_sigma": (1.5, -1.0),
+    "dynatemp_range": (0.5, 0.0),
+    "adaptive_target": (0, -1.0),
+    "min_keep": (5, 0),
+    "n_cmpl": (2, 1),
+    "n_probs": (2, 0),
+    "t_max_predict_ms": (100, -1),
+    "samplers": (["top_k"], None),
+    "reasoning_format": ("none", "auto"),
+    "reasoning_budget_message": ("Time is up.", ""),
+    "preset": ("mine", None),
+}
+
+
+@on(CONVERSATIONS + PLAIN)
+def test_a_foreign_field_is_refused_unless_it_is_neutral(route):
+    for name, (active, _) in FOREIGN.items():
+        assert name in route.refusal(**{name: active})
+    for window, penalty in (("repeat_last_n", "repeat_penalty"), ("presence_context_size", "presence_penalty")):
+        assert window in route.refusal(**{window: 64, penalty: 1.5})
+    neutral = {name: value for name, (_, value) in FOREIGN.items()}
+    assert route.ask(**neutral, repeat_last_n=64, repeat_penalty=1.0, logit_bias=[]) == route.ask()
+
+
+def test_every_field_of_openais_requests_has_been_considered():
+    """A field that a new SDK brings must be implemented, refused, or added to those that are ignored."""
+    ignored = {"model", "metadata", "user", "safety_identifier", "service_tier", "store", "prediction", "verbosity"}
+    read = {*OPTIONS, *UNSUPPORTED, *ChatFields.model_fields, *TextFields.model_fields}
+    read |= {"max_completion_tokens", "best_of", "reasoning_effort", "response_format"}
+    for request in (openai.types.completion_create_params, openai.types.chat.completion_create_params):
+        names = request.CompletionCreateParamsBase.__annotations__.keys()
+        assert all(name.startswith("prompt_cache_") for name in names - read - ignored)
 
 
 @on(CONVERSATIONS + PLAIN)
@@ -111,6 +202,7 @@ def test_schemas(route):
         {"guided_json": SCHEMA},
         {"guided_json": json.dumps(SCHEMA), "ignore_eos": True},
         {"json_schema": SCHEMA},
+        {"response_format": {"type": "json_object", "schema": SCHEMA}},
         {"structured_outputs": {"json": SCHEMA, "regex": None}},
         {"output_format": {"type": "json_schema", "schema": SCHEMA}},
     ):
@@ -173,16 +265,23 @@ def test_the_rest_is_refused_by_name(route):
         ("structured_outputs", {"grammar": "a"}),
         ("min_tokens", 5),
         ("ignore_eos", "yes"),
-        ("thinking", {"budget_tokens": -1}),
+        ("thinking", {"budget_tokens": -2}),
         ("reasoning", {"exclude": True}),
     ):
         assert name in route.refusal(**{name: value})
     route.ask(continue_final_message=False, add_generation_prompt=True, min_tokens=0, stop_token_ids=[], grammar=None)
 
 
+@on(["chat", "mlx-lm chat"])
+def test_text_under_another_key_is_refused(route):
+    assert '"text"' in route.refusal(messages=[{"role": "user", "text": "hello"}])
+
+
 def test_what_only_some_routes_can_do(routes):
     assert "guided_json" in routes["mlx-lm chat"].refusal(guided_json=SCHEMA)
     assert "guided_regex" in routes["mlx-lm chat"].refusal(guided_regex="a")
+    assert "echo" in routes["chat"].refusal(echo=True)
+    assert "thinking_budget" in routes["text"].refusal(thinking_token_budget=5)
     assert "n is not" in routes["messages"].refusal(n=2)
     assert "top_logprobs" in routes["responses"].refusal(top_logprobs=2)
     assert all("enable_thinking" in routes[name].refusal(enable_thinking=False) for name in PLAIN)

@@ -85,7 +85,7 @@ def _format_schema(format: Json | None) -> Json | None:
     if kind == "text":
         return None
     if kind == "json_object":
-        return {"type": "object"}
+        return format.get("schema") or {"type": "object"}  # llama.cpp takes a schema here
     require(kind == "json_schema", f"the output format {kind!r} is not supported")
     inner = format.get("json_schema", format)
     require(isinstance(inner, dict) and isinstance(inner.get("schema"), dict), "a json_schema format needs a schema")

@@ -34,7 +34,6 @@ class Choices(Exchange):
         super().__init__(body, llm)
         self.id, self.copies = new_id(self.id_prefix), fields.n
         self.include_usage = fields.stream_options.include_usage
-        self.prefer(max_tokens=body.get("max_completion_tokens"))
         self._logprobs_sent: Counter[int] = Counter()
 
     @abstractmethod

@@ -40,7 +40,6 @@ class ChatCompletion(Choices):
     def __init__(self, body: Json, llm: LLM) -> None:
         fields = validated(ChatFields, body)
         super().__init__(body, llm, fields)
-        require("functions" not in body, "functions is not supported; use tools")
         require(isinstance(fields.messages[0], dict), "messages[0] must be an object with a role and content")
         self.prompts = [fields.messages]
         self.options["logprobs"] = fields.top_logprobs if fields.logprobs or fields.top_logprobs else False

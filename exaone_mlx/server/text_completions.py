@@ -35,8 +35,6 @@ class Completion(Choices):
     def __init__(self, body: Json, llm: LLM) -> None:
         fields = validated(TextFields, body)
         super().__init__(body, llm, fields)
-        require(not body.get("suffix"), "suffix is not supported")
-        require(body.get("best_of", fields.n) == fields.n, "best_of is not supported")
         self.options["logprobs"] = fields.logprobs
         self.echo = fields.echo
         self.has_reply = not (self.echo and self.options["max_tokens"] == 0)

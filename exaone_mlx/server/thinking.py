@@ -7,14 +7,13 @@ from ..errors import require
 from .validation import Fields, validated
 
 THINKING_BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192, "high": None, "xhigh": None, "max": None}
-THINKING_SWITCHES = ("enable_thinking", "think", "thinking", "reasoning", "reasoning_effort")
+THINKING_SWITCHES = ("enable_thinking", "think", "thinking", "reasoning", "reasoning_effort", "thinking_budget")
 
 
 class ThinkingField(Fields):
     """As Anthropic spells it."""
 
     type: str | None = None  # "disabled", or one of a growing list of ways to think
-    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class ReasoningField(Fields):
@@ -22,8 +21,7 @@ class ReasoningField(Fields):
 
     effort: str | None = None
     enabled: bool | None = None
-    max_tokens: int | None = Field(default=None, ge=0)
-    exclude: bool | None = None
+    enable: bool | None = None  # SGLang's
 
 
 class Spellings(Fields):
@@ -35,6 +33,7 @@ class Spellings(Fields):
     reasoning: ReasoningField = ReasoningField()
     reasoning_effort: str | None = None
     thinking_budget: int | None = Field(default=None, ge=0)
+    template_args: Json = {}
 
 
 def _spellings(body: Json) -> Spellings:
@@ -49,10 +48,11 @@ def _spellings(body: Json) -> Spellings:
 def thinking_options(body: Json) -> Json:
     """Where fields disagree, off wins over on, and a budget in tokens over an effort."""
     given = _spellings(body)
-    require(not given.reasoning.exclude, "reasoning.exclude is not supported")
-    switches = [given.enable_thinking, given.reasoning.enabled]
+    switches = [given.enable_thinking, given.reasoning.enabled, given.reasoning.enable]
     efforts = [given.reasoning_effort, given.reasoning.effort]
-    budgets = [given.thinking.budget_tokens, given.thinking_budget, given.reasoning.max_tokens]
+    budgets = [given.thinking_budget]
+    if given.template_args.get("enable_thinking") is False:
+        switches.append(False)
     if given.thinking.type:
         switches.append(given.thinking.type != "disabled")
     if isinstance(given.think, str):
