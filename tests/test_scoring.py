@@ -2,6 +2,7 @@
 
 import math
 import random
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -194,6 +195,17 @@ def test_echo_of_a_batch_of_token_ids(complete, naive, max_tokens):
 def test_echo_counts_the_token_that_ends_the_turn(complete):
     (choice,) = complete(prompt=tokens(5), max_tokens=1, logprobs=0, logit_bias={END_OF_TURN: 100}).choices
     assert choice.logprobs.tokens[5:] == ["<|endofturn|>"] and choice.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_offsets_index_the_text_that_is_echoed(complete, tiny, form):
+    """A client finds the tokens of an answer by the length of its question."""
+    for question, answer in (("수도는 어디? 답:", " 서울"), ("<|user|>café\u0958<think>", "é 각")):
+        question, answer = unicodedata.normalize(form, question), unicodedata.normalize(form, answer)
+        (choice,) = complete(prompt=question + answer, max_tokens=1, logprobs=0).choices
+        *offsets, of_reply = choice.logprobs.text_offset
+        assert choice.text.startswith(question + answer) and of_reply == len(question + answer)
+        assert sum(offset >= len(question) for offset in offsets) == len(tiny.tokenizer.encode(answer))
 
 
 def test_echo_of_text_whole_and_streamed(complete, tiny):

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
@@ -53,6 +54,7 @@ def _read_bpe(files: Files) -> tokenizers.Tokenizer:
     require(byte_level, "only byte-level tokenizers are implemented", CheckpointError)
     bpe.no_truncation()
     bpe.no_padding()
+    bpe.post_processor = None  # it adds no token here, but it might trim a token's space from its offsets
     return bpe
 
 
@@ -130,6 +132,16 @@ class Tokenizer:
         for mark, encoded in zip(pieces[1::2], others, strict=True):
             tokens += [self.control[mark], *encoded.ids]
         return tokens
+
+    def offsets(self, markup: str) -> list[int]:
+        """Where each token of `encode(markup)` begins in `markup`, which may be longer than its NFC form."""
+        pieces = self._markup.split(markup)
+        starts = list(accumulate(map(len, pieces), initial=0))
+        offsets = []
+        for i, encoded in enumerate(self._bpe.encode_batch(pieces[::2], add_special_tokens=False)):
+            offsets += [starts[2 * i] + start for start, _ in encoded.offsets]
+            offsets.append(starts[2 * i + 1])  # of the control token that follows this text
+        return offsets[:-1]  # none follows the last text
 
     def bytes_of(self, token: int) -> bytes:
         if token in self._added:

@@ -45,6 +45,9 @@ class Completion(Choices):
         require(len(self._given) * fields.n <= most, f"prompts times n must be at most {most}")
         self._tokens = self._tokenize(fields)
         self.prompts = list(self._tokens)
+        # Tokens spell the normalized prompt, so only the tokenizer knows their places in the text that is echoed.
+        scored_texts = [given for given in self._given if isinstance(given, str) and self.echo and self.wants_logprobs]
+        self._prompt_offsets = {text: llm.tokenizer.offsets(text) for text in scored_texts}
         self._offsets: defaultdict[int, TextOffsets] = defaultdict(lambda: TextOffsets(llm.tokenizer))
         self._echoed: set[int] = set()
 
@@ -104,5 +107,8 @@ class Completion(Choices):
         first = Logprob(self._tokens[index // self.copies][0], 0.0, [])
         spelled = self.spell_logprobs(index, [first, *result.prompt_logprobs])
         spelled["token_logprobs"][0] = spelled["top_logprobs"][0] = None  # nothing predicts the first token
-        self._offsets[index].restart_at(len(self._prompt_text(index)))
+        text = self._prompt_text(index)
+        if isinstance(self._given[index // self.copies], str):
+            spelled["text_offset"] = self._prompt_offsets[text]
+        self._offsets[index].restart_at(len(text))
         return spelled
