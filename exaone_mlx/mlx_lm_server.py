@@ -5,7 +5,6 @@ import io
 import json
 import queue
 import secrets
-import select
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -32,6 +31,7 @@ from .server.answer_formats import answer_formats
 from .server.app import model_card
 from .server.fields import common_options, refuse_other_adapter
 from .server.protocol import openai_message, status_of
+from .server.status import Health
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
 TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}
@@ -54,8 +54,8 @@ def tagged(event: Event) -> str:
 class Generator:
     """What the handler expects of its `response_generator`, for one connection."""
 
-    def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket) -> None:
-        self.llm, self.defaults, self.connection = llm, defaults, connection
+    def __init__(self, llm: LLM, defaults: Json, health: Health, connection: socket.socket) -> None:
+        self.llm, self.defaults, self.health, self.connection = llm, defaults, health, connection
         self.options: Json = {}  # read from the body, since the handler passes on only some fields
         self.messages: Any = None  # kept from the handler, which would fetch their images
         self.failure: Exception | None = None
@@ -66,12 +66,12 @@ class Generator:
             temp=sampling.temperature,
             max_tokens=DEFAULT_MAX_TOKENS,
             num_draft_tokens=0,
-            allowed_origins=access.allowed_origins,
+            allowed_origins=(),  # the handler compares them letter by letter, so it gets only the request's own
         )
 
     @property
     def is_healthy(self) -> bool:
-        return self.llm.worker.thread.is_alive()
+        return self.health.problem() is None
 
     def generate(
         self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
@@ -86,7 +86,8 @@ class Generator:
         try:
             prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
         except Exception as error:
-            self.failure, activity.error = error, type(error)
+            self.failure = error
+            activity.fail(error)
             raise ExaoneError(openai_message(error)) from error
         context = mlx_lm.GenerationContext(
             has_tool_calling=True,
@@ -134,8 +135,10 @@ class Generator:
 
     def _client_left(self) -> bool:
         """A socket that the client has closed is readable, and has no data."""
-        readable, _, _ = select.select([self.connection], [], [], 0)
-        return bool(readable) and not self.connection.recv(1, socket.MSG_PEEK)
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
 
 
 def _refuse_what_the_handler_cannot_do(body: Json) -> None:
@@ -151,9 +154,11 @@ class Handler(mlx_lm.APIHandler):
 
     rfile: io.BufferedIOBase
 
-    def __init__(self, llm: LLM, defaults: Json, access: Access, connection: socket.socket, *rest: Any) -> None:
+    def __init__(
+        self, llm: LLM, defaults: Json, access: Access, health: Health, connection: socket.socket, *rest: Any
+    ) -> None:
         self.llm, self.access, self._role_sent = llm, access, False
-        super().__init__(Generator(llm, defaults, access, connection), connection, *rest)
+        super().__init__(Generator(llm, defaults, health, connection), connection, *rest)
 
     def handle_one_request(self) -> None:
         self.response_generator.activity = None
@@ -173,12 +178,14 @@ class Handler(mlx_lm.APIHandler):
         if not super().parse_request():
             return False
         activity = self.response_generator.activity = Activity(self.command, self.path.partition("?")[0])
+        if self.access.allows(origin := self.headers.get("Origin", "")):
+            self.response_generator.cli_args.allowed_origins = (origin,)
         try:
             self.access.check(self.command, self.path, self.headers)
             if self.command == "POST":
                 self._take_body()
         except ExaoneError as error:
-            activity.error = type(error)
+            activity.fail(error)
             self._answer(status_of(error), {"error": str(error)})
             return False
         return True
@@ -227,7 +234,8 @@ def main() -> None:
     add_version_flag(parser)
     serve.add_arguments(parser)
     with plain_errors(), serve.serving(parser.parse_args()) as (llm, defaults, access, listener):
-        server = ThreadingHTTPServer(("", 0), partial(Handler, llm, defaults, access), bind_and_activate=False)
+        handler = partial(Handler, llm, defaults, access, Health(llm))
+        server = ThreadingHTTPServer(("", 0), handler, bind_and_activate=False)
         server.socket.close()
         server.socket = listener
         server.serve_forever()

@@ -21,7 +21,9 @@ def test_each_request_gets_a_line_without_its_text(module):
         server.call(CHAT, body)
         usage = server.call(CHAT, body)[1]["usage"]
         assert "bigger" in str(server.call(CHAT, {"messages": [{"role": "bigger"}]})[1]["error"])
-        wait_for(lambda: server.log.read_text().count("POST") == 3)
+        server.call(CHAT, body | {"typical_p": 0.5})
+        server.call(CHAT, body | {"top_p": "bigger"})
+        wait_for(lambda: server.log.read_text().count("POST") == 5)
         log = server.log.read_text()
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     line = (
@@ -29,7 +31,8 @@ def test_each_request_gets_a_line_without_its_text(module):
         rf"reply {usage['completion_tokens']} tokens, [\d.]+ tok/s; \d+% of \d+ drafts accepted; stop; [\d.]+ s"
     )
     assert cached and re.search(line, log)
-    assert f"#3 POST {CHAT} 400: InputError" in log and "bigger" not in log
+    assert f"#3 POST {CHAT} 400: InputError in messages[0];" in log and "bigger" not in log
+    assert f"#4 POST {CHAT} 400: InputError in typical_p;" in log and f"#5 POST {CHAT} 400: InputError in top_p;" in log
 
 
 @pytest.mark.parametrize(("path", "kind"), [("/v1/responses", "response.in_progress"), ("/v1/messages", "ping")])

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from ..config import Json
 from ..errors import InputError
 from ..llm import LLM
-from ..server.access import Access
+from ..server.access import Access, parse_origins
+from ..streaming.reader import raise_open_file_limit
 from . import flags
 from .display import note
 from .launching import follow_rank_zero
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="anything but loopback needs --api-key (default: %(default)s)")
     add("--port", type=int, default=8080, help="(default: %(default)s)")
     add("--api-key", default=os.environ.get("EXAONE_MLX_API_KEY"), help="or set EXAONE_MLX_API_KEY")
-    add("--allowed-origins", default="", help="web origins that may call the server, with commas (default: none)")
+    add("--allowed-origins", default="", help="web origins that may call, with commas; * is any text (default: none)")
     add("--log-level", type=str.lower, default="info", choices=["debug", "info", "warning", "error", "critical"])
     add("--served-model-name", metavar="NAME", help="the model's name in responses (default: its folder or id)")
     add("--seed", type=int, help="for requests that give none (default: random)")
@@ -64,8 +65,8 @@ def _listen(host: str, port: int) -> socket.socket:
 @contextmanager
 def serving(args: argparse.Namespace) -> Iterator[Serving]:
     logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper() if args.verbose else logging.WARNING)
-    origins = tuple(filter(None, (origin.strip() for origin in args.allowed_origins.split(","))))
-    access = Access(args.host, args.api_key, origins)
+    access = Access(args.host, args.api_key, parse_origins(args.allowed_origins))
+    raise_open_file_limit()
     defaults = flags.sampling_options(args)
     if args.seed is not None:
         defaults["seed"] = args.seed

@@ -2,10 +2,12 @@
 
 import ipaddress
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
+from urllib.parse import quote
 
 from ..config import Json
 from ..errors import ExaoneError, require
@@ -15,6 +17,7 @@ MAX_MARKS = 2**19  # twice the longest context, since a prompt may be token ids
 # Each comma, [ and { may start a value, and the tokenizer shields each [ and < with 13 more characters.
 COSTLY_MARKS = (b",", b"[", b"{", b"<", rb"\u003c", rb"\u003C")
 MAX_NESTING = 64
+MAX_QUOTED_LENGTH = 100
 MAX_CHOICES = 16
 MAX_QUEUE = 256  # replies running or waiting
 
@@ -23,6 +26,20 @@ class Refusal(ExaoneError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def quoted(text: str) -> str:
+    """A path, a Host or an Origin, made safe for a terminal."""
+    return quote(text[:MAX_QUOTED_LENGTH], safe="/:[]", errors="replace")
+
+
+def parse_origins(given: str) -> tuple[str, ...]:
+    """As browsers send them: in lower case, with no slash at the end."""
+    origins = tuple(filter(None, (origin.strip().lower().rstrip("/") for origin in given.split(","))))
+    for origin in origins:
+        can_match = origin in ("*", "null") or re.fullmatch(r"[^/]+://[^/]+", origin)
+        require(can_match, f"--allowed-origins: {origin} is not an origin, such as http://localhost:3000")
+    return origins
 
 
 def is_loopback(host: str) -> bool:
@@ -43,7 +60,9 @@ class Access:
         require(self.api_key or is_loopback(self.host), f"listening on {self.host or 'all addresses'} needs --api-key")
 
     def allows(self, origin: str) -> bool:
-        return origin in self.allowed_origins or "*" in self.allowed_origins
+        """A * stands for any text. Nothing else is special, since an IPv6 address has brackets."""
+        patterns = (re.escape(allowed).replace(r"\*", ".*") for allowed in self.allowed_origins)
+        return any(re.fullmatch(pattern, origin, re.IGNORECASE) for pattern in patterns)
 
     def _is_own_page(self, origin: str, host: str) -> bool:
         """Browsers send an Origin with every POST, even to the server that the page came from.
@@ -62,10 +81,10 @@ class Access:
         host = headers.get("host", "")
         # A web page can point its own name at 127.0.0.1, but it cannot hide that name.
         if is_loopback(self.host) and not (is_loopback(host) or is_loopback(host.rpartition(":")[0])):
-            raise Refusal(403, "this server answers only to a loopback Host")
+            raise Refusal(403, f"this server answers only to a loopback Host, not {quoted(host)}")
         origin = headers.get("origin")
         if origin is not None and not (self.allows(origin) or self._is_own_page(origin, host)):
-            raise Refusal(403, "cross-origin requests are refused; see --allowed-origins")
+            raise Refusal(403, f"cross-origin requests from {quoted(origin)} are refused; see --allowed-origins")
         if self.api_key and self._needs_key(method, path):
             scheme, _, token = headers.get("authorization", "").partition(" ")
             offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]

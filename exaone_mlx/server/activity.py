@@ -2,18 +2,30 @@
 
 import itertools
 import logging
+import re
 import time
 from statistics import fmean
-from urllib.parse import quote
 
 from ..chat.events import Progress, Result
+from ..chat.options import OPTIONS
 from ..errors import CheckpointError
+from .access import quoted
+from .fields import PENALTY_WINDOWS, UNSUPPORTED
 from .protocol import status_of
 
 log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 5
-MAX_PATH_LENGTH = 100
 CLIENT_LEFT = 499  # nginx's status for it
+# An error's message may quote the request, so the log takes from it only the name of a field.
+FIELDS = {
+    *(*OPTIONS, *UNSUPPORTED, *PENALTY_WINDOWS, "add_generation_prompt", "adapters", "best_of", "echo"),
+    *("body", "input", "instructions", "messages", "n", "prompt", "stream", "stream_options", "system", "top_logprobs"),
+    *("enable_thinking", "think", "reasoning", "reasoning_effort", "response_format", "structured_outputs"),
+    *("guided_choice", "guided_json", "guided_regex", "output_config", "output_format", "schema", "text.format"),
+    *("background", "conversation", "previous_response_id"),
+}
+FIELD = re.compile(rf"\b({'|'.join(map(re.escape, sorted(FIELDS, reverse=True)))})\b(\[\d{{1,6}}\])?")
+QUOTATION_MARK = re.compile(r"""[:"]|\B'""")
 _numbers = itertools.count(1)
 
 
@@ -21,10 +33,10 @@ class Activity:
     """One request, from its arrival to its line in the log."""
 
     def __init__(self, method: str, path: str) -> None:
-        self.name = f"#{next(_numbers)} {method} {quote(path[:MAX_PATH_LENGTH])}"
+        self.name = f"#{next(_numbers)} {method} {quoted(path)}"
         self.routine = method != "POST"  # health checks and metrics would drown the rest
         self.status = CLIENT_LEFT  # until a response starts
-        self.error: type[BaseException] | None = None  # only the type: its message may quote the request
+        self._cause = ""  # of a failure
         self.results: list[Result] = []  # so far, one for each choice
         self._prefills: dict[int, Progress] = {}
         self._started = self._progress_logged = time.perf_counter()
@@ -44,7 +56,7 @@ class Activity:
             log.info("%s: prefill %d of %d tokens (%d cached)", self.name, prefill.read, prefill.total, prefill.cached)
 
     def fail(self, error: Exception) -> None:
-        self.error = type(error)
+        self._cause = _cause_of(error)
         if isinstance(error, CheckpointError):  # a file cannot be read, which is no fault in the code
             log.error("%s", error)
         elif status_of(error) == 500:
@@ -52,11 +64,19 @@ class Activity:
 
     def finish(self) -> None:
         parts = _describe(self.results) if self.results else []
-        if self.error:
-            parts.append(self.error.__name__)
+        if self._cause:
+            parts.append(self._cause)
         parts.append(f"{time.perf_counter() - self._started:.2f} s")
         level = logging.DEBUG if self.routine and self.status < 400 else logging.INFO
         log.log(level, "%s %d: %s", self.name, self.status, "; ".join(parts))
+
+
+def _cause_of(error: Exception) -> str:
+    if status_of(error) in (401, 403):  # these quote only a Host or an Origin
+        return str(error)
+    own_words = QUOTATION_MARK.split(str(error), maxsplit=1)[0]
+    field = FIELD.search(own_words) if status_of(error) == 400 else None
+    return f"{type(error).__name__} in {field[0]}" if field else type(error).__name__
 
 
 def _describe(results: list[Result]) -> list[str]:

@@ -1,5 +1,6 @@
 """The routes, and the server that runs them."""
 
+import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -25,7 +26,7 @@ from .completions import ChatCompletion
 from .protocol import Exchange, sse, status_of
 from .responses import Response as ResponsesExchange
 from .service import LiveResponse, Service, json_response
-from .status import server_status
+from .status import Health, server_status
 from .text_completions import Completion
 
 PROTOCOLS: dict[str, type[Exchange]] = {
@@ -83,29 +84,42 @@ class Gate:
             activity.finish()
 
 
+class Cors:
+    """For the allowed origins. Any other goes on to the gate, so that even its preflight is refused in the log."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self.app, self.access = app, access
+        self.allowing = CORSMiddleware(app, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_allowed = self.access.allows(Headers(scope=scope).get("origin", ""))
+        await (self.allowing if is_allowed else self.app)(scope, receive, send)
+
+
 def _reply(service: Service, protocol: type[Exchange], activity: Activity, body: Json) -> Response:
     exchange = service.exchange(protocol, body)
     try:
         return LiveResponse(service, exchange, service.prepare(exchange), activity)
     except ContextError as error:
         if events := exchange.overflow_events(error):
-            activity.error = type(error)
+            activity.fail(error)
             return Response("".join(map(sse, events)), media_type="text/event-stream")
         raise
 
 
-def _count(service: Service, body: Json) -> Response:
-    exchange = service.exchange(anthropic.Message, body)
+def _count(service: Service, protocol: type[Exchange], labels: Json, body: Json) -> Response:
+    exchange = service.exchange(protocol, body)
     (prompt,) = exchange.prompts
     count = service.llm.prompter.count_tokens(prompt, service.options_of(exchange))
-    return json_response({"input_tokens": count})
+    return json_response(labels | {"input_tokens": count})
 
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app, llm = FastAPI(openapi_url=None), service.llm
+    find_problem = partial(asyncio.to_thread, Health(llm).problem)  # not on the threads that requests wait for
     page_paths = page_files.add_routes(app, service)
     app.add_middleware(Gate, access=replace(access, page_paths=page_paths), service=service)
-    app.add_middleware(CORSMiddleware, allow_origins=access.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(Cors, access=access)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -122,7 +136,12 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        return await service.process(request, partial(_count, service))
+        return await service.process(request, partial(_count, service, anthropic.Message, {}))
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(request: Request) -> Response:
+        labels = {"object": "response.input_tokens"}
+        return await service.process(request, partial(_count, service, ResponsesExchange, labels))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -135,12 +154,12 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        alive = llm.worker.thread.is_alive()
+        alive = await find_problem() is None
         return json_response({"status": "ok" if alive else "unavailable"}, 200 if alive else 503)
 
     @app.get("/status")
     async def status() -> Response:
-        return json_response(server_status(service, access))
+        return json_response(server_status(service, access, await find_problem()))
 
     @app.get("/metrics")
     async def metrics() -> Response:

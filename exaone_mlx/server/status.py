@@ -1,14 +1,43 @@
 """The server's live state, for its page: numbers, and no text from any request."""
 
+import logging
+
 import mlx.core as mx
 
 from ..config import Json
+from ..errors import CheckpointError
+from ..llm import LLM
+from ..streaming.install import reader_of
 from .access import Access
 from .metrics import COUNTED
 from .service import Service
 
+log = logging.getLogger(__name__)
 
-def server_status(service: Service, access: Access) -> Json:
+
+class Health:
+    """Whether a request could be answered now."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._engine_thread = llm.worker.thread
+        self._reader = reader_of(llm.worker.engine.model)
+        self._logged: str | None = None
+
+    def problem(self) -> str | None:
+        """May wait for a disk. The problem is logged when it begins, since /health needs no key and names no file."""
+        problem = None if self._engine_thread.is_alive() else "the engine has stopped"
+        try:
+            if self._reader:
+                self._reader.check_files()
+        except CheckpointError as error:
+            problem = str(error)
+        if problem and problem != self._logged:
+            log.error("%s", problem)
+        self._logged = problem
+        return problem
+
+
+def server_status(service: Service, access: Access, problem: str | None) -> Json:
     llm = service.llm
     prefills = [prefill for response in service.live if (prefill := response.activity.prefill)]
     return {
@@ -17,7 +46,8 @@ def server_status(service: Service, access: Access) -> Json:
         "context_length": llm.context_length,
         "thinking": _thinks_by_default(service.defaults),
         "needs_key": bool(access.api_key),
-        "alive": llm.worker.thread.is_alive(),
+        "alive": problem is None,
+        "problem": problem,
         "active_replies": service.active_replies,
         "prefill": {"processed": sum(p.read for p in prefills), "total": sum(p.total for p in prefills)},
         "memory_bytes": mx.get_active_memory(),

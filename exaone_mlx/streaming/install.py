@@ -35,7 +35,13 @@ def pool_of(model: Model) -> Pool | None:
     return next((module.pool for module in model.modules() if isinstance(module, StreamedExperts)), None)
 
 
-def traffic_of(model: Model) -> Traffic | None:
-    """The live totals, which hold no weights."""
+def reader_of(model: Model) -> Reader | None:
+    """Unlike the pool, the reader holds no weights."""
     pool = pool_of(model)
-    return pool.reader.traffic if pool else None
+    return pool.reader if pool else None
+
+
+def traffic_of(model: Model) -> Traffic | None:
+    """The live totals."""
+    reader = reader_of(model)
+    return reader.traffic if reader else None

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import queue
+import resource
 import threading
 import time
 import weakref
@@ -19,6 +20,14 @@ from ..errors import CheckpointError
 
 THREADS = 8  # an SSD reaches its full rate only with several reads under way
 BFLOAT16_NAN = 0x7FC0
+OPEN_FILES = 10240  # OPEN_MAX on macOS
+
+
+def raise_open_file_limit() -> None:
+    """macOS starts a process with 256, and a server's clients or a streamed model's shards can need more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard), hard))
 
 
 @dataclass
@@ -56,7 +65,8 @@ Task = tuple[Sequence[Piece], Read]
 class Reader:
     def __init__(self, folder: Path, files: Iterable[str]) -> None:
         self.traffic = Traffic()
-        opened = {file: StoredFile(folder.absolute() / file) for file in files}
+        raise_open_file_limit()  # the loader keeps a shard open for as long as it has an unread tensor
+        opened = self._files = {file: StoredFile(folder.absolute() / file) for file in files}
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         # Not an executor: Python shuts those down when the main thread ends, while others may still be generating.
         for _ in range(THREADS):
@@ -69,6 +79,11 @@ class Reader:
         self.traffic.bytes_read += sum(piece.source.nbytes for piece in pieces)
         self._tasks.put((pieces, read))
         return read
+
+    def check_files(self) -> None:
+        """Raises what a read would raise now, if any file is missing, unreadable or changed. Any thread may ask."""
+        for file in self._files.values():
+            file.read_into(np.empty(1, np.uint8), 0)
 
     def wait(self, reads: Sequence[Read]) -> BaseException | None:
         """Waits for all, even after one has failed, and returns the first error."""
@@ -107,6 +122,7 @@ class StoredFile:
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:
+    """A touched file counts as changed: telling it from a rewritten one would take a digest of every expert."""
     return status.st_size, status.st_mtime_ns
 
 
