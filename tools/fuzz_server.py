@@ -31,8 +31,17 @@ VALID = {
             {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
             {"role": "tool", "tool_call_id": "1", "content": [TEXT]},
         ],
-        "tools": [{"type": "function", "function": FUNCTION}],
-        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "tools": [
+            {"type": "function", "function": FUNCTION},
+            {"type": "custom", "custom": {"name": "patch", "format": {"grammar": {"definition": "a+"}}}},
+        ],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "allowed_tools": {
+                "mode": "required",
+                "tools": [{"function": {"name": "f"}}, {"type": "custom", "custom": {"name": "patch"}}],
+            },
+        },
         "stop": ["x"],
         "n": 2,
         "seed": 1,
@@ -46,6 +55,7 @@ VALID = {
     },
     "/v1/completions": {
         "prompt": ["a", [5, 6]],
+        "echo": True,
         "logprobs": 1,
         "temperature": 1,
         "top_p": 0.95,
@@ -90,6 +100,7 @@ VALID = {
 OTHER_FIELDS = [
     *("regex", "choice", "guided_choice", "guided_json", "json_schema", "continue_final_message", "template_args"),
     *("parallel_tool_calls", "ignore_eos", "think", "thinking_budget", "min_p", "repetition_penalty", "output_config"),
+    *("n_predict", "repeat_penalty", "repeat_last_n", "custom_params", "best_of", "echo", "refusal", "function_call"),
 ]
 JUNK = [
     *(None, True, False, 0, 1, -1, 0.5, 1e308, 2**31, 2**64, 10**400),
@@ -97,6 +108,7 @@ JUNK = [
     *([], [[]], [None], [""], [{}], {}, {"type": None}, {"type": []}, {"$ref": "#"}, {"\ud800": 1}),
 ]
 MAX_TOKENS = 3
+COUNTING_ROUTES = {"/v1/messages": "/count_tokens", "/v1/responses": "/input_tokens"}
 
 
 def parts_of(value: Any) -> Iterator[Any]:
@@ -147,8 +159,8 @@ def main(seconds: int = 600, seed: int = 0) -> None:
             for _ in range(rng.randint(1, 3)):
                 damage(rng, body)
             body |= {"max_tokens": MAX_TOKENS}
-            if path == "/v1/messages" and rng.random() < 0.3:
-                path += "/count_tokens"
+            if rng.random() < 0.3:
+                path += COUNTING_ROUTES.get(path, "")
             outcome = outcome_of(server, path, body)
             outcomes[outcome] += 1
             if outcome.startswith("FAILED") and outcomes[outcome] == 1:
