@@ -116,7 +116,7 @@ def _count(service: Service, protocol: type[Exchange], labels: Json, body: Json)
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app, llm = FastAPI(openapi_url=None), service.llm
-    find_problem = partial(asyncio.to_thread, Health(llm).problem)  # not on the threads that requests wait for
+    find_problem = Health(llm).problem
     page_paths = page_files.add_routes(app, service)
     app.add_middleware(Gate, access=replace(access, page_paths=page_paths), service=service)
     app.add_middleware(Cors, access=access)
@@ -154,12 +154,12 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        alive = await find_problem() is None
+        alive = await asyncio.to_thread(find_problem) is None  # not on the threads that requests wait for
         return json_response({"status": "ok" if alive else "unavailable"}, 200 if alive else 503)
 
     @app.get("/status")
     async def status() -> Response:
-        return json_response(server_status(service, access, await find_problem()))
+        return json_response(server_status(service, access, await asyncio.to_thread(find_problem)))
 
     @app.get("/metrics")
     async def metrics() -> Response:

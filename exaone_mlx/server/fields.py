@@ -34,7 +34,7 @@ SENTINELS = {
     "repetition_penalty": (0, None),
 }
 
-OFF = (False, "", [], {})  # False equals 0
+OFF: tuple[Any, ...] = (False, "", [], {})  # False equals 0
 # Fields that would change the reply and are not implemented, with the values at which they change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # OpenAI and OpenRouter
