@@ -123,7 +123,8 @@ def _message(given: Any, where: str) -> Json:
     role = given.get("role")
     require(isinstance(role, str) and role in ROLES, f"{where} has role {role!r}, not one of {', '.join(ROLES)}")
     require_content(given, where)
-    require(not given.get("tools"), f"{where}.tools is not supported; give the tools with the request")
+    declares_tools = ROLES[role] == "system" and given.get("tools")  # as SGLang allows
+    require(not declares_tools, f"{where}.tools is not supported; give the tools with the request")
     if ROLES[role] == "assistant":
         return _assistant_message(given, where)
     if ROLES[role] == "tool":
