@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 
 from .files import CONNECTIONS, Entry, Files, RemoteFiles, read_part
 from .workers import Workers
+from .writer import errors_naming
 
 PIECE_BYTES = 64 * 2**20  # the most that one request asks for
 STAGES_HELD = 2  # the one being read, and the next
@@ -153,7 +154,7 @@ class Spool(Files):
         if path.exists():
             return
         # The name is unique, because a stopped run's threads may still be writing when the next run begins.
-        with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as partial:
+        with errors_naming(path), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as partial:
             for chunk in self._repo.chunks(piece.file, piece.start, piece.size, self._stop):
                 partial.write(chunk)
             partial.flush()

@@ -18,6 +18,7 @@ from ..model.linear import Format
 from ..units import format_bytes
 from .files import LENGTH_BYTES, TYPE_NAMES, Files
 
+PRIVATE, SHARED = 0o600, 0o666  # a new file's mode, before the umask
 HEADER_BYTES = 16384  # kept free at the start of a shard, whose header is known only at the end
 DROPPED_SETTINGS = ("quantization_config", "torch_dtype", "model_file")
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -38,10 +39,22 @@ def check_disk(folder: Path, needed: int) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")
+def errors_naming(path: Path) -> Iterator[None]:
+    """The error of a failed write, as on a full disk, has no file name of its own."""
     try:
-        with open(partial, "wb") as file:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def atomic(path: Path, mode: int = SHARED) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)  # a killed run's file would keep its own mode
+    try:
+        with errors_naming(path), open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -50,10 +63,10 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_file(path: Path, content: bytes | str | Json) -> None:
+def write_file(path: Path, content: bytes | str | Json, mode: int = SHARED) -> None:
     if isinstance(content, dict):
         content = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    with atomic(path) as file:
+    with atomic(path, mode) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 

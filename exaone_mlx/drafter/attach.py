@@ -11,7 +11,7 @@ import mlx.core as mx
 from ..checkpoint.files import DRAFTER_FILE, MTP_PREFIX, Files, Folder
 from ..checkpoint.hub import local_path, stream
 from ..checkpoint.identity import final_norm, is_same_norm
-from ..checkpoint.writer import write_file
+from ..checkpoint.writer import PRIVATE, write_file
 from ..errors import CheckpointError, require
 from ..locations import cache_folder, locked
 from .file import DrafterFile, Record, write_drafter
@@ -91,7 +91,7 @@ def _extract(source: Files, model: Folder, dtype: mx.Dtype, destination: Path) -
     from ..quantize.mtp import mtp_tensors  # only this first use needs the converter
 
     if DRAFTER_FILE in source.sizes:
-        write_file(destination, source.read_bytes(DRAFTER_FILE))
+        write_file(destination, source.read_bytes(DRAFTER_FILE), PRIVATE)
         return
     record = Record.of(source.name, source.config)
     record.check_fits(source.name, model)

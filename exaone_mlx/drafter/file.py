@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..checkpoint.files import MTP_PREFIX, Entry, Files, SingleFile
 from ..checkpoint.identity import FINAL_NORM
-from ..checkpoint.writer import atomic
+from ..checkpoint.writer import PRIVATE, atomic
 from ..config import Config, Json, LayerSpec
 from ..errors import CheckpointError, require
 
@@ -94,5 +94,5 @@ def _read_record(path: Path) -> Record:
 
 def write_drafter(path: Path, tensors: dict[str, mx.array], record: Record, final_norm: mx.array) -> None:
     metadata = {"format": FORMAT, "record": json.dumps(asdict(record))}
-    with atomic(path) as file:
+    with atomic(path, PRIVATE) as file:  # a trained layer can give away the text that it learned
         mx.save_safetensors(file, tensors | {FINAL_NORM: final_norm}, metadata)

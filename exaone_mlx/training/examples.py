@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
-from ..checkpoint.writer import write_file
+from ..checkpoint.writer import PRIVATE, write_file
 
 STATE_TYPE = np.float16  # after the final norm, values are well within its range
 
@@ -54,7 +54,7 @@ class Examples:
         content = save(
             {"tokens": np.array(tokens, np.int32), "states": states}, {"example": json.dumps(asdict(example))}
         )
-        write_file(self._path(example), content)
+        write_file(self._path(example), content, PRIVATE)
         self.all.append(example)
         self.nbytes += len(content)
 

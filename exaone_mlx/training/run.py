@@ -14,6 +14,7 @@ from .. import memory
 from ..awake import kept_awake
 from ..checkpoint.files import DEMO, DRAFTER_FILE
 from ..checkpoint.hub import download, local_path
+from ..checkpoint.writer import PRIVATE
 from ..checks import check_number
 from ..drafter.file import DrafterFile
 from ..errors import InputError, require
@@ -143,6 +144,7 @@ class Run:
 
         is_better = after[ALL].tokens_per_pass > MIN_GAIN * before[ALL].tokens_per_pass
         if is_better:
+            workspace.best.chmod(PRIVATE)  # an earlier release may have written the file
             workspace.best.replace(destination)
         tokens = sum(example.drafted_rows for example in examples.training)
         return Report(before, after, tokens, destination if is_better else None)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..checkpoint.writer import atomic, write_file
+from ..checkpoint.writer import PRIVATE, atomic, write_file
 from ..config import Json
 from ..errors import InputError, require
 from ..locations import locked
@@ -48,10 +48,10 @@ class Workspace:
 
     def save(self) -> None:
         self.progress.seconds = self.seconds
-        write_file(self.folder / PROGRESS_FILE, asdict(self.progress))
+        write_file(self.folder / PROGRESS_FILE, asdict(self.progress), PRIVATE)
 
     def save_checkpoint(self, state: dict[str, mx.array]) -> None:
-        with atomic(self.folder / CHECKPOINT_FILE) as file:
+        with atomic(self.folder / CHECKPOINT_FILE, PRIVATE) as file:
             mx.save_safetensors(file, state)
         self.save()
 
