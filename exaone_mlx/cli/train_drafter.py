@@ -22,7 +22,7 @@ SECONDS_BETWEEN_LINES = 60  # where there is no terminal to draw a bar on
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FILE", help='JSON lines of "prompt" or "messages", or plain text (default: bundled prompts)')
-    add("--minutes", type=float, default=DEFAULT_MINUTES, help="for the whole run (default: %(default)s)")
+    add("--minutes", type=float, default=DEFAULT_MINUTES, help="of work, for the whole run (default: %(default)s)")
     add("--output", metavar="FILE", help=f"(default: {DRAFTER_FILE} in the model's folder, which is then used)")
     flags.add_concurrency_flag(parser)
     flags.add_model_flags(parser)

@@ -2,8 +2,8 @@
 
 import hashlib
 import logging
+import math
 import os
-import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -29,12 +29,13 @@ from .report import Report
 from .subject import Subject
 from .teacher import Part, Teacher, parts_of
 from .trainer import FINE_TUNING, FROM_SCRATCH, Trainer
-from .workspace import Workspace, open_workspace
+from .workspace import LONGEST_TICK, Workspace, open_workspace
 
 log = logging.getLogger(__name__)
 DEFAULT_MINUTES, MIN_MINUTES, MAX_MINUTES = 60, 0.01, 7 * 24 * 60
 COLLECTING_SHARE = 0.6  # of the time
 SPARE_SHARE = 0.03  # for the last checkpoint
+MIN_TRAINING_SHARE = 0.1  # with less left, training would waste what was collected
 CHECKPOINTS = 8  # in a run. Each is scored, and the best is kept.
 CLOCK_SECONDS = 5  # how often the time spent is written down while collecting
 SCORED_PARTS = 16
@@ -54,7 +55,6 @@ def train_drafter(
     **settings: Any,
 ) -> Report:
     """Train the MTP layer, and write it if it is better. `settings` are those of `load`."""
-    started = time.monotonic()
     check_number("minutes", minutes, MIN_MINUTES, MAX_MINUTES)
     tasks = tasks_from_file(data) if data else bundled_tasks()
     destination = _destination(model, output)
@@ -71,7 +71,7 @@ def train_drafter(
         "adapter": subject.adapter_fingerprint,
         "MTP attention": repr(subject.config.mtp),
     }
-    with kept_awake(), open_workspace(destination, job, started) as workspace:
+    with kept_awake(), open_workspace(destination, job) as workspace:
         run = Run(subject, workspace, 60 * minutes, progress or (lambda *_: None))
         if workspace.is_resumed:
             log.warning("Resuming the run in %s.", workspace.folder)
@@ -171,6 +171,8 @@ class Run:
         parts = list(parts_of(self._examples.training))
         trainer = Trainer(subject.config, subject.starting_parameters(), teacher, parts, recipe)
         trainer.restore(workspace.checkpoint())
+        if not trainer.steps:
+            self._require_time_to_train()
 
         while self._share_done(trainer) < 1 or not workspace.best.exists():
             checkpoints_done = int(self._share_done(trainer) * CHECKPOINTS)
@@ -184,10 +186,23 @@ class Run:
                 subject.write(trainer.parameters, workspace.best)
             workspace.save_checkpoint(trainer.state())
 
+    @property
+    def _training_ends(self) -> float:
+        """On the workspace's clock. The rest of the time is for the last checkpoint, and for judging the best."""
+        return (1 - SPARE_SHARE) * self._seconds - self._workspace.progress.judging_seconds
+
+    def _require_time_to_train(self) -> None:
+        workspace = self._workspace
+        enough_minutes = math.ceil((workspace.seconds + workspace.progress.judging_seconds) / COLLECTING_SHARE / 60)
+        require(
+            self._training_ends - workspace.seconds > MIN_TRAINING_SHARE * self._seconds + LONGEST_TICK,
+            f"--minutes left no time to train. The collected replies are kept in {workspace.folder}; "
+            f"to train on them, run the same command with --minutes {enough_minutes} or more",
+        )
+
     def _share_done(self, trainer: Trainer) -> float:
         """Of the steps, or of the time that training has, whichever is further on."""
-        progress = self._workspace.progress
-        ends = (1 - SPARE_SHARE) * self._seconds - progress.judging_seconds
+        progress, ends = self._workspace.progress, self._training_ends
         if self._workspace.seconds >= ends:
             return 1.0
         share_of_time = (self._workspace.seconds - progress.training_began) / (ends - progress.training_began)

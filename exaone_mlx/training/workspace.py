@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,12 +17,35 @@ from ..errors import InputError, require
 from ..locations import locked
 
 PROGRESS_FILE, CHECKPOINT_FILE, BEST_FILE = "progress.json", "checkpoint", "best"
+TICK_SECONDS = 0.2
+LONGEST_TICK = 1.0  # a longer gap between two ticks means that the process was not running
+
+
+class WorkingClock:
+    """Counts seconds while the process runs, and stands still while it is suspended or the machine sleeps."""
+
+    def __init__(self, seconds: float) -> None:
+        self._last_tick = (seconds, time.monotonic())  # one tuple, so that a reader never sees half of a tick
+        self._closed = threading.Event()
+        threading.Thread(target=self._tick, name="exaone-mlx-clock", daemon=True).start()
+
+    @property
+    def seconds(self) -> float:
+        seconds, ticked_at = self._last_tick
+        return seconds + min(time.monotonic() - ticked_at, LONGEST_TICK)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _tick(self) -> None:
+        while not self._closed.wait(TICK_SECONDS):
+            self._last_tick = (self.seconds, time.monotonic())
 
 
 @dataclass
 class Progress:
     job: Json  # what must be the same for a run to resume
-    seconds: float = 0.0  # spent so far, over all attempts
+    seconds: float = 0.0  # of work so far, over all attempts
     collected: bool = False
     before: Json | None = None  # the starting layer's acceptance
     judging_seconds: float = 0.0  # what measuring that took
@@ -30,7 +54,7 @@ class Progress:
 
 
 class Workspace:
-    def __init__(self, folder: Path, job: Json, started: float) -> None:
+    def __init__(self, folder: Path, job: Json) -> None:
         self.folder = folder
         self.best = folder / BEST_FILE  # the best drafter so far
         self.progress = Progress(job)
@@ -40,11 +64,11 @@ class Workspace:
         changed = " and ".join(name for name, value in job.items() if self.progress.job.get(name) != value)
         remedy = "repeat the command that began it, or delete that folder"
         require(not changed, f"{folder} holds an unfinished run with a different {changed}; {remedy}")
-        self._origin = started - self.progress.seconds
+        self.clock = WorkingClock(self.progress.seconds)
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._origin
+        return self.clock.seconds
 
     def save(self) -> None:
         self.progress.seconds = self.seconds
@@ -70,8 +94,8 @@ def folder_for(output: Path) -> Path:
 
 
 @contextmanager
-def open_workspace(output: Path, job: Json, started: float) -> Iterator[Workspace]:
-    """It is removed at the end, unless an interrupted run has left something to resume from."""
+def open_workspace(output: Path, job: Json) -> Iterator[Workspace]:
+    """It is removed at the end, unless a run that failed or was interrupted has left something to resume from."""
     folder = folder_for(output)
     folder.mkdir(mode=0o700, exist_ok=True)  # states give away the text that they were computed from
     with ExitStack() as stack:
@@ -79,7 +103,8 @@ def open_workspace(output: Path, job: Json, started: float) -> Iterator[Workspac
             stack.enter_context(locked(folder, wait=False))
         except BlockingIOError:
             raise InputError(f"another run is training {output}") from None
-        workspace = Workspace(folder, job, started)
+        workspace = Workspace(folder, job)
+        stack.enter_context(closing(workspace.clock))
         workspace.save()
         try:
             yield workspace
