@@ -43,7 +43,7 @@ class LLM:
         self.config, self.settings = folder.config, settings
         self.prompter = Prompter(folder)
         self.tokenizer = self.prompter.tokenizer
-        self.worker = Worker(partial(start_engine, folder, self.tokenizer, settings))
+        self.worker = Worker(partial(start_engine, folder, self.tokenizer, settings.with_adapters_drafter()))
         if self.worker.ranks and self.worker.ranks.rank:
             # Only rank 0 runs the caller's program; the others serve it until it ends.
             self.worker.thread.join()

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from . import memory
 from .chat.options import require_known
+from .checkpoint.adapter import drafter_file
 from .checks import check_number
 from .config import Config
 from .errors import require
@@ -45,6 +46,9 @@ class Settings:
         require(self.kernels in ("auto", "off"), f'kernels must be "auto" or "off", not {self.kernels!r}')
         is_a_choice = isinstance(self.stream_experts, bool) or self.stream_experts == "auto"
         require(is_a_choice, f'stream_experts must be "auto", True or False, not {self.stream_experts!r}')
+        for name in ("drafter", "adapter_path"):
+            path = getattr(self, name)
+            require(path is None or (isinstance(path, str | Path) and path), f"{name} must be a path, not {path!r}")
         check_number("prefill_step_size", self.prefill_step_size, 1, 8192, whole=True)
         check_number("decode_concurrency", self.decode_concurrency, 1, 256, whole=True)
         check_number("mtp_window", self.mtp_window or 0, 0, whole=True)
@@ -58,6 +62,13 @@ class Settings:
     def given_limit(self) -> int | None:
         """`memory_limit` in bytes, if the user set one."""
         return parse_bytes(self.memory_limit) if self.memory_limit else None
+
+    def with_adapters_drafter(self) -> Self:
+        """An adapter brings the drafter that was trained for it, unless `drafter` names another."""
+        if self.drafter or not self.adapter_path:
+            return self
+        trained = drafter_file(self.adapter_path)
+        return replace(self, drafter=trained) if trained.is_file() else self
 
     def configure(self, config: Config) -> Config:
         """With the MTP layer attending as these settings ask."""

@@ -14,7 +14,7 @@ from ..config import Config
 from ..errors import CheckpointError, InputError, require
 from ..model.linear import Adapted, Linear, Matrix, Weights
 from ..model.network import Model
-from .files import DTYPES, Folder, SingleFile
+from .files import DRAFTER_FILE, DTYPES, Folder, SingleFile
 from .loader import StoredWeights
 
 CONFIG_FILE, TENSOR_FILE = "adapter_config.json", "adapters.safetensors"
@@ -32,17 +32,27 @@ class Factors(NamedTuple):
     b: mx.array
 
 
+def tensor_file(adapter_path: str | Path) -> Path:
+    """An adapter is named by its folder, or by one of the checkpoints that training saved there."""
+    path = Path(expanduser(adapter_path))
+    return path if path.suffix == ".safetensors" and not path.is_dir() else path / TENSOR_FILE
+
+
+def drafter_file(adapter_path: str | Path) -> Path:
+    """Where the drafter that was trained for this adapter is kept."""
+    return tensor_file(adapter_path).with_suffix(f".{DRAFTER_FILE}")
+
+
 class Adapter:
     """Opening one checks its config and its header, and keeps no tensor."""
 
     def __init__(self, path: str | Path) -> None:
-        require(isinstance(path, str | Path) and path, f"adapter_path must name a folder, not {path!r}")
-        folder = Folder(Path(expanduser(path)))
+        self._path = tensor_file(path)
+        folder = Folder(self._path.parent)
         self.name = folder.name
         self._read_config(folder)
 
-        self._path = folder.path / TENSOR_FILE
-        require(TENSOR_FILE in folder.sizes, f"{self.name} has no {TENSOR_FILE}", CheckpointError)
+        require(self._path.name in folder.sizes, f"{self.name} has no {self._path.name}", CheckpointError)
         self._written_at = self._path.stat().st_mtime_ns
         self._file = SingleFile(self._path)
         self.paths = self._adapted_paths()

@@ -111,7 +111,7 @@ def _workloads(args: argparse.Namespace) -> tuple[str, list[workloads.Workload]]
         every = workloads.real(args.model, args.max_tokens, args.mtp_variants, folder.config.context_length)
         if args.drafter:
             every = [_with_drafter(workload, args.drafter) for workload in every]
-        if must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter)):
+        if must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter).with_adapters_drafter()):
             subject = f"{Path(args.model).name}, with streamed experts (mlx-lm cannot load it here)"
             return subject, [_without_mlx_lm(workload) for workload in every]
         return Path(args.model).name, every

@@ -83,7 +83,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
     add("--drafter", metavar="SOURCE", help="a drafter file, a folder or a Hugging Face id to take the MTP layer from")
-    add("--adapter-path", metavar="DIR", help="a LoRA adapter, as mlx_lm.lora wrote it")
+    add("--adapter-path", metavar="PATH", help="a LoRA adapter: the folder of mlx_lm.lora, or a checkpoint in it")
     add("--dtype", help="float32, bfloat16 or float16 (default: as stored)")
     add("--kv-bits", type=int, choices=[4, 8], help="quantize the global layers' keys and values")
     add("--prefill-step-size", type=int, help="the most prompt tokens read in one pass (default: 2048)")

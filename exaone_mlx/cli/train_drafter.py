@@ -9,7 +9,6 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ..checkpoint.files import DRAFTER_FILE
 from ..engine.ranks import launched_rank
 from ..errors import require
 from ..training.run import DEFAULT_MINUTES, Watcher, train_drafter
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FILE", help='JSON lines of "prompt" or "messages", or plain text (default: bundled prompts)')
     add("--minutes", type=float, default=DEFAULT_MINUTES, help="of work, for the whole run (default: %(default)s)")
-    add("--output", metavar="FILE", help=f"(default: {DRAFTER_FILE} in the model's folder, which is then used)")
+    add("--output", metavar="FILE", help="(default: in the adapter's folder, or else the model's, where it is used)")
     flags.add_concurrency_flag(parser)
     flags.add_model_flags(parser)
 
@@ -43,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
     elif args.output:
         print(f"Wrote {report.path}. Use it with --drafter {report.path}")
     else:
-        print(f"Wrote {report.path}, which this model now uses. Deleting it undoes that.")
+        owner = "adapter" if args.adapter_path else "model"
+        print(f"Wrote {report.path}, which this {owner} now uses. Deleting it undoes that.")
 
 
 @contextmanager

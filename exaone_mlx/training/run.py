@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import memory
 from ..awake import kept_awake
+from ..checkpoint.adapter import drafter_file
 from ..checkpoint.files import DEMO, DRAFTER_FILE
 from ..checkpoint.hub import download, local_path
 from ..checkpoint.writer import PRIVATE
@@ -57,8 +58,8 @@ def train_drafter(
     """Train the MTP layer, and write it if it is better. `settings` are those of `load`."""
     check_number("minutes", minutes, MIN_MINUTES, MAX_MINUTES)
     tasks = tasks_from_file(data) if data else bundled_tasks()
-    destination = _destination(model, output)
     checked = Settings.from_keywords(settings)
+    destination = _destination(model, checked.adapter_path, output)
     if destination.exists():  # it is replaced only by a better one
         require(checked.drafter is None, f"{destination} exists; delete it, or go on from it without --drafter")
         checked = replace(checked, drafter=destination)
@@ -89,11 +90,13 @@ def _digest(tasks: list[Task]) -> str:
     return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
-def _destination(model: str | Path | None, output: str | Path | None) -> Path:
+def _destination(model: str | Path | None, adapter_path: str | Path | None, output: str | Path | None) -> Path:
     if output:
         path = Path(os.path.expanduser(output))
         require(not path.is_dir(), f"--output names a file, but {path} is a folder")
         require(not path.name.startswith("model"), f"{path.name} would be taken for part of a checkpoint")
+    elif adapter_path:
+        path = drafter_file(adapter_path)
     else:
         folder = local_path(model)
         if folder is None or folder == DEMO:

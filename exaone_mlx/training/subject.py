@@ -37,7 +37,7 @@ class TableWeights(StoredWeights):
 class Subject:
     def __init__(self, folder: Folder, settings: Settings) -> None:
         self._checkpoint = folder
-        self.folder = attach_drafter(folder, settings.drafter)
+        self.folder = attach_drafter(folder, settings.with_adapters_drafter().drafter)
         self.sampling = Sampling(**Prompter(folder).sampling)
         self._outline = outline_model(self.folder, settings)
         self.adapter_fingerprint = self._outline.adapter_fingerprint
