@@ -37,7 +37,8 @@ class LLM:
     """A loaded model. Any thread may call it, and calls that overlap are batched."""
 
     def __init__(self, model: str | Path | None, settings: Settings) -> None:
-        folder = download(model, must_fit=launched_rank() is None)  # several Macs may hold what one cannot
+        must_fit = launched_rank() is None  # several Macs may hold what one cannot
+        folder = download(model, settings.revision, must_fit)
         self.is_demo = folder.path == DEMO
         self.name = _name_of(model, folder.path)
         self.config, self.settings = folder.config, settings

@@ -33,6 +33,7 @@ class Settings:
     drafter: str | Path | None = None
     adapter_path: str | Path | None = None
     stream_experts: bool | str = "auto"
+    revision: str | None = None
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -49,6 +50,8 @@ class Settings:
         for name in ("drafter", "adapter_path"):
             path = getattr(self, name)
             require(path is None or (isinstance(path, str | Path) and path), f"{name} must be a path, not {path!r}")
+        is_a_name = self.revision is None or (isinstance(self.revision, str) and self.revision)
+        require(is_a_name, f"revision must name a branch, tag or commit, not {self.revision!r}")
         check_number("prefill_step_size", self.prefill_step_size, 1, 8192, whole=True)
         check_number("decode_concurrency", self.decode_concurrency, 1, 256, whole=True)
         check_number("mtp_window", self.mtp_window or 0, 0, whole=True)

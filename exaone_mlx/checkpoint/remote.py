@@ -6,6 +6,7 @@ reads are not counted. So a file is resolved once, and again only when its URL i
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -45,7 +46,8 @@ class HubRepo(RemoteFiles):
         self._locations: dict[str, str] = {}
         self._resolving: dict[str, threading.Lock] = {}
         self._small_files: dict[str, bytes] = {}
-        snapshot = self._whole_snapshot(revision)
+        self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+        self.snapshot = snapshot = self._whole_snapshot(revision)
         try:
             self._look_up(revision, patience=0 if snapshot else LOOKUP_PATIENCE)
         except TransferError as error:
@@ -66,7 +68,7 @@ class HubRepo(RemoteFiles):
         self.revision = str(info.sha)
         self.sizes = {}
         # The cache names a file by its hash, so weights are found there even if only the README has changed since.
-        blobs = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=self.name, repo_type="model") / "blobs"
+        blobs = self._cache / "blobs"
         for file in info.siblings or []:
             if "/" in file.rfilename:
                 continue
@@ -81,15 +83,27 @@ class HubRepo(RemoteFiles):
         return Path(found) if isinstance(found, str) else None
 
     def _whole_snapshot(self, revision: str | None) -> Folder | None:
-        """The cache's copy of that revision, if it has every shard."""
+        """The cache's copy of that revision, if it can be loaded."""
         config = self._in_snapshot("config.json", revision)
-        if config is None:
-            return None
-        snapshot = Folder(config.parent)
-        try:
-            return snapshot if snapshot.shards else None
-        except CheckpointError:
-            return None
+        paths = [config.parent] if config else []
+        if revision is None:
+            paths += self._earlier_snapshots_of_main()
+        for path in paths:
+            with suppress(CheckpointError):
+                snapshot = Folder(path)
+                # The tokenizer is downloaded after the index, without which a missing shard would go unnoticed.
+                if snapshot.shards and {"config.json", "tokenizer.json"} <= snapshot.sizes.keys():
+                    return snapshot
+        return None
+
+    def _earlier_snapshots_of_main(self) -> list[Path]:
+        """Newest first. Any program that fetches one file of a new commit moves the cache's `main` to that commit."""
+        refs = self._cache / "refs"
+        if not (refs / "main").is_file():
+            return []
+        named_commits = {ref.read_text() for ref in refs.rglob("[!.]*") if ref.is_file()}  # of other branches too
+        unnamed = [path for path in self._cache.glob("snapshots/*") if path.name not in named_commits]
+        return sorted(unnamed, key=lambda path: path.stat().st_mtime_ns, reverse=True)
 
     def _use_only(self, snapshot: Folder) -> None:
         self.offline = True

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..bench import counts, projection, report, scale, suite, workloads
-from ..checkpoint.files import DEMO
+from ..checkpoint.files import DEMO, Folder
 from ..checkpoint.hub import download
 from ..checks import check_number
 from ..config import Json
@@ -15,11 +15,13 @@ from ..errors import require
 from ..model.synthetic import REAL_WIDTH
 from ..startup import Settings, must_stream
 from .display import note
+from .flags import add_revision_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a folder or a Hugging Face id (default: random scale models of 7.3 GB, built on the spot)")
+    add_revision_flag(parser)
     add("--adapter-path", metavar="DIR", help="with --model, a LoRA adapter for both engines")
     add("--drafter", metavar="SOURCE", help="with --model, where our engine takes the MTP layer from")
     add("--repeats", type=int, default=3)
@@ -46,15 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     for name, low in (("repeats", 1), ("max_tokens", 6), ("layers", 2)):
         check_number(f"--{name.replace('_', '-')}", getattr(args, name), low, whole=True)
-    require(args.model or not args.mtp_variants, "--mtp-variants needs --model")
-    require(args.model or args.adapter_path is None, "--adapter-path needs --model")
-    require(args.model or args.drafter is None, "--drafter needs --model")
+    for name in ("mtp_variants", "adapter_path", "drafter", "revision"):
+        require(args.model or not getattr(args, name), f"--{name.replace('_', '-')} needs --model")
     require(not (args.model and args.real_width), "--real-width is for the scale model, not for --model")
 
     def wanted(name: str) -> bool:
         return not args.only or any(word in name for word in args.only)
 
-    subject, every = _workloads(args)
+    folder = download(args.model, args.revision) if args.model else None
+    subject, every = _workloads(args, folder)
     chosen = [workload for workload in every if wanted(workload.name)]
     streams = wanted("streaming") and not args.model
     others = "counts" if args.model else "counts; streaming"
@@ -62,14 +64,15 @@ def run(args: argparse.Namespace) -> None:
     require(chosen or streams or wanted("counts"), f"--only matches none of: {names}; {others}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.scale_dir or Path(scratch)) / f"{'real' if args.real_width else 'scale'}-{args.layers}"
-        folder = download(args.model).path if args.model else None
         if chosen and not folder:
             note("Building the scale model")
             variants = {run.model for w in chosen for run in (w.run, w.baseline) if run} - {workloads.DEMO_VARIANT}
             scale.build(root, args.layers, variants, REAL_WIDTH if args.real_width else scale.SCALE_WIDTH)
 
         def locate(variant: str) -> str:
-            return str(folder or (DEMO if variant == workloads.DEMO_VARIANT else root / variant))
+            if folder:
+                return str(folder.path)
+            return str(DEMO if variant == workloads.DEMO_VARIANT else root / variant)
 
         measured = suite.measure(chosen, locate, args.repeats, note, args.adapter_path)
         streamed = _measure_streaming(args, root) if streams else []
@@ -104,10 +107,9 @@ def _measure_streaming(args: argparse.Namespace, root: Path) -> list[Json]:
     return results
 
 
-def _workloads(args: argparse.Namespace) -> tuple[str, list[workloads.Workload]]:
+def _workloads(args: argparse.Namespace, folder: Folder | None) -> tuple[str, list[workloads.Workload]]:
     """What is measured, in words, and every workload for it."""
-    if args.model:
-        folder = download(args.model)
+    if folder:
         every = workloads.real(args.model, args.max_tokens, args.mtp_variants, folder.config.context_length)
         if args.drafter:
             every = [_with_drafter(workload, args.drafter) for workload in every]

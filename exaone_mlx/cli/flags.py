@@ -79,9 +79,15 @@ def stream_choice(text: str) -> bool | str:
     return choices[text.lower()]
 
 
+def add_revision_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--revision", help="a branch, tag or commit of that id; main updates it (default: as cached)")
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
+    group = parser.add_argument_group("model")
+    add = group.add_argument
     add("--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
+    add_revision_flag(group)
     add("--drafter", metavar="SOURCE", help="a drafter file, a folder or a Hugging Face id to take the MTP layer from")
     add("--adapter-path", metavar="PATH", help="a LoRA adapter: the folder of mlx_lm.lora, or a checkpoint in it")
     add("--dtype", help="float32, bfloat16 or float16 (default: as stored)")

@@ -63,7 +63,7 @@ def train_drafter(
     if destination.exists():  # it is replaced only by a better one
         require(checked.drafter is None, f"{destination} exists; delete it, or go on from it without --drafter")
         checked = replace(checked, drafter=destination)
-    subject = Subject(download(model), checked)
+    subject = Subject(download(model, checked.revision), checked)
     limit = checked.given_limit or memory.device_memory()
     needs.require_memory(subject.config, subject.table_bytes, limit)
     job = {
