@@ -17,6 +17,7 @@ from . import corpus, descriptions, state
 from .calibrate import Calibrator
 from .downloads import Downloads
 from .journal import Journal, Saved
+from .plan import Formats
 from .recipe import Recipe
 from .replay import FinishedShard, ReplayingCalibrator, finished_shards
 from .report import Report
@@ -80,7 +81,12 @@ class Conversion:
         return self.report
 
     def _find_finished(self) -> dict[str, FinishedShard]:
-        return finished_shards(self.output, self.steps, self.source.dtype)
+        finished = finished_shards(self.output, self.steps, self.source.dtype)
+        return {file: shard for file, shard in finished.items() if not self._is_under_floor(shard.formats)}
+
+    def _is_under_floor(self, formats: Formats) -> bool:
+        """An earlier release planned without `Recipe.fewest_bits`."""
+        return any(format and format.bits < self.recipe.fewest_bits for format in formats.values())
 
     def _load_state(self) -> Saved | None:
         saved = self.journal.load()
@@ -91,6 +97,14 @@ class Conversion:
                 "%s was begun by a version that calibrated differently. Its finished shards are kept, and the text "
                 "goes through them again, which reads their source again.",
                 self.output,
+            )
+            return None
+        if self._is_under_floor(state.decided_formats(saved)):
+            log.warning(
+                "%s was begun by a version that gave some matrices under %d bits. Their shards are made again. The "
+                "other shards are kept, and the text goes through them again, which reads their source again.",
+                self.output,
+                self.recipe.fewest_bits,
             )
             return None
         state.restore_plan(saved, self.recipe.plan, self.calibrator)

@@ -240,9 +240,10 @@ def fitted(unit: Unit, format: Format, ranks: int = 1) -> Format | None:
     return Format(format.bits, group_size) if group_size >= 32 else None
 
 
-def ladder(unit: Unit, group_size: int | None, ranks: int) -> list[Format | None]:
+def ladder(unit: Unit, group_size: int | None, ranks: int, fewest_bits: int = 0) -> list[Format | None]:
     """Group 64 is the best trodden path on Metal; only experts, which are most of the bytes, also try 128."""
     if unit.role == "mtp":
-        return [fitted(unit, Format(DRAFTER.bits, group_size or DRAFTER.group_size), ranks)]
+        return [fitted(unit, Format(max(DRAFTER.bits, fewest_bits), group_size or DRAFTER.group_size), ranks)]
     sizes = [group_size] if group_size else [128, 64] if unit.stack else [64]
-    return list(dict.fromkeys(fitted(unit, Format(bits, size), ranks) for bits in BITS for size in sizes))
+    formats = [Format(bits, size) for bits in BITS if bits >= fewest_bits for size in sizes]
+    return list(dict.fromkeys(fitted(unit, format, ranks) for format in formats))

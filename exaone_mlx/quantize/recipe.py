@@ -52,6 +52,7 @@ class Recipe:
         self.caches = CacheLayout(per_mac, layers, itemsize, options.kv_bits)
         self.context = min(options.context or DEFAULT_CONTEXT, config.context_length)
         self.mac = parse_bytes(options.fit) if options.fit else None
+        self.fewest_bits = 0  # of any matrix. Only a plan of the default's size, or more, has such a floor.
         self.plan = self._plan(budget)
 
     def _plan(self, budget: int | None) -> Plan:
@@ -79,11 +80,13 @@ class Recipe:
             choices[unit] = [fitted(unit, format, self.options.macs)]
         return Plan(choices, self.itemsize)
 
-    def _choices(self) -> dict[Unit, list[Format | None]]:
-        return {unit: ladder(unit, self.options.q_group_size, self.options.macs) for unit in self.units}
+    def _choices(self, fewest_bits: int = 0) -> dict[Unit, list[Format | None]]:
+        return {unit: ladder(unit, self.options.q_group_size, self.options.macs, fewest_bits) for unit in self.units}
 
     def _within(self, budget: int) -> Plan:
-        plan = Plan(self._choices(), self.itemsize, max(1, budget))
+        if budget >= self._uniform(None).budget:
+            self.fewest_bits = DEFAULT_EXPERT_BITS
+        plan = Plan(self._choices(self.fewest_bits), self.itemsize, max(1, budget))
         least = plan.nbytes(plan.forecast())
         require(least <= budget, f"this model needs at least {self.bits_per_weight(least):.3f} bits per weight")
         return plan
@@ -101,7 +104,7 @@ class Recipe:
         require(spare >= 0, message, CapacityError)
         base = smallest if self.options.macs > 1 else cautious
         budget = Plan(choices, self.itemsize).nbytes(base) + spare * self.options.macs
-        return Plan(choices, self.itemsize, budget)
+        return self._within(budget)
 
     def _memory_plan(self, formats: Formats) -> MemoryPlan:
         """Of each Mac, with `load`'s default settings."""
@@ -170,10 +173,10 @@ class Recipe:
         )
 
     def _risk(self, formats: Formats) -> str:
-        """A plan is small if it is under the default's size, and takes part of the trunk under its bits."""
+        """Of a plan that takes part of the trunk under the default's bits."""
         trunk = [formats[unit.name] for unit in self.units if unit.role != "mtp"]
         fewest = min((format.bits for format in trunk if format), default=DEFAULT_EXPERT_BITS)
-        if fewest >= DEFAULT_EXPERT_BITS or self.plan.budget >= self._uniform(None).budget:
+        if fewest >= DEFAULT_EXPERT_BITS:
             return ""
         check = CHECK_THE_REPORT if self.options.calibrated else NO_REPORT
         return RISK.format(bits=fewest, check=check)

@@ -7,7 +7,7 @@ import mlx.core as mx
 from ..model.linear import Format
 from .calibrate import Calibrator
 from .journal import Saved
-from .plan import Plan
+from .plan import Formats, Plan
 from .report import Report
 from .streams import Streams
 
@@ -31,9 +31,13 @@ def snapshot(done: int, plan: Plan, calibrator: Calibrator | None, report: Repor
     return saved
 
 
+def decided_formats(saved: Saved) -> Formats:
+    return {name: Format(*format) if format else None for name, format in saved.state["decided"].items()}
+
+
 def restore_plan(saved: Saved, plan: Plan, calibrator: Calibrator | None) -> None:
     state = saved.state
-    plan.decided = {name: Format(*format) if format else None for name, format in state["decided"].items()}
+    plan.decided = decided_formats(saved)
     plan.measured = state["measured"]
     if calibrator:
         # A template may print the date, so the text is not rendered again.
