@@ -18,6 +18,7 @@ import mlx.core as mx
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from ...checkpoint.writer import errors_naming
 from ...locations import locked
 from ...model.cache import Arrays, CacheLayout
 
@@ -87,14 +88,10 @@ def _checksum(arrays: Arrays) -> str:
     return str(checksum)
 
 
-def remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
-
-
 class OnDisk:
     def __init__(self, folder: Path, layout: CacheLayout, identity: str) -> None:
         self.folder, self.layout, self.identity = folder, layout, identity
+        self.names: set[str] = set()  # what the folder holds, unless someone else has changed it
         self._warned = False
 
     def path(self, node: Node, part: str) -> Path:
@@ -131,7 +128,12 @@ class OnDisk:
         return None
 
     def delete(self, node: Node, part: str) -> None:
-        remove(self.path(node, part))
+        self.remove(self.path(node, part))
+
+    def remove(self, path: Path) -> None:
+        with suppress(OSError):
+            path.unlink()
+            self.names.discard(path.name)
 
     def warn_once(self, error: Exception) -> None:
         if not self._warned:
@@ -143,11 +145,13 @@ class OnDisk:
         descriptor, name = tempfile.mkstemp(PARTIAL, dir=self.folder)
         partial = Path(name)
         try:
-            with open(descriptor, "wb") as file:
+            with errors_naming(path), open(descriptor, "wb") as file:
                 mx.save_safetensors(file, {str(i): tensor for i, tensor in enumerate(arrays)}, metadata)
-            return partial.replace(path).stat().st_size
+            partial.replace(path)
+            self.names.add(path.name)
+            return path.stat().st_size
         finally:
-            remove(partial)
+            self.remove(partial)
 
     def _lengths(self, node: Node, part: str) -> list[int]:
         """How many positions each tensor holds. The metadata does not say which part a file is, but these do."""

@@ -15,21 +15,19 @@ from pathlib import Path
 import mlx.core as mx
 
 from ...model.cache import Arrays, Cache, CacheLayout
-from .files import PARTIAL, PARTS, UNREADABLE, FolderLock, Header, Node, OnDisk, file_name, remove
+from .files import PARTIAL, PARTS, UNREADABLE, FolderLock, Header, Node, OnDisk, file_name
 
 log = logging.getLogger(__name__)
 
 
 class DiskTree:
     def __init__(self, folder: Path, layout: CacheLayout, capacity: int, weights: str) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         identity = f"{weights}/{layout.itemsize}/{layout.kv_bits}/{zlib.crc32(repr(layout.specs).encode())}"
         self.files = OnDisk(folder, layout, identity)
         self.root = Node(identity, None, [])
         self.capacity, self.size = capacity, 0
         self._resumable: dict[Node, None] = {}  # the nodes that have windows, least recently used first
         self._lock = FolderLock(folder)
-        self._names: set[str] = set()  # what the folder held when our last turn ended
         self._headers: dict[Path, Header] = {}  # of every model's files, so that each is read once
         self._others: dict[Path, int] = {}  # the caches of other models and their sizes, oldest first
         with suppress(TimeoutError), self._turn():
@@ -122,7 +120,7 @@ class DiskTree:
         while excess > 0 and self._others:
             oldest = next(iter(self._others))
             excess -= self._others.pop(oldest)
-            remove(oldest)
+            self.files.remove(oldest)
         # Then the oldest. A node inside a chain gives up only its windows, so the chain's end stays usable.
         while self.size > self.capacity and self._resumable:
             node = next(iter(self._resumable))
@@ -153,23 +151,28 @@ class DiskTree:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Within this, nobody else writes, and the tree describes the folder."""
+        self.files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the user may delete it at any time
         with self._lock.held():
-            if set(os.listdir(self.files.folder)) != self._names:
+            names = set(os.listdir(self.files.folder))
+            if names != self.files.names:
+                self.files.names = names
                 self._rebuild(self._scan())
             yield
-            self._names = set(os.listdir(self.files.folder))
+
+    def _paths_ending(self, suffix: str) -> list[Path]:
+        return [self.files.folder / name for name in self.files.names if name.endswith(suffix)]
 
     def _skipped(self) -> list[Path]:
         ours = {path for path, header in self._headers.items() if header.model == self.files.identity}
-        return sorted(set(self.files.folder.glob("*.safetensors")) - ours)
+        return sorted(set(self._paths_ending(".safetensors")) - ours)
 
     def _scan(self) -> dict[Path, int]:
         """Bring the headers up to date. Returns the size of each cache file, oldest first."""
-        for leftover in self.files.folder.glob(f"*{PARTIAL}"):
-            remove(leftover)  # its writer has died, or it would hold the lock
+        for leftover in self._paths_ending(PARTIAL):
+            self.files.remove(leftover)  # its writer has died, or it would hold the lock
         headers: dict[Path, Header] = {}
         stats: dict[Path, os.stat_result] = {}
-        for path in self.files.folder.glob("*.safetensors"):
+        for path in self._paths_ending(".safetensors"):
             with suppress(*UNREADABLE):
                 header = self._headers.get(path) or Header.read(path)
                 # A name is a hash of the tokens and the parent, so a file cannot pass for another prefix.
@@ -178,7 +181,7 @@ class DiskTree:
                     headers[path] = header
                 else:
                     log.warning("Skipped the damaged prompt cache file %s: it holds another prefix", path)
-                    remove(path)
+                    self.files.remove(path)
         self._headers = headers
         oldest_first = sorted(headers, key=lambda path: stats[path].st_mtime_ns)
         return {path: stats[path].st_size for path in oldest_first}
@@ -194,7 +197,7 @@ class DiskTree:
             if header.model != self.files.identity:
                 self._others[path] = size
             elif header.key not in nodes:  # its ancestor has been lost
-                remove(path)
+                self.files.remove(path)
             elif path.name == file_name(header.key, "global"):
                 self._adopt(nodes[header.key], "global", size)
             else:
