@@ -1,6 +1,7 @@
 """LoRA adapters that mlx-lm trained, against mlx-lm running them."""
 
 import json
+import re
 import shutil
 import sys
 from unittest import mock
@@ -9,12 +10,13 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from mlx_lm import lora
+from mlx_lm import fuse, lora
 from safetensors.numpy import load_file, save_file
 
 from exaone_mlx import convert, load, memory_plan, startup
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.loader import weight_bytes
+from exaone_mlx.cli.main import main
 from exaone_mlx.errors import CheckpointError, ExaoneError
 from exaone_mlx.kernels import selection
 from exaone_mlx.kernels.trial import Outcome, Timing
@@ -229,6 +231,36 @@ def test_training_on_the_second_generation_is_refused(second_folder, tmp_path):
     model = convert(second_folder, tmp_path / "out", q_bits=4, calibration=False).path
     with pytest.raises(ExaoneError, match="cannot train"):
         train(model, tmp_path, "--trust-remote-code", num_layers=2)
+
+
+def test_a_checkpoint_of_training_runs_when_it_is_named(tiny_folder, tmp_path):
+    folder = train(tiny_folder, tmp_path, num_layers=1, save_every=1)
+    first = folder / "0000001_adapters.safetensors"
+    as_final = edited(folder, tmp_path / "first", lambda _: load_file(first))
+    logits = our_logits(tiny_folder, first)
+    assert distance(logits, their_logits(tiny_folder, as_final)) < 1e-4
+    assert distance(logits, our_logits(tiny_folder, folder)) > 0.01
+    with pytest.raises(CheckpointError, match="has no 0000009_adapters.safetensors"):
+        load(tiny_folder, adapter_path=folder / "0000009_adapters.safetensors")
+
+
+def test_the_advice_for_a_dora_adapter_keeps_its_effect(quantized, tmp_path):
+    parameters = {"rank": 8, "scale": 20.0, "dropout": 0.0, "keys": EVERYTHING[:4]}
+    dora = train(
+        quantized, tmp_path, fine_tune_type="dora", learning_rate=1e-4, lora_parameters=parameters, num_layers=4
+    )
+    with pytest.raises(CheckpointError) as refusal:
+        load(quantized, adapter_path=dora)
+    fusing, converting = (command.split() for command in re.findall("`(.+?)`", str(refusal.value)))
+    fused, out = str(tmp_path / "fused"), str(tmp_path / "out")
+    paths = ["--model", str(quantized), "--adapter-path", str(dora), "--save-path", fused]
+    with mock.patch.object(sys, "argv", fusing + paths):
+        fuse.main()
+    main([*converting[1:], "--hf-path", fused, "--mlx-path", out, "--no-calibration"])
+
+    expected = their_logits(quantized, dora)
+    effect = np.median(np.abs(expected - their_logits(quantized, None)))
+    assert np.median(np.abs(our_logits(out, None) - expected)) < 0.2 * effect
 
 
 def renamed(old, new):

@@ -22,7 +22,15 @@ FACTOR = re.compile(r"(?P<path>.+)\.lora_[ab]")
 LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\..+")
 EMBEDDING = "model.embed_tokens"
 ALL_LAYERS = -1  # as mlx-lm writes num_layers
-OTHER_KINDS = {"dora": "a DoRA adapter", "full": "a full fine-tune"}
+MAX_SCALE = 10**6  # far beyond any that trains; mlx-lm's default is 20
+OTHER_KINDS = {
+    "dora": (
+        "a DoRA adapter, and only LoRA runs unfused. Train it as LoRA; or, if the unquantized model fits in memory, "
+        "run `mlx_lm.fuse --dequantize` and then `exaone-mlx convert --q-bits 8` on the result. "
+        "Fewer bits would round much of the adapter away"
+    ),
+    "full": "a full fine-tune, and only LoRA runs unfused; make a model of it with `mlx_lm.fuse`",
+}
 
 
 class Factors(NamedTuple):
@@ -63,9 +71,7 @@ class Adapter:
         require("peft_type" not in config, f"{self.name} is a PEFT adapter; only mlx-lm's are read", CheckpointError)
         kind = str(config.get("fine_tune_type", "lora"))
         if kind in OTHER_KINDS:
-            raise CheckpointError(
-                f"{self.name} is {OTHER_KINDS[kind]}, and only LoRA runs unfused; make a model of it with `mlx_lm.fuse`"
-            )
+            raise CheckpointError(f"{self.name} is {OTHER_KINDS[kind]}")
         try:
             require(kind == "lora", f"fine_tune_type {kind!r} is not implemented")
             require(isinstance(config.get("lora_parameters"), dict), "lora_parameters must be an object")
@@ -74,7 +80,7 @@ class Adapter:
             self._keys = given.get("keys") or []
             self._layer_count = config.get("num_layers", ALL_LAYERS)
             check_number("rank", self.rank, 1, whole=True)
-            require(isinstance(self.scale, int | float), f"scale must be a number, not {self.scale!r}")
+            check_number("scale", self.scale, -MAX_SCALE, MAX_SCALE)
             require(isinstance(self._layer_count, int), "num_layers must be an integer")
             require(isinstance(self._keys, list), "keys must be a list")
         except InputError as error:
@@ -85,7 +91,8 @@ class Adapter:
         require(entries, f"{self._path} holds no tensors", CheckpointError)
         for name, entry in entries.items():
             match = FACTOR.fullmatch(name)
-            if not match or not mx.issubdtype(DTYPES[entry.dtype], mx.floating):
+            is_matrix = len(entry.shape) >= 2 and entry.nbytes and mx.issubdtype(DTYPES[entry.dtype], mx.floating)
+            if not match or not is_matrix:
                 raise CheckpointError(f"{self._path} holds {name}, which is not a LoRA factor")
             path = match["path"]
             for factor in (f"{path}.lora_a", f"{path}.lora_b"):

@@ -101,7 +101,7 @@ class Files(ABC):
             return {}
         try:
             content = json.loads(self.read_bytes(file))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{self.name}/{file} is not valid JSON: {error}") from None
         require(isinstance(content, dict), f"{self.name}/{file} is not a JSON object", CheckpointError)
         return content
@@ -171,15 +171,16 @@ class Files(ABC):
         try:
             header = json.loads(self.read_range(file, LENGTH_BYTES, length))
             header.pop("__metadata__", None)
-            entries = {
-                name: Entry(file, field["dtype"], tuple(field["shape"]), start + field["data_offsets"][0])
-                for name, field in header.items()
-            }
-        except (ValueError, KeyError, TypeError, AttributeError):
+            entries = {}
+            for name, field in header.items():
+                dtype, shape, (begin, end) = field["dtype"], tuple(field["shape"]), field["data_offsets"]
+                unknown_type = f"{name} in {self.name}/{file} has type {dtype}, which is not implemented"
+                require(dtype in DTYPES, unknown_type, CheckpointError)
+                are_counts = all(type(number) is int and 0 <= number <= size for number in (*shape, begin, end))
+                entries[name] = entry = Entry(file, dtype, shape, start + begin)
+                require(are_counts and end - begin == entry.nbytes and start + end <= size, damaged, CheckpointError)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise CheckpointError(damaged) from None
-        for name, entry in entries.items():
-            require(entry.dtype in DTYPES, f"{name} has type {entry.dtype}, which is not implemented", CheckpointError)
-            require(entry.offset + entry.nbytes <= size, damaged, CheckpointError)
         return entries
 
     def tensor(self, name: str, rows: slice = slice(None)) -> mx.array:

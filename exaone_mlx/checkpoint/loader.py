@@ -58,14 +58,16 @@ class StoredWeights:
 
     def _format(self, path: str, columns: int) -> Format:
         """The stored shapes tell how a matrix is packed, and the type of its scales tells the mode."""
-        words = self.layout.shape(f"{path}.weight")[-1]
-        groups = self.layout.shape(f"{path}.scales")[-1]
-        bits, group_size = words * WORD_BITS // columns, columns // groups
+        unknown = f"{path} is quantized in a way that does not fit config.json"
+        packed, scales = self.layout.shape(f"{path}.weight"), self.layout.shape(f"{path}.scales")
+        is_packed = self.layout.dtype(f"{path}.weight") == mx.uint32
+        require(is_packed and packed and scales and scales[-1], unknown, CheckpointError)
+        bits, group_size = packed[-1] * WORD_BITS // columns, columns // scales[-1]
         mode = "affine"
         if self.layout.dtype(f"{path}.scales") == mx.uint8:
             mode = FLOAT_MODES.get((bits, group_size), "")
         is_known = mode and bits in KNOWN_BITS and group_size in KNOWN_GROUP_SIZES
-        require(is_known, f"{path} is quantized in a way that does not fit config.json", CheckpointError)
+        require(is_known, unknown, CheckpointError)
         return Format(bits, group_size, mode)
 
     def settle(self, module: nn.Module) -> None:

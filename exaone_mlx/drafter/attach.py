@@ -53,6 +53,7 @@ def attach_drafter(folder: Folder, source: str | Path | None) -> Folder:
     drafter = DrafterFile(folder.path / DRAFTER_FILE if source is None else _locate(source, folder))
     origin = str(source or drafter.path)
     drafter.record.check_fits(origin, folder)
+    drafter.check_tensors(folder.config)
     if not is_same_norm(drafter.final_norm, final_norm(folder)):
         log.warning("The drafter %s was made for other weights of this shape, so it may draft badly.", origin)
     return WithDrafter(folder, drafter)

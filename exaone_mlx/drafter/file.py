@@ -1,20 +1,26 @@
 """A drafter file: an MTP layer's tensors under mlx-lm's names, and a record of the model that it is for."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
-from ..checkpoint.files import MTP_PREFIX, Entry, Files, SingleFile
+from ..checkpoint.files import DTYPES, MTP_PREFIX, Entry, Files, SingleFile
 from ..checkpoint.identity import FINAL_NORM
+from ..checkpoint.layout import Layout
+from ..checkpoint.loader import StoredWeights
 from ..checkpoint.writer import PRIVATE, atomic
+from ..checks import check_number
 from ..config import Config, Json, LayerSpec
-from ..errors import CheckpointError, require
+from ..errors import CheckpointError, ExaoneError, require
+from ..model.network import MTP
 
 ANY_FORMAT = "exaone-mlx-drafter"
 FORMAT = f"{ANY_FORMAT}-1"
+MAX_WINDOW = 2**24  # more than any context
 LAYER_NORM = "mtp.norm.weight"  # every MTP layer has it
 
 
@@ -24,6 +30,12 @@ class Record:
     architecture: Json
     window: int | None  # how the layer attends
     rope: bool
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.architecture, dict), "architecture must be an object")
+        require(isinstance(self.rope, bool), "rope must be true or false")
+        if self.window is not None:
+            check_number("window", self.window, 1, MAX_WINDOW, whole=True)
 
     @classmethod
     def of(cls, name: str, config: Config) -> "Record":
@@ -62,8 +74,21 @@ class DrafterFile:
         self.path = path.resolve()
         self.record = _read_record(path)
         self._file = SingleFile(self.path)
-        has_tensors = {FINAL_NORM, LAYER_NORM} <= self._file.entries.keys()
-        require(has_tensors, f"{path} is a damaged drafter file: tensors are missing", CheckpointError)
+
+    def check_tensors(self, config: Config) -> None:
+        """They must make an MTP layer for a model of this config, and be finite."""
+        entries = self._file.entries
+        try:
+            headers = Layout(entries, lambda name, rows: entries[name].placeholder(), raw_config={})
+            weights = StoredWeights(headers, mx.float32, lazy=True)
+            weights.array(FINAL_NORM, config.hidden_size)
+            MTP(config, weights)
+            weights.check_all_used(config)
+            for name, entry in entries.items():
+                if mx.issubdtype(DTYPES[entry.dtype], mx.floating):
+                    require(mx.isfinite(self._file.tensor(name)).all(), f"{name} has NaN or infinite values")
+        except ExaoneError as error:
+            raise CheckpointError(f"{self.path} is a damaged drafter file: {error}") from None
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -77,6 +102,8 @@ class DrafterFile:
 
 
 def _read_record(path: Path) -> Record:
+    is_readable = os.access(path, os.R_OK)
+    require(is_readable, f"{path} is private to its owner, who can share it with `chmod +r`", CheckpointError)
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -88,7 +115,7 @@ def _read_record(path: Path) -> Record:
     require(format == FORMAT, f"{path} has the format {format}, which needs a later exaone-mlx", CheckpointError)
     try:
         return Record(**json.loads(metadata["record"]))
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         raise CheckpointError(f"{path} is a damaged drafter file: it does not say what it is for") from None
 
 
