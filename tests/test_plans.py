@@ -1,6 +1,7 @@
 """What a conversion of the real model would be, for each Mac."""
 
 import json
+import random
 import re
 
 import mlx.core as mx
@@ -84,6 +85,19 @@ def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installe
 def test_small_plans_say_what_they_risk(real_config, options, small):
     lines = convert(real_config, dry_run=True, **options).summary.lines()
     assert any("Reasoning is at risk" in line for line in lines) == small
+
+
+@pytest.mark.parametrize("options", [{}, {"q_group_size": 32}, {"macs": 2}, {"bpw": 5.6}, {"fit": "192GB"}])
+def test_no_measurement_takes_a_plan_of_the_default_size_or_more_under_5_bits(real_config, options):
+    plan, rng = Recipe(Folder(real_config).config, True, 2, Options(**options)).plan, random.Random(0)
+    plan.measured = {unit.name: 10 ** rng.uniform(-9, 0) for unit in plan.choices if unit.sensitivity}
+    formats = plan.forecast()
+    assert min(format.bits for format in formats.values()) == 5 and plan.nbytes(formats) <= plan.budget
+
+
+def test_the_toys_default_conversion_has_no_matrix_under_5_bits(converted_demo):
+    formats = converted_demo.summary.formats.values()
+    assert min(int(name.partition("-")[0]) for counts in formats for name in counts) >= 5
 
 
 def test_a_mac_too_small_even_to_stream_is_not_told_to(real_config, monkeypatch):

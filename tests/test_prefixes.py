@@ -8,6 +8,7 @@ import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 from exaone_mlx import Progress, load
 from exaone_mlx.engine import caches as cache_manager
 from exaone_mlx.engine.disk.files import OnDisk
+from exaone_mlx.engine.disk.tree import DiskTree
 from exaone_mlx.engine.request import MAX_DRAFTS
 from exaone_mlx.memory_plan import ATTENTION_BUDGET
 from tests.contexts import new_message_and_template, read_again, words
@@ -229,7 +231,22 @@ def test_a_folder_that_is_locked_or_gone_does_not_stop_replies(tiny_folder, tmp_
         os.close(suspended_writer)
         assert [cached(), cached()] == [0, 59]
         shutil.rmtree(tmp_path)
-        assert cached() == 0
+        assert [cached(), cached()] == [0, 59] and stat.S_IMODE(tmp_path.stat().st_mode) == 0o700
+
+
+def test_a_turn_lists_the_folder_once_and_does_not_scan_its_own_changes(tiny_folder, tmp_path):
+    with on_disk_only(tiny_folder, tmp_path, prompt_cache_dir_bytes=400_000) as llm:  # so that files are evicted too
+        with (
+            mock.patch("os.listdir", wraps=os.listdir) as listdir,
+            mock.patch("fcntl.flock", wraps=fcntl.flock) as flock,
+            mock.patch.object(DiskTree, "_scan", side_effect=AssertionError) as scan,
+        ):
+            for seed in range(12):
+                llm.generate(tokens(60, seed), max_tokens=1)
+                llm.wait_until_idle()
+        turns = flock.call_count // 2
+        assert listdir.call_args_list.count(mock.call(tmp_path)) == turns >= 24 and not scan.called
+        assert [llm.generate(tokens(60, seed), max_tokens=1).stats.cached_tokens for seed in (11, 0)] == [59, 0]
 
 
 def test_a_cache_is_tied_to_the_weights_and_kv_settings(tiny_folder, tmp_path, caplog):

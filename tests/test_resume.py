@@ -8,8 +8,10 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import CheckpointError, InputError, convert
-from exaone_mlx.checkpoint.files import Folder
-from exaone_mlx.quantize import tensors
+from exaone_mlx.checkpoint.files import DEMO, Folder
+from exaone_mlx.quantize import pipeline, plan, recipe, tensors
+from exaone_mlx.quantize.replay import finished_shards
+from exaone_mlx.quantize.steps import conversion_steps
 from tests.conversions import contents, interrupt, little_bundled_text, weights, write_calibration_text
 from tests.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
 from tools import checkpoints
@@ -137,6 +139,26 @@ def test_the_state_of_another_method_is_rebuilt_from_the_shards(tiny_folder, sto
     assert contents(out) == whole
     assert {file: file.stat().st_ino for file in kept} == kept
     assert ("calibrated differently" in caplog.text) == bool(arrays)
+
+
+def test_shards_that_an_earlier_release_took_under_5_bits_are_made_again(tmp_path, monkeypatch, caplog):
+    def bits_of_each_shard():
+        steps = conversion_steps(Folder(DEMO).config, mtp=True, end_of_thinking=None)
+        shards = finished_shards(tmp_path, steps, mx.float32)
+        return {file: min(format.bits for format in shard.formats.values()) for file, shard in shards.items()}
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(recipe, "ladder", lambda unit, group_size, ranks, _: plan.ladder(unit, group_size, ranks))
+        earlier.setattr(pipeline.Conversion, "_is_under_floor", lambda *_: False)
+        interrupt(None, tmp_path, after=6)
+    before = bits_of_each_shard()
+    kept = {file: (tmp_path / file).stat().st_ino for file, bits in before.items() if bits >= 5}
+    assert kept and min(before.values()) < 5
+
+    convert(None, tmp_path)
+    assert min(bits_of_each_shard().values()) >= 5 and len(bits_of_each_shard()) == STEPS
+    assert {file: (tmp_path / file).stat().st_ino for file in kept} == kept
+    assert "under 5 bits" in caplog.text
 
 
 def test_ctrl_c_says_how_to_resume(tiny_folder, tmp_path, caplog):

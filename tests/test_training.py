@@ -1,8 +1,11 @@
 """train-drafter. Runs end when their data and epochs do, so no test depends on the clock."""
 
 import json
+import os
+import re
 import shutil
 import stat
+import time
 from dataclasses import replace
 
 import mlx.core as mx
@@ -194,6 +197,88 @@ def test_an_interrupted_run_is_private_and_resumes_to_the_same_layer(data, tmp_p
     assert "Loading the model" not in doings and "Training (step 1)" not in doings
     assert not folder_for(output).exists()
     np.testing.assert_allclose(load_file(output)["mtp.fc.weight"], load_file(whole.path)["mtp.fc.weight"], atol=1e-4)
+
+
+@pytest.fixture
+def one_epoch(monkeypatch):
+    monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Recipe(rate_times_width=0.3, epochs=1))
+
+
+def write_adapter(folder, width):
+    folder.mkdir()
+    factors = {"lora_a": np.full((width, 1), 0.01, np.float32), "lora_b": np.full((1, width), 0.01, np.float32)}
+    tensors = {f"model.layers.0.self_attn.o_proj.{name}": factor for name, factor in factors.items()}
+    save_file(tensors, folder / "adapters.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"lora_parameters": {"rank": 1, "scale": 1}}))
+    return folder
+
+
+def test_an_adapters_drafter_is_its_own(data, tmp_path, one_epoch):
+    folder = changed_demo(tmp_path / "model", with_noise)
+    adapter = write_adapter(tmp_path / "adapter", Folder(folder).config.hidden_size)
+    checkpoint = shutil.copy(adapter / "adapters.safetensors", adapter / "0000001_adapters.safetensors")
+    subject = Subject(Folder(folder), Settings())
+    subject.write(subject.starting_parameters(), folder / "drafter.safetensors")
+    files = contents(folder)
+
+    trained = train_drafter(folder, data, adapter_path=adapter).path
+    assert trained.parent == adapter and contents(folder) == files
+
+    def drafter_in_use(**settings):
+        with exaone_mlx.load(folder, **settings) as llm:
+            return np.array(llm.worker.engine.model.mtp.norm.weight).tolist()
+
+    plain, own = (load_file(path)["mtp.norm.weight"].tolist() for path in (folder / "drafter.safetensors", trained))
+    assert drafter_in_use(adapter_path=adapter) == own != plain
+    assert drafter_in_use() == drafter_in_use(adapter_path=checkpoint) == plain
+    assert drafter_in_use(adapter_path=adapter, drafter=folder) == plain
+
+
+def test_every_file_of_a_run_is_private_from_its_creation(data, tmp_path, one_epoch, monkeypatch):
+    folder, output, modes = changed_demo(tmp_path / "model", with_noise), tmp_path / "out.safetensors", {}
+    fsync = os.fsync
+
+    def note_modes(descriptor):
+        modes.update({path.name: stat.S_IMODE(path.stat().st_mode) for path in folder_for(output).iterdir()})
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", note_modes)
+    umask = os.umask(0)
+    try:
+        train_drafter(folder, data, output=output)
+    finally:
+        os.umask(umask)
+    assert {".best.partial", "checkpoint", "progress.json", "00000000.states"} <= modes.keys()
+    assert set(modes.values()) == {stat.S_IMODE(output.stat().st_mode)} == {0o600}
+
+
+def test_a_suspension_in_any_phase_takes_none_of_the_minutes(data, tmp_path, one_epoch, monkeypatch):
+    folder = changed_demo(tmp_path / "model", with_noise)
+    phases, steps, monotonic = set(), [], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 86400 * len(phases))
+
+    def suspend_for_a_day(doing, *_):
+        phases.add(doing.partition(" (")[0])
+        steps.extend(re.findall(r"step (\d+)", doing))
+
+    assert train_drafter(folder, data, progress=suspend_for_a_day).path
+    assert len(phases) == 4 and len(steps) == 9  # one for each prompt that is not held out
+
+
+def test_a_run_with_no_time_left_to_train_fails_and_keeps_its_replies(data, tmp_path, one_epoch):
+    folder = changed_demo(tmp_path / "model", with_noise)
+
+    def interrupt(doing, *_):
+        if doing == "Measuring acceptance":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_drafter(folder, data, progress=interrupt)
+    with pytest.raises(InputError, match="no time to train") as failure:
+        train_drafter(folder, data, minutes=0.01)
+    doings, advised = [], int(re.search(r"--minutes (\d+)", str(failure.value))[1])
+    assert train_drafter(folder, data, advised, progress=lambda doing, *_: doings.append(doing)).path
+    assert "Loading the model" not in doings
 
 
 def test_a_run_that_collects_too_little_leaves_nothing_in_the_way(tiny_folder, tmp_path):
