@@ -116,6 +116,9 @@ def _workloads(args: argparse.Namespace, folder: Folder | None) -> tuple[str, li
         if must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter).with_adapters_drafter()):
             subject = f"{Path(args.model).name}, with streamed experts (mlx-lm cannot load it here)"
             return subject, [_without_mlx_lm(workload) for workload in every]
+        if args.adapter_path and Path(args.adapter_path).is_file():
+            subject = f"{Path(args.model).name}, with an adapter's checkpoint (mlx-lm cannot load one)"
+            return subject, [_without_mlx_lm(workload) for workload in every]
         return Path(args.model).name, every
     quantized = workloads.quantized(args.max_tokens, args.seed, targets=args.real_width)
     if args.real_width:
