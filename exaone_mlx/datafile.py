@@ -35,7 +35,7 @@ def _lines(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
             continue
         place = f"{path}, line {number}"
         try:
-            value = json.loads(line)
+            value = json.loads(line.removeprefix("\ufeff"))  # files that were joined with `cat`
         except (ValueError, RecursionError) as error:
             raise InputError(f"{place}: not valid JSON: {error}") from None
         yield place, value

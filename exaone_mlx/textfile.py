@@ -1,20 +1,28 @@
 """Text as people save it: UTF-8, with or without a BOM, with any line ending."""
 
 import io
+import logging
+import os
 import re
+import stat
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
-from os.path import expanduser
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from .errors import InputError, require
 
+log = logging.getLogger(__name__)
+
 MAX_BYTES = 256 * 2**20
 MAX_LINE_CHARACTERS = 2**25
 UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that is not UTF-8
+HAS_NULS = "has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text"
+QUIET_WAIT_SECONDS = 2
+STILL_WAITING = "Waiting for standard input to end. If it has nothing for this command, add < /dev/null."
 
 
 class Line(NamedTuple):
@@ -25,9 +33,10 @@ class Line(NamedTuple):
 
 def read_text(path: str | Path) -> str:
     """The path "-" is standard input."""
-    with _opened(path) as file:
+    with waiting_for_end(path), _opened(path) as file:
         data = file.read(MAX_BYTES + 1)
     require(len(data) <= MAX_BYTES, f"{name_of(path)} is larger than {MAX_BYTES // 2**20} MiB")
+    require(b"\0" not in data, f"{name_of(path)} {HAS_NULS}")  # UTF-16 with no BOM can be valid UTF-8
     try:
         return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except UnicodeDecodeError as error:
@@ -45,6 +54,8 @@ def read_lines(path: str | Path) -> Iterator[Line]:
                 while line and not line.endswith("\n"):
                     line = file.readline(MAX_LINE_CHARACTERS)
                 yield Line(number, "", f"is longer than {MAX_LINE_CHARACTERS} characters")
+            elif "\0" in line:
+                yield Line(number, "", HAS_NULS)
             elif UNDECODED.search(line):
                 yield Line(number, "", "is not UTF-8; save the file as UTF-8")
             else:  # files that were joined with `cat` have a BOM on later lines too
@@ -55,12 +66,33 @@ def name_of(path: str | Path) -> str:
     return "standard input" if path == "-" else str(path)
 
 
+def stdin_is_launchers() -> bool:
+    """mlx.launch passes its own input on, through a pipe or through ssh's terminal, and never closes either."""
+    if "MLX_RANK" not in os.environ or sys.stdin is None:
+        return False
+    return sys.stdin.isatty() or stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode)
+
+
+@contextmanager
+def waiting_for_end(path: str | Path) -> Iterator[None]:
+    """Around the reading of a whole input. A slow pipe looks like one that nobody writes to, so the user is told."""
+    notice = threading.Timer(QUIET_WAIT_SECONDS, log.warning, [STILL_WAITING])
+    if path == "-":
+        require(not stdin_is_launchers(), "mlx.launch never ends standard input; give a file")
+        notice.start()
+    try:
+        yield
+    finally:
+        notice.cancel()
+
+
 @contextmanager
 def _opened(path: str | Path) -> Iterator[BinaryIO]:
     is_stdin = path == "-"
     require(not (is_stdin and sys.stdin is None), "standard input is closed")
     try:
-        with open(sys.stdin.fileno() if is_stdin else expanduser(path), "rb", closefd=not is_stdin) as file:
+        with open(sys.stdin.fileno() if is_stdin else os.path.expanduser(path), "rb", closefd=not is_stdin) as file:
+            os.set_blocking(file.fileno(), True)  # or a pause in an inherited pipe would pass for its end
             yield file
     except OSError as error:
         raise InputError(f"cannot read {name_of(path)}: {error.strerror}") from None

@@ -2,6 +2,7 @@ import argparse
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -61,18 +62,16 @@ def test_prompt_files_as_people_save_them(tmp_path):
 
 
 DOCUMENT, ASK = "The code word is walrus.", "What is the code word?"
-# Prints the prompt that reaches the model, and is quicker to give up on a silent pipe.
+# Prints the prompt that reaches the model.
 SHOW_PROMPT = """
-import os, select, sys
-from exaone_mlx import LLM
-from exaone_mlx.cli import generate, main
+import sys
+from exaone_mlx import LLM, textfile
+from exaone_mlx.cli import main
 
-generate.PIPE_WAIT_SECONDS = 0.2
+textfile.QUIET_WAIT_SECONDS = 0.2
 stream = LLM.stream
 def shown(llm, prompt, **options):
     print(repr(prompt if isinstance(prompt, str) else prompt[-1]["content"]), flush=True)
-    if "AWAIT_LATE_TEXT" in os.environ:
-        select.select([sys.stdin], [], [], 60)
     return stream(llm, prompt, **options)
 LLM.stream = shown
 main.main(["generate", "-m", "1", *sys.argv[1:]])
@@ -99,22 +98,47 @@ def test_every_source_of_the_prompt_is_read(tmp_path, arguments, expected):
     assert run("-c", SHOW_PROMPT, *arguments, input=b"piped\r\n").stdout.splitlines()[0] == repr(expected)
 
 
-@pytest.mark.parametrize(
-    ("environment", "arguments", "written", "status", "said"),
-    [
-        ({}, ["-p", "a"], "", 0, "Nothing came"),
-        ({"AWAIT_LATE_TEXT": "1"}, ["-p", "a"], DOCUMENT, 1, "was not part of the prompt"),
-        ({"MLX_RANK": "0"}, ["-p", "-"], "", 1, "mlx.launch never ends"),
-    ],
-)
-def test_a_pipe_that_stays_open_neither_hangs_nor_loses_text_in_silence(environment, arguments, written, status, said):
-    command = [sys.executable, "-c", SHOW_PROMPT, *arguments]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, text=True, **pipes) as process:
-        notice = process.stderr.readline()
-        if written:
-            print(written, file=process.stdin, flush=True)
-        assert process.wait(120) == status and said in notice + process.stderr.read()
+@pytest.mark.parametrize(("early", "blocking"), [("", True), ("The start. ", False)])
+def test_a_slow_pipe_is_waited_for(early, blocking):
+    theirs, ours = os.pipe()
+    os.set_blocking(theirs, blocking)
+    os.write(ours, early.encode())
+    command = [sys.executable, "-c", SHOW_PROMPT, "-p", ASK]
+    pipes = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process, open(ours, "w") as writer:
+        os.close(theirs)
+        assert "Waiting for standard input" in process.stderr.readline()
+        writer.write(DOCUMENT)
+        writer.close()
+        assert process.stdout.readline() == repr(f"{early}{DOCUMENT}\n\n{ASK}") + "\n" and process.wait(120) == 0
+
+
+@pytest.mark.parametrize("connect", [os.pipe, lambda: os.openpty()[::-1]], ids=["on this Mac", "through ssh"])
+def test_mlx_launch_never_ends_its_input(answer, demo, monkeypatch, tmp_path, connect):
+    theirs, ours = connect()
+    monkeypatch.setenv("MLX_RANK", "0")
+    with open(theirs) as stdin, open(ours, "w") as launcher:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert answer("-p", QUESTION, "--no-think").out == f"{ANSWER}\n"
+        for command in (["generate", "-p", "-"], ["score", "-"], ["batch", "-", "-o", str(tmp_path / "out.jsonl")]):
+            with pytest.raises(SystemExit, match="mlx.launch never ends"):
+                main(command)
+
+        def send_document():
+            print(DOCUMENT, file=launcher, flush=True)
+            select.select([stdin], [], [])
+            return mock.DEFAULT
+
+        # Text that has come by then stops the answer. Text that comes later still fails the command.
+        with mock.patch.object(demo, "stream", wraps=demo.stream) as stream:
+            send_document()
+            with pytest.raises(SystemExit, match="use --prompt-file"):
+                answer("-p", ASK)
+            assert not stream.called
+            stream.side_effect = lambda *_, **__: send_document()
+            with pytest.raises(SystemExit, match="use --prompt-file"):
+                answer("-p", ASK, "-m", "1")
+            assert stream.called
 
 
 @pytest.mark.parametrize(
@@ -183,9 +207,37 @@ def test_mlx_lms_way_of_asking(answer):
     out, err = answer("-p", QUESTION, "--max-tokens", "-1", "--verbose", "False", "--trust-remote-code")
     assert out == f"{ANSWER}\n" and not re.search("compare the decimals|peak memory|cut short", err)
 
-    escaped, plain = (answer("-p", prompt, "--json", "-m", "5") for prompt in (r"a\nb\tc", "a\nb\tc"))
-    counts = [json.loads(shown.out)["stats"]["prompt_tokens"] for shown in (escaped, plain)]
-    assert counts[0] == counts[1] and "line break" in escaped.err and "line break" not in plain.err
+
+@pytest.mark.parametrize("text", [r"\theta \neq \nu", r"C:\new\table.txt", r'print("a\n") \\t \u00e9'])
+def test_text_in_a_flag_stays_as_typed(answer, demo, text):
+    with mock.patch.object(demo, "stream", wraps=demo.stream) as stream:
+        answer("-p", text, "--system-prompt", text, "--continue-final-message", text, "--stop", text, "-m", "1")
+    [messages], options = stream.call_args
+    assert [message["content"] for message in messages] == [text] * 3 and options["stop"] == [text]
+
+
+def test_json_has_no_raw_control_character(answer):
+    reply = "a\x1b[2J\x85\x9b31m\u2028한"
+    out = answer("-p", "a", "--no-think", "--json", "--choice", reply).out
+    assert json.loads(out)["text"] == reply and out.removesuffix("\n").isprintable() and "한" in out
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32-le"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["generate", "--prompt-file"],
+        ["generate", "-p", "a", "--json-schema"],
+        ["score"],
+        ["chat", "--load"],
+        ["batch", "--output", "out.jsonl"],
+    ],
+)
+def test_wide_encodings_are_refused_in_every_input(answer, monkeypatch, tmp_path, command, encoding):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wide.txt").write_text('{"prompt": "a"}\n', encoding)
+    with pytest.raises(SystemExit, match="wide.txt.* has NUL bytes.*save it as UTF-8"):
+        main([*command, "wide.txt"])
 
 
 def mlx_lm_command_lines():

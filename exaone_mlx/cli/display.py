@@ -14,6 +14,8 @@ from ..units import format_bytes
 
 LONG_PROMPT = 1024
 TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# JSON allows these as they are, but a terminal obeys the controls, and `splitlines` breaks at the separators.
+UNESCAPED_CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 
 
 @contextmanager
@@ -37,6 +39,12 @@ def progress_bar(description: str, shown: bool = True) -> Iterator[Callable[[int
 def printable(text: str) -> str:
     """What the model writes must not be able to drive the terminal."""
     return TERMINAL_CONTROLS.sub("", text)
+
+
+def printable_json(value: object, indent: int | None = None) -> str:
+    """Korean stays readable, and every control character is escaped."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return UNESCAPED_CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", text)
 
 
 def say(text: str, file: TextIO, dim: bool = False, end: str = "") -> None:
@@ -113,7 +121,7 @@ def _show_piece(piece: Reasoning | Text | ToolCall, answer: Writer, reasoning: W
         answer.write(piece.text)
     else:
         answer.finish()
-        say(json.dumps(asdict(piece), ensure_ascii=False), sys.stdout, end="\n")
+        say(printable_json(asdict(piece)), sys.stdout, end="\n")
 
 
 def _why_it_was_cut(result: Result) -> str:

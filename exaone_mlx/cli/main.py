@@ -54,7 +54,9 @@ def plain_errors() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit flushes into it again
         sys.exit(SIGNAL_STATUS + signal.SIGPIPE)
     except (ExaoneError, OSError) as error:
-        sys.exit(f"error: {error}")
+        from .display import printable  # a message may quote a file
+
+        sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         print(file=sys.stderr)
         sys.exit(SIGNAL_STATUS + signal.SIGINT)

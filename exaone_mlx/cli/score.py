@@ -5,7 +5,6 @@ import json
 import math
 import time
 
-from ..engine.ranks import launched_rank
 from ..errors import require
 from ..textfile import name_of, read_text
 from . import flags
@@ -24,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     follow_rank_zero(args)
-    from_launcher = args.file == "-" and launched_rank() is not None
-    require(not from_launcher, "mlx.launch never ends standard input; give a file")
     # Blank lines around a text are how the file was saved, not part of it.
     text = read_text(args.file).rstrip().lstrip("\n")
     require(text, f"{name_of(args.file)} is empty")
