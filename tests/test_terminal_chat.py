@@ -4,12 +4,16 @@ import random
 import re
 import signal
 import stat
-from contextlib import closing
+import sys
+import unicodedata
+from contextlib import closing, nullcontext
 
 import pytest
 from rich.console import Console
 
 from exaone_mlx import InputError
+from exaone_mlx.cli import flags
+from exaone_mlx.cli.main import main
 from exaone_mlx.cli.terminal_chat import saved
 from exaone_mlx.cli.terminal_chat.live import LiveMarkdown
 from exaone_mlx.cli.terminal_chat.transcript import Transcript
@@ -61,6 +65,15 @@ def test_the_commands(tmp_path):
         again = terminal.say("/retry")
         assert ANSWER in again and "compare the decimals" not in again
         terminal.say("/system Be brief.")
+        folder = tmp_path / unicodedata.normalize("NFD", "문서")
+        folder.mkdir()
+        for name in ("회의록 1.txt", "회의록 2.txt"):
+            (folder / unicodedata.normalize("NFD", name)).write_text("Minutes")
+        start = terminal.enter(f"/attach {tmp_path}/문서/회의\t")
+        wait_for(lambda: "록" in terminal.screen[start:])
+        terminal.press("2.txt\r")
+        wait_for(lambda: "2.txt will go with" in terminal.screen[start:])
+        terminal.say("/undo")
         assert "does not exist" in terminal.say("/attach nothing.txt")
         assert "the context holds" in terminal.say(f"/attach {tmp_path}/long.txt")
         terminal.say(f"/attach {tmp_path}/my\\ notes.txt")
@@ -99,6 +112,47 @@ def test_the_user_plays_the_tools_even_across_a_save(tmp_path):
     lines = ["Roll a D20 twice and sum the results.", "/help", "7", f"/save {file}", "/clear", f"/load {file}", "12"]
     done = run(*CHAT, "--tools", tools, input="\r\n".join(lines).encode())
     assert done.stdout.endswith("I rolled 7 and 12. The sum is 19.\n") and "result of roll_dice> " in done.stderr
+
+
+@pytest.fixture
+def piped(demo, monkeypatch, tmp_path):
+    """Runs a chat in this process and in `tmp_path`, with the given lines as its standard input."""
+    monkeypatch.setattr(flags, "load_model", lambda *_, **__: nullcontext(demo))
+    monkeypatch.chdir(tmp_path)
+
+    def piped(*lines):
+        (tmp_path / "script").write_text("\n".join(lines))
+        with open(tmp_path / "script") as script:
+            monkeypatch.setattr(sys, "stdin", script)
+            main(["chat", "--temp", "0", "-m", "60"])
+
+    return piped
+
+
+@pytest.mark.parametrize(
+    "line", ["/save no/folder.json", "/save script", "/load none", "/attach none", "/retry", "/hlep", "a\0b\0"]
+)
+def test_a_piped_chat_fails_if_any_line_did(piped, tmp_path, line):
+    with pytest.raises(SystemExit, match="error: 1 of the chat's lines failed"):
+        piped("/system Be brief.", line, "/save chat.json", "/exit")
+    assert contents(tmp_path / "chat.json") == ["Be brief."]
+
+
+def test_a_chat_is_saved_as_markdown_beside_its_own_file(piped, tmp_path):
+    (tmp_path / "chat.json").write_text(SAVED)
+    piped("/load chat.json", "/save chat.md", "/system off", "/save chat.md", "/save")
+    markdown = "# A chat with demo\n\n## User\n\n안녕\n\n## Assistant\n\n> Hm.\n\nHello\n"
+    assert (tmp_path / "chat.md").read_text() == markdown and is_private(tmp_path / "chat.md")
+    assert contents(tmp_path / "chat.json") == ["안녕", "Hello"]
+    for line, said in {"/load chat.md": "is Markdown", "/save chat.md": "is not this chat's file"}.items():
+        with pytest.raises(SystemExit, match=said):
+            piped("/load chat.json", line)
+
+
+def test_json_under_a_markdown_name_stays_json(piped, tmp_path):
+    (tmp_path / "old.md").write_text(SAVED)
+    piped("/load old.md", "/system off", "/save")
+    assert contents(tmp_path / "old.md") == ["안녕", "Hello"]
 
 
 def test_a_reply_cannot_drive_the_terminal(tmp_path):

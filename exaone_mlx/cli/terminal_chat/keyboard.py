@@ -3,13 +3,14 @@
 import os
 import sys
 import termios
+import unicodedata
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
@@ -51,9 +52,39 @@ class CommandCompleter(Completer):
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         word, space, argument = document.text_before_cursor.partition(" ")
         if space and word in FILE_COMMANDS:
-            yield from PathCompleter(expanduser=True).get_completions(Document(argument), event)
+            yield from _file_completions(argument)
         elif word and not space:
             yield from (Completion(command, -len(word)) for command in self.commands if command.startswith(word))
+
+
+def _composed(name: str) -> str:
+    """A keyboard types Hangul as whole syllables (NFC), but the Finder stores names as separate letters (NFD)."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _names_in(folder: Path) -> dict[str, str]:
+    """Each name as it is stored, by the name as it is typed."""
+    try:
+        return {_composed(name): name for name in sorted(os.listdir(folder))}
+    except (OSError, ValueError):
+        return {}
+
+
+def as_stored(typed: str) -> Path:
+    """The path that looks like `typed`. Not every file system takes the two forms of a name for the same."""
+    path = Path()
+    for part in Path(os.path.expanduser(typed)).parts:
+        path /= part if os.path.lexists(path / part) else _names_in(path).get(_composed(part), part)
+    return path
+
+
+def _file_completions(typed: str) -> Iterator[Completion]:
+    folder_name, start = os.path.split(_composed(typed))
+    folder = as_stored(folder_name)
+    for name, stored in _names_in(folder).items():
+        if name.startswith(start):
+            shown = f"{name}/" if os.path.isdir(folder / stored) else name
+            yield Completion(name.removeprefix(start), display=shown)
 
 
 class Editor:

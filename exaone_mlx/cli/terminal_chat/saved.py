@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...chat.messages import normalize_messages
+from ...config import Json
 from ...errors import InputError, require
 from ...textfile import read_text
+from ..display import printable, printable_json
 from .transcript import Transcript
 
 FORMAT, VERSION = "exaone-mlx chat", 1
 PRIVATE = 0o600
+MARKDOWN_SUFFIXES = (".md", ".markdown")
 
 
 class OwnFile(NamedTuple):
@@ -33,6 +36,7 @@ def load(path: Path) -> tuple[Transcript, OwnFile | None]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
+        require(not _is_markdown(path), f"{path} is Markdown, which is only for reading; load a chat saved as JSON")
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if isinstance(content, list):
         content = {"messages": content}
@@ -56,11 +60,40 @@ def _transcript(content: Any) -> Transcript:
     return Transcript(system, turns, thinking)
 
 
+def is_export(path: Path, own: OwnFile | None) -> bool:
+    """Whether `path` asks for Markdown. A chat's own file stays JSON whatever its name, so that it still loads."""
+    return _is_markdown(path) and not (own and own.path == _real(path))
+
+
+def _is_markdown(path: Path) -> bool:
+    return path.suffix.lower() in MARKDOWN_SUFFIXES
+
+
 def save(transcript: Transcript, model: str, path: Path, own: OwnFile | None) -> OwnFile:
+    content = {"format": FORMAT, "version": VERSION, "model": model, "thinking": transcript.thinking}
+    return _store(printable_json(content | {"messages": _messages(transcript)}, indent=1) + "\n", path, own)
+
+
+def export(transcript: Transcript, model: str, path: Path, own: OwnFile | None) -> OwnFile:
+    """As Markdown, for people to read."""
+    sections = [f"# A chat with {model}", *map(_section, _messages(transcript))]
+    return _store(printable("\n\n".join(sections)) + "\n", path, own)
+
+
+def _messages(transcript: Transcript) -> list[Json]:
     messages = transcript.with_system(transcript.turns)
     require(messages, "there is nothing to save yet")
-    content = {"format": FORMAT, "version": VERSION, "model": model, "thinking": transcript.thinking}
-    text = json.dumps(content | {"messages": messages}, ensure_ascii=False, indent=1) + "\n"
+    return messages
+
+
+def _section(message: Json) -> str:
+    reasoning = message.get("reasoning_content", "").strip()
+    quoted = "\n".join(f"> {line}" for line in reasoning.splitlines())
+    calls = [f"```json\n{printable_json(call['function'])}\n```" for call in message.get("tool_calls", [])]
+    return "\n\n".join(filter(None, [f"## {message['role'].capitalize()}", quoted, message["content"], *calls]))
+
+
+def _store(text: str, path: Path, own: OwnFile | None) -> OwnFile:
     data = text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
     target = _real(path)

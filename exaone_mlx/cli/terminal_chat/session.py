@@ -19,7 +19,7 @@ from ...llm import LLM
 from ...textfile import read_text
 from ..display import Printer, Writer, note, printable, say, show
 from . import saved
-from .keyboard import Keyboard
+from .keyboard import Keyboard, Pipe, as_stored
 from .live import LiveMarkdown
 from .transcript import Transcript, unanswered_calls
 
@@ -45,6 +45,7 @@ class Session:
     ) -> None:
         self.llm, self.keyboard, self.options, self.verbose = llm, keyboard, dict(options), verbose
         self.transcript, self.file = transcript, file
+        self.export: saved.OwnFile | None = None  # the Markdown file that this chat last wrote
         self.attachments: list[str] = []  # for the next message
         console = Console()
         can_redraw = sys.stdout.isatty() and not console.is_dumb_terminal
@@ -53,15 +54,21 @@ class Session:
     def run(self) -> None:
         note("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
         self._recall()
+        # A person at a terminal sees each error as it comes. A script has only the exit status.
+        piped, errors = isinstance(self.keyboard, Pipe), []
         while True:
             try:
                 self._take_a_line()
             except KeyboardInterrupt:
-                continue
+                if piped:
+                    raise
             except EOFError:
-                return
+                break
             except ExaoneError as error:
                 note(f"error: {error}")
+                errors.append(str(error))
+        if piped and errors:
+            raise InputError(f"{len(errors)} of the chat's lines failed. The first: {errors[0]}")
 
     def _take_a_line(self) -> None:
         """While a tool call has no result, the user plays the tool."""
@@ -79,8 +86,8 @@ class Session:
     def _run_command(self, name: str, argument: str) -> None:
         command = COMMANDS.get(name)
         if command is None:
-            note(f"Unknown command: {name}. Nothing was sent; /help lists the commands.")
-        elif command.argument:
+            raise InputError(f"Unknown command: {name}. Nothing was sent; /help lists the commands.")
+        if command.argument:
             command.run(self, argument)
         else:
             require(not argument, f"{name} takes nothing after it")
@@ -147,7 +154,6 @@ class Session:
         path = _readable(name)
         text = read_text(path).strip("\n").rstrip()
         require(text, f"{path} is empty")
-        require("\0" not in text, f"{path} has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
         attachments = [*self.attachments, f'<file name="{path.name}">\n{text}\n</file>']
         # A file that cannot fit is refused now, before a question has been typed for it.
         prepared = self.llm.prepare(self.transcript.with_system(self._with_message(attachments)), **self.options)
@@ -181,18 +187,22 @@ class Session:
             path = self.file.path
         else:
             path = Path(time.strftime("chat-%Y%m%d-%H%M%S.json"))
-        self.file = saved.save(self.transcript, self.llm.name, path, self.file)
-        note(f"Saved to {self.file.path}")
+        if saved.is_export(path, self.file):
+            self.export = saved.export(self.transcript, self.llm.name, path, self.export)
+            note(f"Saved to {self.export.path}, as Markdown. To load the chat later, also /save it as JSON.")
+        else:
+            self.file = saved.save(self.transcript, self.llm.name, path, self.file)
+            note(f"Saved to {self.file.path}")
 
     def load(self, name: str) -> None:
         require(name, "/load takes a file")
         self.transcript, self.file = saved.load(_readable(name))
-        self.attachments = []
+        self.attachments, self.export = [], None
         self._recall()
 
     def clear(self) -> None:
         self.transcript.turns, self.attachments = [], []
-        self.file = None  # a new chat must not be saved over the old one
+        self.file = self.export = None  # a new chat must not be saved over the old one
         note("This is a new chat.")
 
     def exit(self) -> None:
@@ -212,7 +222,7 @@ COMMANDS = {
     "/attach": Command(Session.attach, "FILE", "send a text file with your next message"),
     "/retry": Command(Session.retry, "", "answer your last message again"),
     "/undo": Command(Session.undo, "", "drop the attached files, or else your last message"),
-    "/save": Command(Session.save, "[FILE]", "save the chat"),
+    "/save": Command(Session.save, "[FILE]", "save the chat; a name that ends in .md gets Markdown"),
     "/load": Command(Session.load, "FILE", "continue a saved chat, in place of this one"),
     "/clear": Command(Session.clear, "", "start over"),
     "/exit": Command(Session.exit, "", "leave; so does Ctrl-D"),
@@ -222,10 +232,10 @@ COMMANDS = {
 def _path(name: str) -> Path:
     """A file that is dragged into the terminal arrives quoted as for a shell."""
     require("\0" not in name and "\n" not in name, "a file's name must be one line of text")
-    if not os.path.lexists(os.path.expanduser(name)):
+    if not os.path.lexists(as_stored(name)):
         with suppress(ValueError):  # not one quoted word, so its spaces and apostrophes are its own
             [name] = shlex.split(name)
-    return Path(os.path.expanduser(name))
+    return as_stored(name)
 
 
 def _readable(name: str) -> Path:
