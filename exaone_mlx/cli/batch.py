@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..chat.events import Result
+from ..chat.options import OPTIONS
 from ..chat.prompter import Prompt
 from ..checkpoint.adapter import Adapter
 from ..checkpoint.hub import download
@@ -15,15 +15,18 @@ from ..config import Json
 from ..engine.ranks import launched_rank
 from ..errors import require
 from ..llm import LLM
+from ..textfile import read_text
 from . import flags
-from .batch_job.output import OutputFile
-from .batch_job.requests import Request, Requests, digest
-from .batch_job.runner import Runner
-from .display import note, printable, progress_bar
+from .batch_job.output import OutputFile, Setup
+from .batch_job.requests import Requests, digest
+from .batch_job.runner import Outcome, Runner
+from .display import note, progress_bar
 from .launching import follow_rank_zero
 
 # Those that change what the model answers. The others may differ when a job is resumed.
 ANSWER_SETTINGS = ("system_prompt", "dtype", "kv_bits")
+ANSWER_FILES = ("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+PART_DIGITS = 8  # every result repeats the set-up's parts
 LOG_SECONDS = 30  # between lines of progress, where no terminal shows a bar
 
 
@@ -36,15 +39,14 @@ class Tally:
     cut: int = 0
     tokens: int = 0
 
-    def count(self, request: Request, outcome: Result | Exception) -> None:
-        if isinstance(outcome, Exception):
+    def count(self, outcome: Outcome) -> None:
+        if outcome.error:
             self.failed += 1
-            self.first_failure = self.first_failure or f"line {request.number}: {outcome}"
+            self.first_failure = self.first_failure or f"line {outcome.request.number}: {outcome.error}"
             return
         self.answered += 1
-        self.tokens += len(outcome.tokens)
-        if outcome.finish_reason == "length":
-            self.cut += 1
+        self.tokens += sum(len(result.tokens) for result in outcome.results)
+        self.cut += sum(result.finish_reason == "length" for result in outcome.results)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "input",
         metavar="IN.jsonl",
-        help='each line has "messages" to answer, or a "prompt" to continue as plain text, and any options',
+        help='each line has "messages" or a plain "prompt", and any options; or is in the batch format of OpenAI',
     )
     add("--output", "-o", type=Path, required=True, metavar="OUT.jsonl", help="if it exists, the job is resumed")
     add("--system-prompt", type=flags.unicode_text, metavar="TEXT", help='for "messages" that have none')
@@ -66,8 +68,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     follow_rank_zero(args)
     defaults = flags.sampling_options(args) | flags.request_options(args)
-    with closing(Requests(args.input)) as requests, closing(OutputFile(args.output, _setup(args, defaults))) as output:
-        tally = Tally(requests.count, answered=output.resume(requests))
+    with (
+        closing(Requests(args.input)) as requests,
+        closing(OutputFile(args.output, requests, _setup(args, defaults))) as output,
+    ):
+        tally = Tally(requests.count, answered=output.resume())
         if tally.answered:
             note(f"{args.output} already answers {tally.answered} of {tally.total} lines.")
         other_ranks_wait = launched_rank() is not None
@@ -85,9 +90,9 @@ def run(args: argparse.Namespace) -> None:
                 note(f"\nStopped at {tally.answered} of {tally.total} lines. The same command resumes.")
                 raise
     if tally.cut:
-        note(f'{tally.cut} replies were cut short, and have the finish_reason "length".')
+        note(f"{tally.cut} replies were cut short, by max_tokens or by the context.")
     failures = f'{tally.failed} of {tally.total} lines failed, and have an "error" in {args.output}'
-    require(not tally.failed, f"{failures}. The first was {printable(tally.first_failure)}")
+    require(not tally.failed, f"{failures}. The first was {tally.first_failure}")
 
 
 def _check_defaults(llm: LLM, defaults: Json, requests: Requests) -> None:
@@ -99,15 +104,24 @@ def _check_defaults(llm: LLM, defaults: Json, requests: Requests) -> None:
     llm.prepare(prompt, **options)
 
 
-def _setup(args: argparse.Namespace, defaults: Json) -> str:
-    """Names all that decides an answer besides its own line."""
+def _setup(args: argparse.Namespace, defaults: Json) -> Setup:
+    """All that decides an answer besides its own line."""
     options = {name: value for name, value in defaults.items() if name != "num_draft_tokens"}
     settings = {name: value for name in ANSWER_SETTINGS if (value := getattr(args, name))}
     folder = download(args.model, must_fit=launched_rank() is None)  # as `load` will
     weights = {"model": folder.fingerprint()}
     if args.adapter_path is not None:
         weights["adapter"] = Adapter(args.adapter_path).fingerprint
-    return digest(weights | settings | options)
+    files = {name: read_text(folder.path / name) for name in ANSWER_FILES if name in folder.sizes}
+    files["eos_token_id in config.json"] = folder.raw_config.get("eos_token_id", "")
+    given = {_flag_of(name): value for name, value in (settings | options).items()}
+    parts = {name: digest({name: value})[:PART_DIGITS] for name, value in (weights | files | given).items()}
+    return Setup(digest(weights | settings | options), parts)
+
+
+def _flag_of(name: str) -> str:
+    spellings = OPTIONS[name].flags if name in OPTIONS else None
+    return spellings[0] if spellings else f"--{name.replace('_', '-')}"
 
 
 def _answer(
@@ -121,9 +135,9 @@ def _answer(
 
     with progress_bar("Answering", shown=args.verbose) as advance:
         advance(tally.answered, tally.total)
-        for request, outcome in Runner(llm, defaults, args.system_prompt).run(requests.unanswered()):
-            output.write(request, outcome)
-            tally.count(request, outcome)
+        for outcome in Runner(llm, defaults, args.system_prompt).run(requests.unanswered()):
+            output.write(outcome.request, outcome.fields)
+            tally.count(outcome)
             advance(tally.answered + tally.failed, tally.total)
             if args.verbose and not sys.stderr.isatty() and time.monotonic() - logged > LOG_SECONDS:
                 logged = time.monotonic()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...config import Json
 from ...errors import CapacityError, InputError, require
-from ...textfile import Line, name_of, read_lines
+from ...textfile import Line, name_of, read_lines, waiting_for_end
 
 LABELS = ("id", "custom_id", "metadata")  # the user's own fields, which are copied to the result
 
@@ -22,6 +22,15 @@ class Request(NamedTuple):
     @property
     def digest(self) -> str:
         return digest(self.fields)
+
+    @property
+    def is_openai(self) -> bool:
+        """Whether the line is in OpenAI's batch format, which wraps the body of an HTTP request."""
+        return self.fields.get("body") is not None
+
+    @property
+    def body(self) -> Json:
+        return self.fields["body"] if self.is_openai else self.fields
 
 
 def digest(fields: Json) -> str:
@@ -40,11 +49,20 @@ def parse(line: Line) -> Request:
         return Request(line.number, {}, f"the line is not valid JSON: {error}")
     if not isinstance(fields, dict):
         return Request(line.number, {}, "the line is not a JSON object")
-    if "body" in fields and "url" in fields:
-        return Request(line.number, fields, """the line is in OpenAI's batch format; move its "body" to the top""")
-    if (fields.get("messages") is None) == (fields.get("prompt") is None):
-        return Request(line.number, fields, 'the line must have either "messages" or "prompt"')
-    return Request(line.number, fields)
+    return Request(line.number, fields, _fault_of(fields))
+
+
+def _fault_of(fields: Json) -> str:
+    if fields.get("body") is None:
+        has_one_prompt = (fields.get("messages") is None) != (fields.get("prompt") is None)
+        return "" if has_one_prompt else 'the line must have either "messages" or "prompt", or a "url" and a "body"'
+    if not isinstance(fields["body"], dict) or not isinstance(fields.get("url"), str):
+        return 'the line must have a "url", such as "/v1/chat/completions", and a JSON object as its "body"'
+    if fields.get("method", "POST") != "POST":
+        return 'the "method" must be "POST"'
+    if strays := sorted(fields.keys() - {"method", "url", "body", *LABELS}):
+        return f'{", ".join(strays)} must be inside the "body"'
+    return ""
 
 
 def _finite(text: str) -> float:
@@ -54,9 +72,9 @@ def _finite(text: str) -> float:
 
 
 class Requests:
-    """A copy of the input in a temporary database.
+    """A copy of the input, and of each line's result, in a temporary database.
 
-    So memory does not grow with the input, it may be a pipe, and editing it does not disturb a running job.
+    So memory does not grow with the job, the input may be a pipe, and editing either file does not disturb the job.
     """
 
     def __init__(self, path: str) -> None:
@@ -65,50 +83,56 @@ class Requests:
         self.has_text_prompts = False
         self.has_conversations = False
         self._database = sqlite3.connect("")  # on disk once it is large, with no name, and gone when closed
-        try:
+        with waiting_for_end(path):
             self._copy(path)
+
+    def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        try:
+            return self._database.execute(statement, values)
         except sqlite3.OperationalError as error:
-            raise CapacityError(f"cannot copy {self.name} to the temporary folder: {error}") from None
+            raise CapacityError(f"cannot copy {self.name} and its results to the temporary folder: {error}") from None
 
     def _copy(self, path: str) -> None:
-        execute = self._database.execute
-        # `result` is where the line's result starts in the output.
-        execute("CREATE TABLE lines (number INTEGER PRIMARY KEY, digest TEXT, result INTEGER, fault TEXT, text TEXT)")
+        execute = self._execute
+        execute("CREATE TABLE lines (number INTEGER PRIMARY KEY, digest TEXT, result BLOB, fault TEXT, text TEXT)")
         first_fault, any_request = "", False
         for line in read_lines(path):
             if not (line.text.strip() or line.fault):
                 continue
             request = parse(line)
-            execute("INSERT INTO lines VALUES (?, ?, NULL, ?, ?)", (line.number, request.digest, line.fault, line.text))
+            execute("INSERT INTO lines VALUES (?, ?, NULL, ?, ?)", line.number, request.digest, line.fault, line.text)
             self.count += 1
-            self.has_text_prompts |= isinstance(request.fields.get("prompt"), str)
-            self.has_conversations |= request.fields.get("messages") is not None
             if request.fault:
                 first_fault = first_fault or f"line {line.number}: {request.fault}"
-            else:
-                any_request = True
+                continue
+            any_request = True
+            self.has_text_prompts |= isinstance(request.fields.get("prompt"), str)
+            self.has_conversations |= request.body.get("prompt") is None
         require(self.count, f"{self.name} is empty")
         if not any_request:
             raise InputError(f"{self.name} must have one request a line, and has none ({first_fault})")
-        execute("CREATE INDEX by_digest ON lines (digest, result)")
+        execute("CREATE INDEX by_digest ON lines (digest) WHERE result IS NULL")
 
-    def claim(self, digest: str, result: int, number: int | None = None) -> bool:
-        """Gives `result` to a line that has this digest and no result yet; with `number`, only to that line."""
-        if number is None:
-            free = "SELECT number FROM lines WHERE digest = ? AND result IS NULL LIMIT 1"
-            row = self._database.execute(free, (digest,)).fetchone()
-            if row is None:
-                return False
-            (number,) = row
-        update = "UPDATE lines SET result = ? WHERE number = ? AND digest = ? AND result IS NULL"
-        return self._database.execute(update, (result, number, digest)).rowcount == 1
+    def first_unanswered(self, digest: str) -> int | None:
+        """The number of a line that has this digest and no result yet."""
+        row = self._execute("SELECT number FROM lines WHERE digest = ? AND result IS NULL LIMIT 1", digest).fetchone()
+        return row[0] if row else None
 
-    def answered(self) -> Iterator[tuple[int, int]]:
-        """Each such line's number, and its result."""
-        return self._database.execute("SELECT number, result FROM lines WHERE result IS NOT NULL ORDER BY number")
+    def answer(self, number: int, digest: str, result: bytes) -> bool:
+        """Gives `result`, a line of the output, to line `number` if that has this digest and no result yet."""
+        update = "UPDATE lines SET result = ?, text = '' WHERE number = ? AND digest = ? AND result IS NULL"
+        return self._execute(update, result, number, digest).rowcount == 1
+
+    def result_of(self, number: int) -> bytes | None:
+        row = self._execute("SELECT result FROM lines WHERE number = ?", number).fetchone()
+        return row[0] if row else None
+
+    def results(self) -> Iterator[bytes]:
+        return (row[0] for row in self._execute("SELECT result FROM lines WHERE result IS NOT NULL ORDER BY number"))
 
     def unanswered(self) -> Iterator[Request]:
-        rows = self._database.execute("SELECT number, text, fault FROM lines WHERE result IS NULL ORDER BY number")
+        # Through the index, SQLite would have to sort the whole input first.
+        rows = self._execute("SELECT number, text, fault FROM lines NOT INDEXED WHERE result IS NULL ORDER BY number")
         return (parse(Line(*row)) for row in rows)
 
     def close(self) -> None:
