@@ -11,11 +11,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from .config import Config
 from .errors import CapacityError
-from .memory_plan import LAYERS_IN_FLIGHT, MemoryPlan
-from .model.cache import CacheLayout
-from .model.runner import LAYERS_PER_SUBMISSION, MAX_UNPACED_ROWS, PREFILL_SUBMISSIONS_IN_FLIGHT
+from .memory_plan import MemoryPlan
 from .units import GIB, format_bytes
 
 log = logging.getLogger(__name__)
@@ -27,13 +24,6 @@ WIRING_SLACK = 64 * MIB  # Metal rounds small buffers up, so it counts a little 
 FIRST_MACOS_THAT_WIRES = 15
 MIN_FREED_BYTES = 128 * MIB  # that MLX may keep for reuse while a model runs
 FEW_FREED_BYTES = 2 * GIB  # and during other work
-
-# MLX ends a command buffer at either limit. Despite its name, the second counts the inputs' elements, in units of 2^20.
-OPERATIONS_LIMIT, ELEMENTS_LIMIT = "MLX_MAX_OPS_PER_BUFFER", "MLX_MAX_MB_PER_BUFFER"
-# A layer has up to 2,700 such units (K-EXAONE 2.0 at 8 bits), and the engine submits four layers at a time.
-WIDE_LIMITS = {OPERATIONS_LIMIT: 1000, ELEMENTS_LIMIT: 16384}
-BUFFERS_IN_FLIGHT = 11  # MLX waits for the GPU only beyond ten unfinished command buffers
-UNSET = 0
 
 
 def physical_memory() -> int:
@@ -138,46 +128,13 @@ def few_freed_buffers() -> Iterator[None]:
         mx.set_cache_limit(before)
 
 
-def widen_command_buffers(config: Config, weights: int, rows: int) -> None:
-    """Raise Metal's limits, at whose defaults every expert gather ends a command buffer.
-
-    Wide buffers hold more memory during prefill, so they are used only where that still leaves room for a
-    full context. MLX reads the limits once, at a process's first array or `mx.device_info`. So this must come
-    before either, and it assumes the default wired limit and a 16-bit model instead of asking.
-    """
-    already_set = any(mx.config.get(name, UNSET) != UNSET for name in WIDE_LIMITS)
-    if sys.platform != "darwin" or already_set:
-        return
-    plan = MemoryPlan(CacheLayout(config, (*config.layers, config.mtp), mx.bfloat16.size), weights, rows)
-    reserve = _command_buffer_reserve(WIDE_LIMITS[ELEMENTS_LIMIT], plan)
-    if plan.needed(config.context_length) + reserve <= usable(default_wired_on_mac(physical_memory())):
-        for name, value in WIDE_LIMITS.items():
-            mx.config.update(name, value)
-
-
-def _command_buffer_reserve(elements_limit: int, plan: MemoryPlan) -> int:
-    """What a prefill pass holds beyond the plan: a layer's activations last until its command buffer is done."""
-    layers, rows = len(plan.layout.config.layers), plan.prefill_rows
-    elements_per_layer = plan.weights / layers / mx.uint32.size  # at least, as no element is wider
-    layers_per_buffer = elements_limit * MIB / elements_per_layer
-    in_flight = min(layers, BUFFERS_IN_FLIGHT * layers_per_buffer)
-    paced_layers = min(in_flight, PREFILL_SUBMISSIONS_IN_FLIGHT * LAYERS_PER_SUBMISSION)
-    rows_in_flight = max(paced_layers * rows, in_flight * min(rows, MAX_UNPACED_ROWS))  # summed over layers
-    return plan.layer_activations(max(0, int(rows_in_flight) - LAYERS_IN_FLIGHT * rows))
-
-
 def load_limit(plan: MemoryPlan) -> int:
     """The limit that `load` uses for a model, unless it is given one."""
     wired, limit = wired_limit(), device_memory()
     if not wired:
         return limit
     needed = plan.needed(MIN_CONTEXT)
-    reserve = _command_buffer_reserve(mx.config.get(ELEMENTS_LIMIT, UNSET), plan)
-    if needed + reserve <= limit:
-        return limit - reserve
-    if needed <= limit:
-        log.warning("%s is so high that a long prompt may run out of memory. Lower or unset it.", ELEMENTS_LIMIT)
-    elif needed <= wired:
+    if limit < needed <= wired:
         # Slow is better than refused, and earlier releases planned conversions up to the wired limit.
         log.warning(
             "The model needs %s of the %s that Metal may wire, and MLX is slower above %.0f%% of that. %s.",

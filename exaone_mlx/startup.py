@@ -41,9 +41,6 @@ log = logging.getLogger(__name__)
 
 def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None) -> Engine:
     # 1. Plan, from the headers alone.
-    if not settings.memory_limit:  # wide command buffers would take memory beyond a given limit
-        stored = sum(folder.sizes.values()) // (ranks.size if ranks else 1)
-        memory.widen_command_buffers(folder.config, stored, settings.prefill_step_size)
     folder = attach_drafter(folder, settings.drafter)
     if ranks:
         _require_alike(ranks, folder, settings)
@@ -97,7 +94,6 @@ def _plan_memory(
             memory.require_room(resident, limit, is_given, hint)
             return None, limit
 
-    # No reserve for wide command buffers: each streamed layer ends one.
     limit = settings.given_limit or memory.device_memory()
     pool = PoolPlan.within(resident, outline.experts, limit)
     memory.require_room(pool.memory, limit, is_given, hint="That is with its experts left on the disk")

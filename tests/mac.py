@@ -12,8 +12,6 @@ from exaone_mlx.units import GIB
 
 @dataclass
 class Mac:
-    config: dict[str, int] = field(default_factory=dict)  # MLX's own cannot be unset after a test
-    config_at_start: dict[str, int] | None = None  # as Metal's device would have read it
     wired: list[int] = field(default_factory=list)
 
 
@@ -23,8 +21,6 @@ def pretend_mac(monkeypatch, installed_gb, wired_gb=None, macos="15.6"):
     pages = int(installed_gb * GIB) // sysconf("SC_PAGE_SIZE")
 
     def device_info():
-        if mac.config_at_start is None:
-            mac.config_at_start = dict(mac.config)
         return {"max_recommended_working_set_size": wired_limit, "memory_size": installed_gb * GIB}
 
     def set_wired_limit(limit):
@@ -36,6 +32,4 @@ def pretend_mac(monkeypatch, installed_gb, wired_gb=None, macos="15.6"):
     monkeypatch.setattr(os, "sysconf", lambda name: pages if name == "SC_PHYS_PAGES" else sysconf(name))
     monkeypatch.setattr(mx, "device_info", device_info)
     monkeypatch.setattr(mx, "set_wired_limit", set_wired_limit)
-    monkeypatch.setattr(mx.config, "get", mac.config.get)
-    monkeypatch.setattr(mx.config, "update", mac.config.__setitem__)
     return mac

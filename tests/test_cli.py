@@ -300,8 +300,8 @@ def test_bench_runs_both_engines(monkeypatch, capsys):
     theirs, stock, fused, *_ = report["counted"].values()
     assert 500 < stock["operations"] < 0.75 * theirs["operations"]
     assert 48 * 10 < fused["kernels"] <= 800 < stock["kernels"]
-    # Without kernels or wide buffers, a step's 17.65 GB at 726 GB/s, and about 7.5 ms more.
-    assert 1000 / report["projected"][-1]["tokens_per_second"]["plain"] == pytest.approx(31.8, abs=0.2)
+    # Without kernels, a step's 17.65 GB at 726 GB/s, and about 5.9 ms more.
+    assert 1000 / report["projected"][-1]["tokens_per_second"]["plain"] == pytest.approx(30.2, abs=0.2)
 
 
 def test_bench_on_a_model_with_real_prompts():

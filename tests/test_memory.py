@@ -12,12 +12,10 @@ from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.units import GIB
 from tests.mac import pretend_mac
-from tests.processes import run
 
 REAL = Config.parse(raw_config(REAL_WIDTH))
 LAYOUT = CacheLayout(REAL, (*REAL.layers, REAL.mtp), itemsize=2)
-ROWS, DEFAULT_SIZE = 2048, 153 * GIB
-ELEMENTS_LIMIT = "MLX_MAX_MB_PER_BUFFER"
+DEFAULT_SIZE = 153 * GIB
 
 
 def room(weights):
@@ -62,44 +60,3 @@ def test_a_conversion_planned_up_to_the_wired_limit_still_opens(monkeypatch, cap
     pretend_mac(monkeypatch, 128, wired_gb=120)
     assert room(weights) >= 32768
     assert "slower above 95%" in caplog.text and "--fit 128GB" in caplog.text
-
-
-def test_command_buffers_are_widened_before_metal_reads_their_limits(tiny_folder, monkeypatch):
-    mac = pretend_mac(monkeypatch, 128)
-    load(tiny_folder).close()
-    # Four layers of K-EXAONE 2.0 at 8 bits: four codes a word, and a scale and a bias for every 64.
-    elements = 4 * 256 * 3 * 2048 * 6144 * (1 / 4 + 2 / 64)
-    assert mac.config_at_start[ELEMENTS_LIMIT] * 2**20 > elements
-
-
-def test_nothing_is_allocated_before_the_limits_are_set():
-    """A process's first array starts Metal's device, too."""
-    program = """
-import pytest, mlx.core as mx, exaone_mlx
-from tests.mac import pretend_mac
-pretend_mac(pytest.MonkeyPatch(), 128)
-mx.config.update = lambda name, value: print(mx.get_peak_memory())
-exaone_mlx.load().close()
-"""
-    assert run("-c", program).stdout.split() == ["0", "0"]
-
-
-@pytest.mark.parametrize("installed, widened", [(192, False), (256, True), (512, True)])
-def test_wide_command_buffers_never_cost_context(monkeypatch, installed, widened):
-    mac = pretend_mac(monkeypatch, installed, wired_gb=max(180, installed * 3 / 4))
-    memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
-    assert bool(mac.config) == widened
-    assert room(DEFAULT_SIZE) == REAL.context_length
-
-
-def test_the_reserve_follows_the_limit_in_force(monkeypatch, caplog):
-    mac, reserves = pretend_mac(monkeypatch, 512), {}
-    for value in (50, 400, 16384):
-        mac.config[ELEMENTS_LIMIT] = value
-        memory.widen_command_buffers(REAL, DEFAULT_SIZE, ROWS)
-        assert mac.config == {ELEMENTS_LIMIT: value}
-        reserves[value] = memory.device_memory() - memory.load_limit(MemoryPlan(LAYOUT, DEFAULT_SIZE))
-    assert 0 == reserves[50] < reserves[400] < 2 * GIB and reserves[16384] == 3 * GIB
-
-    pretend_mac(monkeypatch, 192, wired_gb=167).config[ELEMENTS_LIMIT] = 16384
-    assert room(DEFAULT_SIZE) > 0 and f"{ELEMENTS_LIMIT} is so high" in caplog.text

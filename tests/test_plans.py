@@ -191,7 +191,6 @@ def test_the_context_that_a_plan_promises_is_what_load_gives(
     monkeypatch.setattr(language, "backend", lambda: "metal")
     files = PlannedCheckpoint(real_config, Recipe(Folder(real_config).config, True, 2, Options(**options)))
     settings = Settings(kv_bits=kv_bits)
-    memory.widen_command_buffers(files.config, summary.size, settings.prefill_step_size)
     plan = outline_model(files, settings).plan
     assert plan.needed(summary.context) == summary.memory
     assert plan.context(memory_limit(plan, settings)) == summary.longest_context

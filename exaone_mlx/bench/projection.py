@@ -32,13 +32,10 @@ OVERLAP_SAVING = 0.6
 class Setup:
     name: str
     kernels: int  # in a plain step
-    wide_buffers: bool
     experts_read_once: bool
 
     def milliseconds(self, drafts: int) -> float:
-        fixed = FIXED + DISPATCH * (self.kernels - FIXED_KERNELS)
-        if self.wide_buffers:
-            fixed -= COMMITS
+        fixed = FIXED + DISPATCH * (self.kernels - FIXED_KERNELS) - COMMITS
         rows = 1 + drafts
         other = max(OTHER_WEIGHTS, OTHER_ARITHMETIC + OTHER_ARITHMETIC_A_ROW * rows)
         expert_sets = float(rows)
@@ -58,10 +55,8 @@ class Setup:
 
 def project(stock_kernels: int, fused_kernels: int) -> list[Json]:
     setups = [
-        Setup("every kernel wins, 256 GB or more", fused_kernels, wide_buffers=True, experts_read_once=True),
-        Setup("every kernel wins, 192 GB", fused_kernels, wide_buffers=False, experts_read_once=True),
-        Setup("no kernel wins, 256 GB or more", stock_kernels, wide_buffers=True, experts_read_once=False),
-        Setup("no kernel wins, 192 GB", stock_kernels, wide_buffers=False, experts_read_once=False),
+        Setup("every kernel wins", fused_kernels, experts_read_once=True),
+        Setup("no kernel wins", stock_kernels, experts_read_once=False),
     ]
     rows = []
     for setup in setups:

@@ -1,8 +1,11 @@
 """Runs the forward pass over spans, with as little Python as can be."""
 
 import copy
+import os
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -25,6 +28,12 @@ LONG_CONTEXT = 1024
 # A layer's activations last until its command buffer is done, so a pass of more rows is queued only a little ahead.
 MAX_UNPACED_ROWS = 64
 PREFILL_SUBMISSIONS_IN_FLIGHT = 2
+
+# MLX ends a command buffer at either limit. Despite its name, the second counts the inputs' elements, in units of 2^20.
+# A layer has up to 2,700 such units (K-EXAONE 2.0 at 8 bits), and a submission has four layers.
+WIDE_LIMITS = {"MLX_MAX_OPS_PER_BUFFER": 1000, "MLX_MAX_MB_PER_BUFFER": 16384}
+NARROW_LIMIT = 50  # MLX's default for both limits on Max and Ultra chips, which the memory plan assumes
+MAX_WIDE_ROWS = 8
 
 
 class Runner:
@@ -60,11 +69,12 @@ class Runner:
         """Give the device the next part of a pass. Evaluating the result waits for that part, and no later one."""
         if _is_long(spans) and len(self._recent) == self._recent.maxlen:
             mx.eval(self._recent[0])  # the device still has nearly a whole pass queued
-        is_prefill = sum(span.rows for span in spans) > MAX_UNPACED_ROWS
-        if is_prefill and len(self._recent) >= PREFILL_SUBMISSIONS_IN_FLIGHT:
+        rows = sum(span.rows for span in spans)
+        if rows > MAX_UNPACED_ROWS and len(self._recent) >= PREFILL_SUBMISSIONS_IN_FLIGHT:
             mx.eval(self._recent[-PREFILL_SUBMISSIONS_IN_FLIGHT])
         finished = mx.depends(self._token, arrays)
-        mx.async_eval(finished)
+        with command_buffers_for(rows):
+            mx.async_eval(finished)
         self._recent.append(finished)
         return finished
 
@@ -72,7 +82,23 @@ class Runner:
         """Each draft of a chain writes to the buffer that the one before it reads."""
         if _is_long(spans):
             mx.synchronize()
-        mx.async_eval(tokens)
+        with command_buffers_for(len(spans)):
+            mx.async_eval(tokens)
+
+
+def command_buffers_for(rows: int) -> AbstractContextManager[object]:
+    """Sizes Metal's command buffers for a pass. MLX reads the limits within `eval` and `async_eval`, for this thread.
+
+    At MLX's defaults every expert gather ends a command buffer, which slows a short pass. But temporaries last until
+    their command buffer is done, so wide buffers would take a long pass gigabytes beyond the memory plan.
+    """
+    if sys.platform != "darwin":  # CUDA reads the same names, for its graphs
+        return mx.config.scoped_update()
+    # The user's values come first. `mx.config.get` cannot tell them: it makes its fallback the process's value.
+    limits = {name: int(os.environ.get(name) or wide) for name, wide in WIDE_LIMITS.items()}
+    if rows > MAX_WIDE_ROWS:
+        limits = {name: min(limit, NARROW_LIMIT) for name, limit in limits.items()}
+    return mx.config.scoped_update(**limits)
 
 
 def _is_long(spans: Sequence[Span]) -> bool:
