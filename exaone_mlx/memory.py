@@ -25,6 +25,8 @@ FIRST_MACOS_THAT_WIRES = 15
 MIN_FREED_BYTES = 128 * MIB  # that MLX may keep for reuse while a model runs
 FEW_FREED_BYTES = 2 * GIB  # and during other work
 
+_wired_owners: set[object] = set()  # the process has one wired limit, for all its open models
+
 
 def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -88,7 +90,7 @@ def too_old_to_wire() -> bool:
     return bool(major) and int(major) < FIRST_MACOS_THAT_WIRES
 
 
-def wire_loaded_model() -> None:
+def wire_loaded_model(owner: object) -> None:
     """Keep what is allocated now in memory, or macOS pages the weights out between tokens.
 
     The limit leaves no room for later buffers, because wiring and unwiring every temporary has been
@@ -101,16 +103,23 @@ def wire_loaded_model() -> None:
             platform.mac_ver()[0],
             FIRST_MACOS_THAT_WIRES,
         )
-    elif wired := wired_limit():
+    elif wired_limit():
         mx.synchronize()
-        mx.clear_cache()  # or freed buffers would be wired in the place of weights
-        mx.set_wired_limit(min(mx.get_active_memory() + WIRING_SLACK, wired))
+        _wired_owners.add(owner)
+        _fit_wired_limit()
 
 
-def unwire() -> None:
-    """Once a model is freed, its limit would have every temporary wired."""
-    if wired_limit() and not too_old_to_wire():
-        mx.set_wired_limit(0)
+def unwire(owner: object = None) -> None:
+    """Once a model is freed, its part of the limit would have every temporary wired."""
+    if owner in _wired_owners:
+        _wired_owners.remove(owner)
+        _fit_wired_limit()
+
+
+def _fit_wired_limit() -> None:
+    mx.clear_cache()  # or freed buffers would be wired in the place of weights
+    wanted = mx.get_active_memory() + WIRING_SLACK if _wired_owners else 0
+    mx.set_wired_limit(min(wanted, wired_limit() or 0))
 
 
 def limit_freed_buffers(working: int) -> None:

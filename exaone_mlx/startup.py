@@ -23,7 +23,8 @@ from .engine.engine import Engine
 from .engine.policy import DraftPolicy
 from .engine.ranks import Ranks
 from .engine.scheduler import Scheduler
-from .errors import ExaoneError, require
+from .errors import CapacityError, ExaoneError, require
+from .holders import Claim
 from .kernels import language, selection
 from .kernels.verdicts import machine
 from .memory_plan import MemoryPlan
@@ -34,12 +35,12 @@ from .streaming.install import obstacle, stream_experts, traffic_of
 from .streaming.plan import PoolPlan, notice
 from .streaming.reader import Reader
 from .streaming.slots import SlotWeights
-from .units import parse_bytes
+from .units import format_bytes, parse_bytes
 
 log = logging.getLogger(__name__)
 
 
-def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None) -> Engine:
+def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None, claim: Claim) -> Engine:
     # 1. Plan, from the headers alone.
     folder = attach_drafter(folder, settings.drafter)
     if ranks:
@@ -47,13 +48,13 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     outline = outline_model(folder, settings, ranks)
     if ranks:
         ranks.require_same(outline.adapter_fingerprint or "", "adapters")
-    pool, limit = _plan_memory(folder, outline, settings, ranks)
+    pool, limit = _share_memory(claim, folder, outline, settings, ranks)
     plan = pool.memory if pool else outline.plan
 
     # 2. Load.
     memory.limit_freed_buffers(plan.working_bytes)
     model = _load_model(folder, outline, pool)
-    memory.wire_loaded_model()  # before the trials, which unwired weights would slow
+    memory.wire_loaded_model(claim)  # before the trials, which unwired weights would slow
     if settings.kernels == "auto" and language.backend():
         selection.apply(model, selection.judge(model), ranks.gather if ranks else None)
     mx.clear_cache()
@@ -97,8 +98,34 @@ def _plan_memory(
     limit = settings.given_limit or memory.device_memory()
     pool = PoolPlan.within(resident, outline.experts, limit)
     memory.require_room(pool.memory, limit, is_given, hint="That is with its experts left on the disk")
-    log.warning("%s", notice(pool, resident, limit, is_given))
     return pool, limit
+
+
+def _share_memory(
+    claim: Claim, folder: Folder, outline: Outline, settings: Settings, ranks: Ranks | None
+) -> tuple[PoolPlan | None, int]:
+    """`_plan_memory`, within what others leave of the memory now. Raises if that is too little."""
+    pool, limit = _plan_memory(folder, outline, settings, ranks)
+    alone, is_given = pool.memory if pool else outline.plan, bool(settings.memory_limit)
+    room = claim.take(folder.name, alone, limit, is_given)
+    left = min(ranks.gather(room.limit)) if ranks else room.limit
+    if pool:
+        pool = PoolPlan.within(outline.plan, outline.experts, left)
+    plan = pool.memory if pool else outline.plan
+
+    needed = memory.least_needed(plan)
+    if pool and settings.stream_experts == "auto":  # or a second copy would crawl along in the last few gigabytes
+        needed = max(needed, limit // 2)
+    message = (
+        f"the model needs {format_bytes(needed)}, but only {format_bytes(left)} is free now: {room.reason()}. "
+        "Stop that program or close its model first. If it is a server, send your requests to it instead."
+    )
+    require(needed <= left, message, CapacityError)
+    if plan.weights < alone.weights or plan.context(left) < alone.context(limit):
+        log.warning("The model gets only %s of memory, because %s.", format_bytes(left), room.reason())
+    if pool:
+        log.warning("%s", notice(pool, outline.plan, left, is_given))
+    return pool, left
 
 
 def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:

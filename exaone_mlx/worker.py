@@ -6,10 +6,11 @@ import os
 import queue
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -22,11 +23,13 @@ from .engine.request import Kind, Request
 from .engine.scheduler import MAX_READ_AHEAD
 from .engine.sequence import Listener
 from .errors import ExaoneError, require
+from .holders import Claim
 from .interruptible import Interruptible
 from .streams import Streams
 
 log = logging.getLogger(__name__)
 GENERATION_PROMPT_TOKENS = 8  # at most; the next prompt may write them differently
+Start = Callable[[Ranks | None, Claim], Engine]
 
 
 class Verb(StrEnum):
@@ -65,7 +68,7 @@ class NextTurn(NamedTuple):
 
 
 class Worker:
-    def __init__(self, start: Callable[[Ranks | None], Engine]) -> None:
+    def __init__(self, start: Start) -> None:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._next_turns: deque[NextTurn] = deque(maxlen=MAX_READ_AHEAD)
@@ -170,15 +173,16 @@ class Worker:
             self._commands.put(Command(verb, id, payload))
         return id
 
-    def _run(self, start: Callable[[Ranks | None], Engine], started: Future[None]) -> None:
-        streams = Streams()
+    def _run(self, start: Start, started: Future[None]) -> None:
+        streams, claim = Streams(), Claim()
         streams.take()
         try:
             with self._loading:
-                self._load(start)
+                self._load(start, claim)
         except KeyboardInterrupt:
             started.set_exception(KeyboardInterrupt())  # a new one: the traceback would keep the weights alive
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # their variables hold the weights
             started.set_exception(error)
         else:
             started.set_result(None)
@@ -188,16 +192,16 @@ class Worker:
             mx.synchronize()
             del self.engine
         finally:
-            try:
+            with ExitStack() as always:  # last first
+                always.callback(self._ended.set)
+                always.callback(claim.release)
                 streams.give_back()
                 mx.clear_cache()
-            finally:
-                self._ended.set()
 
-    def _load(self, start: Callable[[Ranks | None], Engine]) -> None:
+    def _load(self, start: Start, claim: Claim) -> None:
         if launched_rank() is not None and (ranks := Ranks()).size > 1:
             self.ranks = ranks
-        self.engine = start(self.ranks)
+        self.engine = start(self.ranks, claim)
         if self.ranks:
             self.ranks.gather(0)  # the slowest may load for minutes, which must not count as silence
             self.ranks.watch()

@@ -5,7 +5,7 @@ import gc
 import mlx.core as mx
 import pytest
 
-from exaone_mlx import CapacityError, load, memory
+from exaone_mlx import CapacityError, ExaoneError, load, memory, startup
 from exaone_mlx.config import Config
 from exaone_mlx.memory_plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
@@ -32,6 +32,31 @@ def test_a_loaded_model_stays_under_95_percent_and_wires_only_itself(tiny_folder
     with load(tiny_folder) as llm:
         assert 0.949 * 96 * GIB < llm.worker.engine.caches.budget < 0.95 * 96 * GIB
         assert mac.wired == [pytest.approx(mx.get_active_memory() + memory.WIRING_SLACK, abs=2**19)]
+
+
+def test_the_wired_limit_follows_the_open_models_down_to_none(tiny_folder, monkeypatch):
+    mac = pretend_mac(monkeypatch, 128)
+    gc.collect()
+    with load(tiny_folder):
+        load().close()
+        one, both, one_again = mac.wired
+        assert one_again == pytest.approx(one, abs=2**19) and both > one + 2**22
+    assert mac.wired[-1] == 0
+
+
+@pytest.mark.parametrize("error", [ExaoneError, MemoryError, KeyboardInterrupt])
+def test_a_load_that_fails_late_is_unwired_and_freed(monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    mac = pretend_mac(monkeypatch, 128)
+    monkeypatch.setattr(startup, "CacheManager", fail)
+    gc.collect()
+    before = mx.get_active_memory()
+    with pytest.raises(error) as failure:
+        load()
+    assert mac.wired[0] > 0 == mac.wired[-1]
+    assert failure.traceback and mx.get_active_memory() < before + 2**19  # while the caller still has the error
 
 
 @pytest.mark.parametrize("macos, too_old", [("14.7.1", True), ("15.0", False), ("26.1", False)])
