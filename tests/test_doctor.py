@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import memory
+from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli.main import main
 from exaone_mlx.doctor import agreement
 from exaone_mlx.kernels import language
@@ -47,6 +48,13 @@ def test_a_streamed_model_gets_its_own_disk_timed(tiny_folder, monkeypatch, caps
     main(["doctor", "--json", "--model", str(tiny_folder)])
     system = json.loads(capsys.readouterr().out)["system"]
     assert system["disk"].endswith("GB/s in parallel reads") and "2 of each layer's 8" in system["its experts"]
+
+
+def test_a_model_that_is_short_of_context_gets_this_macs_sysctl(monkeypatch, capsys):
+    pretend_mac(monkeypatch, 8, wired_gb=0.5)
+    monkeypatch.setattr(language, "backend", lambda: None)
+    main(["doctor", "--model", str(DEMO)])
+    assert capsys.readouterr().out.count("iogpu.wired_limit_mb=6144") == 1
 
 
 def test_an_old_macos_is_a_fault(monkeypatch, capsys):

@@ -15,6 +15,7 @@ from exaone_mlx.model.linear import Linear
 from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.quantize.advice import advise
+from exaone_mlx.quantize.card import model_card
 from exaone_mlx.quantize.options import Options
 from exaone_mlx.quantize.recipe import Recipe
 from exaone_mlx.startup import Settings, memory_limit, outline_model
@@ -104,6 +105,33 @@ def test_a_mac_too_small_even_to_stream_is_not_told_to(real_config, monkeypatch)
     pretend_mac(monkeypatch, 16)
     note = convert(real_config, dry_run=True).summary.note
     assert "does not fit this 16 GB Mac" in note and "stream" not in note
+
+
+@pytest.mark.parametrize(
+    "installed, flags, limits",
+    [
+        (16, [], []),
+        (64, [], ["57344"]),
+        (128, [], ["122880"]),
+        (192, [], ["184320"]),
+        (512, [], []),
+        (64, ["--q-bits", "4"], ["57344"]),
+        (128, ["--fit", "256GB"], ["122880"]),
+        (128, ["--fit", "128GB", "--macs", "2"], ["122880"]),
+        (64, ["--fit", "128GB", "--macs", "2"], []),
+        (256, ["--fit", "128GB"], []),
+    ],
+)
+def test_the_only_wired_limit_printed_is_this_macs(real_config, monkeypatch, capsys, installed, flags, limits):
+    pretend_mac(monkeypatch, installed)
+    main(["convert", "--hf-path", str(real_config), "--dry-run", *flags])
+    assert re.findall(r"wired_limit_mb=(\d+)", capsys.readouterr().out) == limits
+
+
+def test_a_model_card_sets_no_limit_for_whoever_reads_it(real_config):
+    summary = convert(real_config, dry_run=True).summary
+    card = model_card(Folder(real_config), summary, None, custom_code=False)
+    assert "wired_limit_mb" not in card and "exaone-mlx doctor" in card
 
 
 def test_a_context_may_be_given_in_thousands(real_config, capsys):

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import fields
 
 from ..errors import require
+from ..quantize.advice import sysctl_on_this_mac
 from ..quantize.conversion import convert
 from ..quantize.mtp import add_mtp
 from ..quantize.options import MLX_LM_KEYWORDS, Options
@@ -94,6 +95,8 @@ def _convert(args: argparse.Namespace) -> None:
         result = convert(args.hf_path, args.mlx_path, progress=progress, **keywords)
 
     print(*result.summary.lines(), sep="\n")
+    if command := sysctl_on_this_mac(result.summary):
+        print(f"{'run first':<18}on this Mac, and again after each restart: {command}")
     if result.report:
         print(*result.report.lines(), sep="\n")
     if args.dry_run:

@@ -68,7 +68,7 @@ def examine(
     model: str | None, tell: Callable[[str], None], adapter_path: str | None = None, drafter: str | None = None
 ) -> Findings:
     findings = Findings()
-    if model:  # first, since loading sets limits that Metal reads only once
+    if model:
         tell("Loading the model")
         settings = Settings(kernels="off", adapter_path=adapter_path, drafter=drafter)
         _try_on_model(model, settings, findings)
@@ -108,7 +108,10 @@ def _try_on_model(model: str, settings: Settings, findings: Findings) -> None:
         with LLM(model, settings) as llm:
             findings.system["model"] = f"{llm.name} loads"
             findings.system["its context"] = f"{llm.context_length} tokens"
-            if pool := pool_of(llm.worker.engine.model):
+            pool = pool_of(llm.worker.engine.model)
+            if pool or llm.context_length < llm.config.context_length:
+                _advise_higher_limit(findings.advice)
+            if pool:
                 _time_disk(findings, "its experts", pool.plan, partial(probe.rate_of_model, download(model)))
             if language.backend():
                 findings.timed_on = llm.name
@@ -140,8 +143,8 @@ def _describe_system(findings: Findings) -> None:
 def _conversion_that_fits(installed: int, advice: list[str]) -> str:
     fitting, streams = advise(Config.parse(raw_config(REAL_WIDTH)), installed), _default_streamed(installed)
     summary = fitting.summary
-    if (fitting.sysctl or streams) and (command := memory.command_to_raise_limit()):
-        advice.append(f"Raise the wired limit, again after each restart: `{command}`")
+    if fitting.sysctl or streams:
+        _advise_higher_limit(advice)
     streamed = "the default conversion runs with its experts on the disk"
     if summary is None:
         if streams:
@@ -153,6 +156,13 @@ def _conversion_that_fits(installed: int, advice: list[str]) -> str:
         return f"the default conversion fits ({size})"
     advice.append(f"For more speed at a lower quality, convert with `--fit {fitting.fit}`. {summary.risk}".strip())
     return f"{streamed}; a smaller one fits with --fit {fitting.fit} ({size})"
+
+
+def _advise_higher_limit(advice: list[str]) -> None:
+    command = memory.command_to_raise_limit()
+    line = f"Raise the wired limit, again after each restart: `{command}`"
+    if command and line not in advice:
+        advice.append(line)
 
 
 def _default_streamed(installed: int) -> PoolPlan | None:

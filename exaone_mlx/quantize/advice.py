@@ -37,6 +37,20 @@ def advise(
     return MacAdvice(default_fits=fit is None, fit=fit, summary=summary, sysctl=sysctl)
 
 
+def sysctl_on_this_mac(summary: Summary) -> str | None:
+    """The command that this Mac needs to hold the conversion, or to stream it faster. None if it would not help."""
+    installed = memory.physical_memory()
+    is_promised = summary.wired_limit and summary.mac == installed  # the longest context counts on it
+    is_short = summary.memory > memory.device_memory()
+    usable = memory.usable_on_mac(installed)
+    can_run = summary.memory <= usable or _can_stream(summary, usable)
+    return memory.command_to_raise_limit() if is_promised or (is_short and can_run) else None
+
+
+def _can_stream(summary: Summary, usable: int) -> bool:
+    return summary.macs == 1 and summary.memory - summary.expert_size < usable
+
+
 def choice_on_mac(default: Summary, advice: MacAdvice, installed: int) -> str:
     """What someone whose Mac cannot hold the default size may do."""
     usable = memory.usable_on_mac(installed)
@@ -52,8 +66,7 @@ def _keeping_the_default(default: Summary, usable: int) -> str:
     elsewhere = "For full speed it needs more Macs; see --macs."
     if default.mac:
         elsewhere = f"At full speed it runs on {name_macs(default.macs, default.mac)}."
-    can_stream = default.macs == 1 and default.memory - default.expert_size < usable
-    if can_stream:
+    if _can_stream(default, usable):
         return f"This Mac will stream its experts from the SSD, which needs no flag but is slower. {elsewhere}"
     return elsewhere
 

@@ -29,6 +29,7 @@ class Summary:
         return [text for text in (self.note, self.risk) if text]
 
     def lines(self) -> list[str]:
+        """They are read on any Mac, in the model card too. So they have no `sysctl`, whose limit suits only one."""
         each = f" on each of {self.macs} Macs" if self.macs > 1 else ""
         rows = {
             role: ", ".join(f"{count} x {name}" for name, count in counts.items())
@@ -42,7 +43,7 @@ class Summary:
         if self.mac:
             rows["longest context"] = f"{self.longest_context} tokens with {self.mac / GIB:g} GB{each}"
             if self.wired_limit:
-                rows["run first"] = f"on {name_macs(self.macs, self.mac)}: {self.wired_limit}"
+                rows["longest context"] += ", after the sysctl that `exaone-mlx doctor --model` gives there"
         if self.streamed_speeds:
             speeds = ", ".join(f"{speed:.1f} with {gb} GB" for gb, speed in self.streamed_speeds.items())
             rows["streamed"] = f"projected tokens a second, with experts on a {SSD_RATE / 1e9:g} GB/s SSD: {speeds}"
