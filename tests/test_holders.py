@@ -61,7 +61,7 @@ def test_a_command_is_refused_while_another_still_loads_and_runs_once_that_is_ki
     with program(tmp_path / "first", STILL_LOADING.format(installed_gb=installed_gb), "serve") as first:
         pretend_mac(monkeypatch, installed_gb)
         with pytest.raises(SystemExit) as refusal:
-            main(["generate", "-p", "Hello"])
+            main(["chat"])
         assert f"first serve` (process {first.pid}) with {DEMO} holds" in refusal.value.code
     load().close()
     assert not list(tmp_path.glob("cache/**/*.json"))
