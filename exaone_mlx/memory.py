@@ -109,7 +109,7 @@ def wire_loaded_model(owner: object) -> None:
         _fit_wired_limit()
 
 
-def unwire(owner: object = None) -> None:
+def unwire(owner: object) -> None:
     """Once a model is freed, its part of the limit would have every temporary wired."""
     if owner in _wired_owners:
         _wired_owners.remove(owner)

@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import convert, load
+from exaone_mlx.bench import scale
 from exaone_mlx.training.run import train_drafter
 from tests.conversions import little_bundled_text
 from tests.hub_mock import REPO, hub_here
@@ -54,6 +55,10 @@ def test_a_drafter_and_the_states_that_are_collected_for_one(tiny_folder, tmp_pa
     data = tmp_path / "data.txt"
     data.write_text("A few words. " * 400)
     assert file_that_failed(lambda: train_drafter(tiny_folder, data, output=tmp_path / "out")).endswith(".states")
+
+
+def test_the_benchmarks_scale_model(tmp_path):
+    assert file_that_failed(lambda: scale.build(tmp_path, 2, {"0.6"}, scale.SCALE_WIDTH)).startswith(str(tmp_path))
 
 
 def test_a_prompt_cache_file(tiny_folder, tmp_path, caplog):

@@ -86,12 +86,21 @@ def test_a_revision_that_cannot_apply_is_refused(hub, tiny_folder):
         load(REPO, revision=3)
 
 
-@pytest.mark.parametrize("command", ["generate", "chat", "score", "serve", "bench", "train-drafter", "convert"])
+@pytest.mark.parametrize(
+    "command", ["generate", "chat", "score", "serve", "bench", "train-drafter", "convert", "batch"]
+)
 def test_every_command_asks_for_the_revision(hub, tmp_path, monkeypatch, command):
     monkeypatch.setattr("sys.stdin", None)
     text = tmp_path / "text.jsonl"
     text.write_text(json.dumps({"prompt": "Hello"}))
     output = ["--output", str(tmp_path / "out")]
     own = {"generate": ["-p", "Hi"], "score": [str(text)], "serve": ["--port", "0"], "train-drafter": output}
+    own["batch"] = [str(text), *output]
     with pytest.raises(SystemExit, match="at revision v9"):
         main([command, "--model", REPO, "--revision", "v9", *own.get(command, [])])
+
+
+def test_the_doctor_asks_for_the_revision(hub, capsys):
+    with pytest.raises(SystemExit):
+        main(["doctor", "--model", REPO, "--revision", "v9"])
+    assert "at revision v9" in capsys.readouterr().out

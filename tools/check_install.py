@@ -12,7 +12,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
 
         def run(*command: str | Path) -> str:
-            return subprocess.run(command, cwd=scratch, check=True, stdout=subprocess.PIPE, text=True).stdout
+            return subprocess.check_output(command, cwd=scratch, stdin=subprocess.DEVNULL, text=True)
 
         run(sys.executable, "-m", "venv", "env")
         run("env/bin/pip", "wheel", "--quiet", "--no-deps", ROOT)

@@ -13,7 +13,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..checkpoint.files import DEMO, MTP_FILE
-from ..checkpoint.writer import output_config
+from ..checkpoint.writer import atomic, output_config, write_file
 from ..config import Config, Json
 from ..model.linear import Format, Linear
 from ..model.synthetic import RandomWeights, default_format, raw_config
@@ -81,7 +81,7 @@ def _build_variant(root: Path, raw: Json, variant: str) -> None:
     tables = {"model.norm.weight": mx.ones(hidden, dtype)}
     for path, table in (("model.embed_tokens", embedding), ("lm_head", head)):
         tables |= matrix(path, table, default_format(path))
-    mx.save_safetensors(folder / "model-tables.safetensors", tables)
+    _save(folder / "model-tables.safetensors", tables)
 
     _, *units = mtp_units(config)
     mtp = _block(config, "mtp.layers.0", units, quantized, seed=len(config.layers))
@@ -89,7 +89,7 @@ def _build_variant(root: Path, raw: Json, variant: str) -> None:
         mtp[f"mtp.{name}.weight"] = mx.ones(hidden, dtype)
     noise = mx.random.normal((hidden, 2 * hidden)) * NOISE[kind] / (2 * hidden) ** 0.5
     mtp |= matrix("mtp.fc", mx.eye(hidden, 2 * hidden) + noise, FC_FORMAT)
-    mx.save_safetensors(folder / MTP_FILE, mtp)
+    _save(folder / MTP_FILE, mtp)
 
 
 def _build_trunk(trunk: Path, raw: Json, quantized: bool) -> None:
@@ -99,13 +99,18 @@ def _build_trunk(trunk: Path, raw: Json, quantized: bool) -> None:
     for i, spec in enumerate(config.layers):
         path = f"model.layers.{i}"
         tensors = _block(config, path, block_units(config, spec, path), quantized, seed=i)
-        mx.save_safetensors(trunk / f"model-{i}.safetensors", tensors)
+        _save(trunk / f"model-{i}.safetensors", tensors)
 
     write_tokenizer(trunk, config.vocab_size)
     if quantized:
         formats = {path: default_format(path) for unit in all_units(config, mtp=False) for path in unit.paths}
         raw = output_config(raw, config, mx.bfloat16, formats)
-    (trunk / "config.json").write_text(json.dumps(raw))
+    write_file(trunk / "config.json", raw)
+
+
+def _save(path: Path, tensors: Tensors) -> None:
+    with atomic(path) as file:
+        mx.save_safetensors(file, tensors)
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
@@ -115,7 +120,7 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     tokenizer = json.loads((DEMO / "tokenizer.json").read_bytes())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary |= {f"Ġw{id}": id for id in range(len(vocabulary), vocab_size)}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    write_file(folder / "tokenizer.json", json.dumps(tokenizer))
 
 
 def _block(config: Config, path: str, units: list[Unit], quantized: bool, seed: int) -> Tensors:

@@ -206,7 +206,7 @@ def as_command(first: Run) -> Iterator[Timer]:
         flags += ["--temp", SAMPLING["temperature"], "--top-p", SAMPLING["top_p"]]
         command = [sys.executable, "-m", run.engine.replace("-", "_"), "generate", *map(str, flags)]
         started = time.perf_counter()
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         seconds = time.perf_counter() - started
         require(done.returncode == 0, done.stderr.strip(), ExaoneError)
         tokens = int(re.findall(r"(?:reply|Generation:) (\d+) tokens", done.stdout + done.stderr)[-1])

@@ -23,7 +23,7 @@ STRING_RULES = ("pattern", "minLength", "maxLength", "format")
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # the one control that JSON leaves bare
 
 
 def regex(pattern: str) -> str:

@@ -108,7 +108,7 @@ def _setup(args: argparse.Namespace, defaults: Json) -> Setup:
     """All that decides an answer besides its own line."""
     options = {name: value for name, value in defaults.items() if name != "num_draft_tokens"}
     settings = {name: value for name in ANSWER_SETTINGS if (value := getattr(args, name))}
-    folder = download(args.model, must_fit=launched_rank() is None)  # as `load` will
+    folder = download(args.model, args.revision, must_fit=launched_rank() is None)  # as `load` will
     weights = {"model": folder.fingerprint()}
     if args.adapter_path is not None:
         weights["adapter"] = Adapter(args.adapter_path).fingerprint

@@ -11,10 +11,12 @@ from ..doctor.report import markdown
 from ..errors import require
 from ..kernels import selection
 from .display import note
+from .flags import add_revision_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="load this conversion, and try the kernels anew on its own weights")
+    add_revision_flag(parser)
     parser.add_argument("--adapter-path", metavar="DIR", help="with --model, load it with this LoRA adapter")
     parser.add_argument("--drafter", metavar="SOURCE", help="with --model, load it with this drafter")
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
@@ -23,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     require(args.model or args.adapter_path is None, "--adapter-path needs --model")
     require(args.model or args.drafter is None, "--drafter needs --model")
+    require(args.model or args.revision is None, "--revision needs --model")
     selection.log.setLevel(logging.ERROR)  # the report says the same
-    findings = examine(args.model, note, args.adapter_path, args.drafter)
+    findings = examine(args.model, note, args.adapter_path, args.drafter, args.revision)
     if args.json:
         report = asdict(findings)
         for name, outcome in findings.kernels.items():

@@ -65,12 +65,16 @@ class SampleLayers(nn.Module):
 
 
 def examine(
-    model: str | None, tell: Callable[[str], None], adapter_path: str | None = None, drafter: str | None = None
+    model: str | None,
+    tell: Callable[[str], None],
+    adapter_path: str | None = None,
+    drafter: str | None = None,
+    revision: str | None = None,
 ) -> Findings:
     findings = Findings()
     if model:
         tell("Loading the model")
-        settings = Settings(kernels="off", adapter_path=adapter_path, drafter=drafter)
+        settings = Settings(kernels="off", adapter_path=adapter_path, drafter=drafter, revision=revision)
         _try_on_model(model, settings, findings)
     _describe_system(findings)
     if not model and (pool := _default_streamed(memory.physical_memory())):
@@ -112,7 +116,8 @@ def _try_on_model(model: str, settings: Settings, findings: Findings) -> None:
             if pool or llm.context_length < llm.config.context_length:
                 _advise_higher_limit(findings.advice)
             if pool:
-                _time_disk(findings, "its experts", pool.plan, partial(probe.rate_of_model, download(model)))
+                folder = download(model, settings.revision)
+                _time_disk(findings, "its experts", pool.plan, partial(probe.rate_of_model, folder))
             if language.backend():
                 findings.timed_on = llm.name
                 findings.kernels = selection.judge(llm.worker.engine.model, again=True)

@@ -79,7 +79,6 @@ def train_drafter(
         if not workspace.progress.collected:
             without_prefixes = replace(checked, prompt_cache_bytes=0, prompt_cache_dir=None)
             run.collect(partial(LLM, model, without_prefixes), tasks)
-        memory.unwire()
         with memory.few_freed_buffers():
             return run.train(destination)
 
