@@ -52,6 +52,15 @@ def demo():
         yield llm
 
 
+@pytest.fixture
+def scripted(demo, monkeypatch):
+    from tests.scripted import Scripted  # here, since the API clients are slow to import
+
+    server = Scripted(demo)
+    monkeypatch.setattr(demo, "prepare", server.prepare)
+    return server
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("tiny"))

@@ -302,6 +302,6 @@ def test_the_fields_of_codex_and_claude_code_pass(routes):
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         "metadata": {"user_id": "a"},
     }
-    for reply in (routes["responses"].ask(**codex), routes["messages"].ask(**claude_code)):
-        assert reply.reasoning and reply.text == ANSWER
+    shown, omitted = routes["responses"].ask(**codex), routes["messages"].ask(**claude_code)
+    assert shown.reasoning and shown.text == ANSWER and omitted == shown._replace(reasoning="")
     assert not routes["messages"].ask(output_config={"effort": "high"}).reasoning

@@ -30,7 +30,7 @@ def shown(demo):
     ("block", "expected"),
     [
         (IMAGE, left_out("image")),
-        ({"type": "tool_reference", "tool_name": "Read"}, left_out("tool_reference")),
+        ({"type": "tool_reference", "tool_name": "Read"}, "The tool Read can be called."),
         ({"type": "text", "text": "done \ud83d"}, "done \ufffd"),
         ({"type": "document", "title": "Notes", "source": PLAIN_TEXT}, "Notes\nwalrus"),
         ({"type": "document", "source": {"type": "content", "content": [*TEXT_BLOCKS, IMAGE]}}, "walrus\n[image"),
@@ -65,7 +65,8 @@ def test_anthropic_blocks(shown, block, expected):
         ({"type": "local_shell_call", "action": {"command": ["ls"]}}, '"local_shell", "arguments": {"command": ["ls"]'),
         ({"type": "shell_call_output", "output": [{"stdout": "a.txt"}]}, '<tool_result>[{"stdout": "a.txt"}]'),
         ({"type": "apply_patch_call", "operation": {"path": "a"}}, '"apply_patch", "arguments": {"path": "a"}'),
-        ({"type": "apply_patch_call_output", "status": "failed"}, "<tool_result>failed"),
+        ({"type": "apply_patch_call_output", "status": "failed"}, "<tool_result>[the tool call failed]"),
+        ({"type": "current_time_reminder", "current_time": "2026-01-01T00:00:00Z"}, "2026-01-01T00:00:00Z"),
         ({"type": "computer_call_output", "output": {"image_url": BYTES}}, left_out("computer_screenshot")),
         ({"type": "agent_message", "content": [{"type": "input_text", "text": "walrus"}]}, "<|user|>\nwalrus"),
         ({"type": "image_generation_call", "result": BYTES}, left_out("image_generation_call")),

@@ -205,7 +205,8 @@ GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: begin_patc
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({"input": PATCH, "why": "a"}, PATCH),
+        ({"input": PATCH}, PATCH),
+        ({"input": "rm a", "cwd": "b"}, '{"input": "rm a", "cwd": "b"}'),
         ({"patch": PATCH}, PATCH),
         ({"input": {"a": True}}, '{"a": true}'),
         ({"path": "a", "text": "b"}, '{"path": "a", "text": "b"}'),

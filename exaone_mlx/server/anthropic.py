@@ -9,14 +9,17 @@ from pydantic import Field
 from ..chat.events import Progress, Reasoning, Result, ToolCall
 from ..chat.parser import Piece
 from ..config import Json
-from ..errors import ContextError
+from ..errors import ContextError, require
 from ..llm import LLM
-from .anthropic_history import conversation
-from .protocol import BlockExchange, new_id, progress_field, sse, status_of
+from .anthropic_history import OutputConfig, conversation, hiding_signature, read_turns
+from .client_tools import ANTHROPIC_TOOLS, check_left_out
+from .protocol import BlockExchange, new_id, progress_field, refuse_fields, sse, status_of
 from .thinking import effort_budget
 from .validation import Fields, each_validated, validated
 
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
+# The first text editors took the text to insert in `new_str`.
+OLD_EDITORS = ("text_editor_20241022", "text_editor_20250124", "text_editor_20250429")
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -29,10 +32,25 @@ ERROR_TYPES = {
 
 
 class ToolFields(Fields):
+    type: str | None = None
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Any] | None = None
     strict: bool | None = None
+    allowed_callers: list[str] | None = None
+
+    @property
+    def family(self) -> str:
+        """The type, without its date."""
+        return (self.type or "").rpartition("_")[0]
+
+    @property
+    def is_offered(self) -> bool:
+        """Whether the model calls this tool itself, and the client runs it."""
+        if self.allowed_callers and "direct" not in self.allowed_callers:
+            return False
+        return self.input_schema is not None or self.type in (None, "custom") or self.family in ANTHROPIC_TOOLS
 
 
 class ToolChoice(Fields):
@@ -41,8 +59,20 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class OutputConfig(Fields):
-    effort: str | None = None
+class Thinking(Fields):
+    display: str | None = None
+
+
+class ContextEdit(Fields):
+    type: str
+
+
+class ContextManagement(Fields):
+    edits: list[Any] = []
+
+
+class Resumption(Fields):
+    type: Literal["disabled"] = "disabled"
 
 
 class MessageFields(Fields):
@@ -51,10 +81,21 @@ class MessageFields(Fields):
     tools: list[Any] = []
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
+    thinking: Thinking | bool = False
+    context_management: ContextManagement = ContextManagement()
+    resumption: Resumption = Resumption()
 
 
 def _as_function(tool: ToolFields) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    function: Json = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    if tool.input_schema is None and tool.family in ANTHROPIC_TOOLS:
+        function = ANTHROPIC_TOOLS[tool.family].as_function(tool.name)
+    if tool.type in OLD_EDITORS and tool.input_schema is None:
+        function["description"] = function["description"].replace("insert_text", "new_str")
+        del function["parameters"]["properties"]["insert_text"]
+    if tool.input_examples:
+        examples = json.dumps(tool.input_examples, ensure_ascii=False)
+        function["description"] = f"{function['description'] or ''}\n\nExamples of arguments: {examples}".lstrip()
     return function | {"strict": True} if tool.strict else function
 
 
@@ -76,15 +117,21 @@ class Message(BlockExchange):
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
         request = validated(MessageFields, body)
-        messages = conversation(request.system, request.messages)
+        refuse_fields(body, "compaction", "container", "mcp_servers", "thread")
+        for edit in each_validated(ContextEdit, request.context_management.edits, "context_management.edits"):
+            # The chat template decides which earlier reasoning the model sees.
+            require(edit.type.startswith("clear_thinking"), f"context_management: {edit.type} is not supported")
+        turns = read_turns(request.messages)
+        messages = conversation(request.system, turns)
         self.id, self.prompts = new_id("msg_"), [messages]
         tools = each_validated(ToolFields, request.tools, "tools")
-        self.prefer(
-            stop=body.get("stop_sequences"),
-            # A tool without a schema is a hosted one, which nobody here could run.
-            tools=[_as_function(tool) for tool in tools if tool.input_schema is not None],
-            tool_choice=_tool_choice(request.tool_choice),
-        )
+        functions = [_as_function(tool) for tool in tools if tool.is_offered]
+        check_left_out([tool.type or tool.name for tool in tools if not tool.is_offered], bool(functions))
+        self.prefer(stop=body.get("stop_sequences"), tools=functions, tool_choice=_tool_choice(request.tool_choice))
+        if body.get("max_tokens") == 0:
+            self.prefill_only, self.options["max_tokens"] = True, None
+        display = request.thinking.display if isinstance(request.thinking, Thinking) else None
+        self._shows_reasoning = display in (None, "summarized")
         if request.tool_choice.disable_parallel_tool_use:
             self.options["parallel_tool_calls"] = False
         if messages[-1]["role"] == "assistant":
@@ -95,8 +142,10 @@ class Message(BlockExchange):
         template_decides = isinstance(template_args, dict) and "enable_thinking" in template_args
         if self.options["thinking"] is None and not template_decides:
             self.options["thinking"] = False
-        if self.options["thinking_budget"] is None and request.output_config.effort:
-            self.options["thinking_budget"] = effort_budget(request.output_config.effort)
+        configs = [request.output_config, *(turn.output_config for turn in turns)]
+        efforts = [config.effort for config in configs if config and config.effort]
+        if self.options["thinking_budget"] is None and efforts:
+            self.options["thinking_budget"] = effort_budget(efforts[-1])
 
     def _message(self, **fields: Any) -> Json:
         blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
@@ -123,22 +172,24 @@ class Message(BlockExchange):
             self.blocks.append({"type": "text", "text": ""})
         yield self._block_event("start", content_block=self.blocks[-1])
 
-    def delta(self, event: Piece) -> Json:
+    def delta(self, event: Piece) -> Iterator[Json]:
         if isinstance(event, ToolCall):
             delta = {"type": "input_json_delta", "partial_json": json.dumps(event.arguments)}
         elif isinstance(event, Reasoning):
             delta = {"type": "thinking_delta", "thinking": event.text}
         else:
             delta = {"type": "text_delta", "text": event.text}
-        return self._block_event("delta", delta=delta)
+        if self._shows_reasoning or not isinstance(event, Reasoning):
+            yield self._block_event("delta", delta=delta)
 
     def end(self, first: Piece, text: str) -> Iterator[Json]:
         content: Json
         if isinstance(first, ToolCall):
             content = {"input": first.arguments}
         elif isinstance(first, Reasoning):
-            content = {"thinking": text, "signature": SIGNATURE}
-            yield self._block_event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
+            shown, signature = (text, SIGNATURE) if self._shows_reasoning else ("", hiding_signature(text))
+            content = {"thinking": shown, "signature": signature}
+            yield self._block_event("delta", delta={"type": "signature_delta", "signature": signature})
         else:
             content = {"text": text}
         self.blocks[-1] = self.blocks[-1] | content  # a copy, since the "start" event may not have been sent yet

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from ..chat.events import Done, Event, Progress, Result, ToolCall
+from ..chat.messages import normalize_messages
 from ..chat.parser import Piece
 from ..chat.prompter import Prepared, Prompt
 from ..config import Json
@@ -17,6 +18,13 @@ from .access import Refusal
 from .fields import common_options, refuse_other_adapter
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# What the model is told of a tool call that has not succeeded, by the status of its result.
+STATUS_LINES = {
+    "failed": "[the tool call failed]",
+    "incomplete": "[the tool call did not finish]",
+    "in_progress": "[the tool call is still running]",
+    "running": "[the tool call is still running]",
+}
 
 
 def status_of(error: BaseException) -> int:
@@ -37,6 +45,19 @@ def openai_message(error: BaseException) -> str:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def tool_result(call_id: str | None, content: Any, status: str | None) -> Json:
+    """A tool's message. The template has no place for a status, so the status becomes the first line."""
+    (message,) = normalize_messages([{"role": "tool", "tool_call_id": call_id, "content": content}])
+    if status in STATUS_LINES:
+        message["content"] = f"{STATUS_LINES[status]}\n{message['content']}"
+    return message
+
+
+def refuse_fields(fields: Json, *names: str, where: str = "") -> None:
+    for name in names:
+        require(not fields.get(name), f"{where}{name} is not supported on this route")
 
 
 def sse(data: Json) -> str:
@@ -112,18 +133,22 @@ class BlockExchange(Exchange):
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
         require(body.get("n", 1) == 1, "n is not supported on this route")
-        for name in ("logprobs", "top_logprobs"):
-            require(not body.get(name), f"{name} is not supported on this route")
+        refuse_fields(body, "logprobs", "top_logprobs")
+        self.prefill_only = False  # whether the request only puts its prompt in the prefix cache
         self.blocks: list[Json] = []
         self._open: Piece | None = None  # the event that began the last block, until that is complete
         self._text: list[str] = []  # of that block
+
+    def prepare(self, prompt: Prompt, options: Json) -> Prepared:
+        prepared = super().prepare(prompt, options)
+        return self.llm.prompter.prepare_scoring(prepared.request.prompt, False) if self.prefill_only else prepared
 
     @abstractmethod
     def begin(self, event: Piece) -> Iterator[Json]:
         """Append the event's block."""
 
     @abstractmethod
-    def delta(self, event: Piece) -> Json: ...
+    def delta(self, event: Piece) -> Iterator[Json]: ...
 
     @abstractmethod
     def end(self, first: Piece, text: str) -> Iterator[Json]:
@@ -147,4 +172,4 @@ class BlockExchange(Exchange):
             yield from self.begin(event)
         if not isinstance(event, ToolCall):
             self._text.append(event.text)
-        yield self.delta(event)
+        yield from self.delta(event)

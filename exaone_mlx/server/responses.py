@@ -1,17 +1,19 @@
-"""OpenAI's Responses API. Nothing is stored, so each request carries its whole conversation, as Codex's do."""
+"""OpenAI's Responses API."""
 
 import json
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ..chat.events import Progress, Reasoning, Result, Text, ToolCall
+from ..chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
 from ..chat.parser import Piece
+from ..chat.prompter import Prepared, Prompt
 from ..config import Json
 from ..errors import ContextError, require
 from ..llm import LLM
-from .protocol import BlockExchange, new_id, openai_message, progress_field, sse
-from .responses_history import Item, conversation, loaded_tools, qualified
+from .client_tools import OPENAI_TOOLS, check_left_out
+from .protocol import BlockExchange, new_id, openai_message, progress_field, refuse_fields, sse
+from .responses_history import Store, conversation, input_parts, item_name, loaded_tools, qualified, response_name
 from .validation import Fields, each_validated, validated
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -20,7 +22,9 @@ ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": None,
+    "previous_response_id": None,
     "reasoning": None,
+    "store": True,
     "temperature": None,
     "text": None,
     "tool_choice": "auto",
@@ -28,11 +32,21 @@ ECHOED: Json = {
     "top_p": None,
 }
 MAX_ECHOED_BYTES = 2**20
+# For the calls whose arguments are text: the item's field that holds the text, and the stem of its events' names.
+STREAMED_CALLS = {
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
 
 
 class InputFormat(Fields):
     syntax: str = ""
     definition: str = ""
+
+
+class Environment(Fields):
+    type: str = "local"
+    skills: list[Any] = []
 
 
 class ToolFields(Fields):
@@ -43,6 +57,20 @@ class ToolFields(Fields):
     format: InputFormat | None = None  # of a custom tool
     strict: bool | None = None
     tools: list[Any] = []  # of a namespace
+    execution: str | None = None  # of a tool search
+    environment: Environment | None = None  # of a shell
+    allowed_callers: list[str] | None = None
+
+    @property
+    def is_offered(self) -> bool:
+        """Whether the model calls this tool itself, and the client runs it."""
+        if self.allowed_callers and "direct" not in self.allowed_callers:
+            return False
+        if self.type == "tool_search":
+            return self.execution == "client"
+        if self.environment and self.environment.type != "local":
+            return False
+        return self.type in ("function", "custom", *OPENAI_TOOLS)
 
 
 class Offered(NamedTuple):
@@ -50,53 +78,115 @@ class Offered(NamedTuple):
     tool: ToolFields
 
 
-class CallPayload(NamedTuple):
-    stem: str  # of the names of the call's events
-    field: str  # that holds its arguments
-    arguments: str
+class ChosenTool(Fields):
+    type: str = "function"
+    name: str = ""
+    namespace: str | None = None
+
+    @property
+    def shown_name(self) -> str:
+        return qualified(self.namespace, self.name or self.type)
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[Any]
+
+
+class CacheOptions(Fields):
+    prewarm: bool = False
+
+
+class ReasoningFields(Fields):
+    """The ways to reason that are not implemented."""
+
+    mode: Literal["standard"] | None = None
+    experimental: None = None
 
 
 class ResponseFields(Fields):
-    input: str | list[Any]
+    input: str | list[Any] = []
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     tools: list[Any] = []
     parallel_tool_calls: bool = True
+    include: list[Any] = []
+    prompt_cache_options: CacheOptions = CacheOptions()
 
 
 def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
-    """By the name that the model sees. Hosted tools, such as web search, have nobody to run them here."""
-    offered = []
+    """By the name that the model sees."""
+    entries = []
     for i, tool in enumerate(each_validated(ToolFields, declared, "tools")):
-        offered.append(Offered(None, tool))
-        offered += [Offered(tool.name, inner) for inner in each_validated(ToolFields, tool.tools, f"tools[{i}].tools")]
-    return {
-        qualified(entry.namespace, entry.tool.name): entry
-        for entry in offered
-        if entry.tool.type in ("function", "custom")
-    }
+        members = each_validated(ToolFields, tool.tools, f"tools[{i}].tools")
+        if members and tool.description:  # the model sees no namespaces, so the first member describes this one
+            members[0].description = _paragraphs(members[0].description, f"About {tool.name}: {tool.description}")
+        entries += [Offered(tool.name, member) for member in members] or [Offered(None, tool)]
+
+    offered: dict[str, Offered] = {}
+    for entry in entries:
+        if entry.tool.is_offered:
+            name = qualified(entry.namespace, entry.tool.type if entry.tool.type in OPENAI_TOOLS else entry.tool.name)
+            require(offered.get(name, entry).tool.type == entry.tool.type, f"two kinds of tool are named {name}")
+            offered[name] = entry
+    check_left_out([tool.type for _, tool in entries if not tool.is_offered], bool(offered))
+    return offered
+
+
+def _paragraphs(*paragraphs: str | None) -> str:
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def _as_function(name: str, tool: ToolFields) -> Json:
-    """The model knows only functions, so a custom tool becomes one that takes a single string."""
-    if tool.type != "custom":
+    """The model knows only functions. A custom tool becomes one that takes a single string."""
+    if tool.type == "function":
         function = {"name": name, "description": tool.description, "parameters": tool.parameters}
         return function | {"strict": True} if tool.strict else function
-    paragraphs = [tool.description, 'Pass the whole text, as it is, in the argument "input".']
-    if tool.format and tool.format.definition:
-        paragraphs.append(f"It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
-    return {"name": name, "description": "\n\n".join(filter(None, paragraphs)), "parameters": FREEFORM}
+    if tool.type == "custom":
+        paragraphs = [tool.description, 'Pass the whole text, as it is, in the argument "input".']
+        if tool.format and tool.format.definition:
+            paragraphs.append(f"It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
+        return {"name": name, "description": _paragraphs(*paragraphs), "parameters": FREEFORM}
+    function = OPENAI_TOOLS[tool.type].as_function(name)
+    if tool.type == "tool_search":
+        function["description"] = tool.description or function["description"]
+        function["parameters"] = tool.parameters or function["parameters"]
+    if tool.environment and tool.environment.skills:
+        skills = json.dumps(tool.environment.skills, ensure_ascii=False)
+        function["description"] += f"\n\nTo use one of these skills, read SKILL.md under its path: {skills}"
+    return function
 
 
 def _custom_input(arguments: Json) -> str:
-    """The text for a custom tool, whatever the model called its argument."""
+    """The text for a custom tool, whatever the model called its one argument."""
     if not arguments:
         return ""
-    value: Any = arguments  # with no way to choose among several, the tool gets them all and can say what is wrong
-    if "input" in arguments:
-        value = arguments["input"]
-    elif len(arguments) == 1:
+    value: Any = arguments  # of several arguments none is dropped: the tool gets them all and can say what is wrong
+    if len(arguments) == 1:
         (value,) = arguments.values()
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _call_fields(tool: ToolFields, call: ToolCall) -> Json:
+    """The item for a call, in its tool's own kind.
+
+    A call that does not fit that kind stays a function call, as the model wrote it, for the client to turn down.
+    """
+    arguments = call.arguments
+    if tool.type == "custom":
+        return {"type": "custom_tool_call", "name": tool.name, "input": _custom_input(arguments)}
+    if tool.type == "tool_search":
+        return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+    if tool.type == "function" or not OPENAI_TOOLS[tool.type].accepts(arguments):
+        name = tool.name if tool.type == "function" else tool.type
+        return {"type": "function_call", "name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if tool.type == "shell":
+        return {"type": "shell_call", "action": given}
+    if tool.type == "local_shell":
+        return {"type": "local_shell_call", "action": given | {"type": "exec", "env": given.get("env", {})}}
+    return {"type": "apply_patch_call", "operation": given}
 
 
 def _echoed(body: Json) -> Json:
@@ -106,15 +196,29 @@ def _echoed(body: Json) -> Json:
 
 
 class Response(BlockExchange):
-    def __init__(self, body: Json, llm: LLM) -> None:
+    def __init__(self, body: Json, llm: LLM, store: Store | None = None) -> None:
         super().__init__(body, llm)
         request = validated(ResponseFields, body)
-        for name in ("previous_response_id", "conversation", "background", "prompt"):
-            require(not body.get(name), f"{name} is not supported: this server stores nothing, so send the whole input")
+        refuse_fields(body, "conversation", "background", "prompt", "context_management", "moderation")
+        if isinstance(body.get("reasoning"), dict):
+            validated(ReasoningFields, body["reasoning"], "reasoning")
+        with_logprobs = "message.output_text.logprobs" in request.include
+        require(not with_logprobs, "include: message.output_text.logprobs is not supported")
+        self.prefill_only = request.prompt_cache_options.prewarm
+
+        store = store or Store()
         given = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
-        items = each_validated(Item, given, "input")
-        self.prompts = [conversation(request.instructions, items)]
-        self._tools = _offered_tools(request.tools + loaded_tools(items))
+        self._parts = input_parts(given, request.previous_response_id, store)
+        self.prompts = [conversation(request.instructions, self._parts)]
+        self._store = store if request.store else None
+        self._input_key: str | None = None  # of the input's last part in the store
+
+        self._tools = _offered_tools(request.tools + loaded_tools(self._parts))
+        if any(tool.type in OPENAI_TOOLS for _, tool in self._tools.values()):
+            refuse_fields(body, "max_tool_calls")  # it limits no other kind of tool
+        self._only_allowed_tools = False
+        if isinstance(choice := body.get("tool_choice"), dict) and "function" not in choice:
+            self._choose_tools(choice)
         self.prefer(
             max_tokens=body.get("max_output_tokens"),
             tools=[_as_function(name, entry.tool) for name, entry in self._tools.items()],
@@ -129,10 +233,35 @@ class Response(BlockExchange):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
             "parallel_tool_calls": request.parallel_tool_calls,
         }
         self._numbers = count()
+
+    def _choose_tools(self, choice: Json) -> None:
+        if choice.get("type") != "allowed_tools":
+            self.prefer(tool_choice={"name": validated(ChosenTool, choice, "tool_choice").shown_name})
+            return
+        allowed = validated(AllowedTools, choice, "tool_choice")
+        names = {tool.shown_name for tool in each_validated(ChosenTool, allowed.tools, "tool_choice.tools")}
+        namespaces = {entry.namespace for entry in self._tools.values()}
+        unknown = sorted(names - self._tools.keys() - namespaces)
+        require(not unknown, f"tool_choice allows {', '.join(unknown)}, but the model is offered no such tool")
+        self._tools = {name: entry for name, entry in self._tools.items() if name in names or entry.namespace in names}
+        self._only_allowed_tools = True
+        self.prefer(tool_choice=allowed.mode)
+
+    def prepare(self, prompt: Prompt, options: Json) -> Prepared:
+        """The input is stored here: it is known to fit the context, and this is not the event loop's thread."""
+        prepared = super().prepare(prompt, options)
+        if self._store:
+            self._input_key = self._store.extend(None, self._parts)
+        return prepared
+
+    def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
+        if isinstance(event, ToolCall) and self._only_allowed_tools and event.name not in self._tools:
+            # The model knows the tool from its history, and the client would run it.
+            event = Text(json.dumps({"name": event.name, "arguments": event.arguments}, ensure_ascii=False))
+        return super().chunks(index, event, result)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -143,11 +272,6 @@ class Response(BlockExchange):
         if "content" in item:
             place["content_index"] = 0
         return self._event(name, **place, **fields)
-
-    def _payload(self, call: ToolCall) -> CallPayload:
-        if self.blocks[-1]["type"] == "custom_tool_call":
-            return CallPayload("custom_tool_call_input", "input", _custom_input(call.arguments))
-        return CallPayload("function_call_arguments", "arguments", json.dumps(call.arguments, ensure_ascii=False))
 
     @staticmethod
     def _part(event: Reasoning | Text, text: str) -> Json:
@@ -164,12 +288,8 @@ class Response(BlockExchange):
 
     def _call_item(self, call: ToolCall) -> Json:
         namespace, tool = self._tools.get(call.name, Offered(None, ToolFields(type="function", name=call.name)))
-        item = {"id": new_id("fc_"), "call_id": call.id, "name": tool.name}
-        if namespace:
-            item["namespace"] = namespace
-        if tool.type == "custom":
-            return item | {"type": "custom_tool_call", "input": ""}
-        return item | {"type": "function_call", "arguments": ""}
+        item = {"id": new_id("fc_"), "call_id": call.id} | _call_fields(tool, call)
+        return item | {"namespace": namespace} if namespace else item
 
     def begin(self, event: Piece) -> Iterator[Json]:
         item: Json
@@ -180,39 +300,46 @@ class Response(BlockExchange):
         else:
             item = {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
         self.blocks.append(item | {"status": "in_progress"})
-        yield self._item_event("output_item.added", item=self.blocks[-1])
+        added = self.blocks[-1]
+        if added["type"] in STREAMED_CALLS:
+            field, _ = STREAMED_CALLS[added["type"]]
+            added = added | {field: ""}
+        yield self._item_event("output_item.added", item=added)
         if not isinstance(event, ToolCall):
             yield self._item_event("content_part.added", part=self._part(event, ""))
 
-    def delta(self, event: Piece) -> Json:
-        if isinstance(event, ToolCall):
-            payload = self._payload(event)
-            return self._item_event(f"{payload.stem}.delta", delta=payload.arguments)
-        kind = self._part(event, "")["type"]
-        return self._item_event(f"{kind}.delta", delta=event.text, logprobs=[])
+    def delta(self, event: Piece) -> Iterator[Json]:
+        item = self.blocks[-1]
+        if not isinstance(event, ToolCall):
+            kind = self._part(event, "")["type"]
+            yield self._item_event(f"{kind}.delta", delta=event.text, logprobs=[])
+        elif item["type"] in STREAMED_CALLS:
+            field, stem = STREAMED_CALLS[item["type"]]
+            yield self._item_event(f"{stem}.delta", delta=item[field])
+            yield self._item_event(f"{stem}.done", name=item["name"], **{field: item[field]})
 
     def end(self, first: Piece, text: str) -> Iterator[Json]:
-        content: Json
-        if isinstance(first, ToolCall):
-            payload = self._payload(first)
-            content = {payload.field: payload.arguments}
-            yield self._item_event(f"{payload.stem}.done", name=self.blocks[-1]["name"], **content)
-        else:
+        item = self.blocks[-1] | {"status": "completed"}
+        if not isinstance(first, ToolCall):
             part = self._part(first, text)
-            content = {"content": [part]}
+            item["content"] = [part]
             yield self._item_event(f"{part['type']}.done", text=text, logprobs=[])
             yield self._item_event("content_part.done", part=part)
-        self.blocks[-1] = self.blocks[-1] | content | {"status": "completed"}
-        yield self._item_event("output_item.done", item=self.blocks[-1])
+        self.blocks[-1] = item
+        if self._store:
+            self._store.keep(item_name(item["id"]), None, [item])
+        yield self._item_event("output_item.done", item=item)
 
     def finish(self, result: Result) -> Iterator[Json]:
         response = self.whole([result])
+        if self._store:
+            self._store.keep(response_name(response["id"]), self._input_key, self.blocks)
         yield self._event(response["status"], response=response)
 
     def whole(self, results: list[Result]) -> Json:
         (result,) = results
         stats = result.stats
-        cut = result.finish_reason == "length"
+        cut = result.finish_reason == "length" and not self.prefill_only
         return self._response | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,

@@ -18,10 +18,12 @@ from ..chat.prompter import Prepared
 from ..config import Json
 from ..jobs import Delivery, JobGroup
 from ..llm import LLM
+from . import responses
 from .access import MAX_QUEUE, Refusal, check_body_size, parse_body
 from .activity import Activity
 from .metrics import Metrics
 from .protocol import Exchange, sse
+from .responses_history import Store
 
 KEEP_ALIVE_SECONDS = 5
 LARGE_BODY_BYTES = 2**20
@@ -39,6 +41,7 @@ class Service:
         self.llm, self.defaults, self.metrics = llm, defaults, Metrics(llm.expert_traffic)
         self.live: set[LiveResponse] = set()
         self.stopping = False
+        self._store = Store()
         # Large bodies take turns, so that together they use up neither the memory nor the threads that small ones need.
         self._large_bodies = asyncio.Lock()
         self.metrics.active.set_function(lambda: self.active_replies)
@@ -66,6 +69,8 @@ class Service:
             return await run_in_threadpool(lambda: respond(parse_body(b"".join(chunks))))
 
     def exchange(self, protocol: type[Exchange], body: Json) -> Exchange:
+        if protocol is responses.Response:
+            return responses.Response(body, self.llm, self._store)
         return protocol(body, self.llm)
 
     def options_of(self, exchange: Exchange) -> Json:
