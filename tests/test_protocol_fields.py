@@ -96,6 +96,8 @@ def test_system_turns_clear_and_set_the_effort(scripted):
         (RESPONSES, {"tools": [{"type": "shell"}], "max_tool_calls": 1}, "max_tool_calls"),
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "file_search"),
         (RESPONSES, {"input": [{"type": "configuration_update"}, user("a")]}, "configuration_update"),
+        (RESPONSES, {"input": [{"role": "user", "text": "a"}]}, 'input[0] has no "content"'),
+        (MESSAGES, {"messages": [user([{"type": "text", "content": "a"}])]}, 'has no "text"'),
         (MESSAGES, {"compaction": {"type": "summarize"}}, "compaction"),
         (MESSAGES, {"container": "a"}, "container"),
         (MESSAGES, {"mcp_servers": [{"name": "a"}]}, "mcp_servers"),

@@ -246,6 +246,17 @@ def test_a_client_that_leaves_is_cancelled(server, stream):
     wait_for(lambda: server.metric("engine_sequences") == server.metric("active_replies") == 0)
 
 
+def test_an_item_that_its_client_cut_short_can_be_referred_to(server, client):
+    with client.responses.create(model="m", input=QUESTION, stream=True, extra_body={"ignore_eos": True}) as events:
+        begun = next(event for event in events if event.type == "response.reasoning_text.delta")
+    wait_for(lambda: server.metric("active_replies") == 0)
+    counts = [
+        client.responses.create(model="m", input=[user(QUESTION), *items], max_output_tokens=1).usage.input_tokens
+        for items in ([{"role": "assistant", "content": ""}], [{"type": "item_reference", "id": begun.item_id}])
+    ]
+    assert counts[0] < counts[1]
+
+
 def test_limits(server):
     with post(server, {}, length=2**30) as connection:
         assert b" 413 " in connection.recv(100)

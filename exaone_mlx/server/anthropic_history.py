@@ -28,7 +28,7 @@ class Turn(Fields):
 
 class ContentBlock(Fields):
     type: str
-    text: str = ""
+    text: str | None = None
     thinking: str = ""
     signature: str | None = None
     id: str | None = None
@@ -109,7 +109,8 @@ def _result(content: Any, where: str) -> Any:
 
 def _text(block: ContentBlock, where: str) -> str:
     if block.type == "text":
-        return block.text
+        require(block.text is not None, f'a text block in {where} has no "text"')
+        return block.text or ""
     if block.type == "compaction" and isinstance(block.content, str):
         return block.content  # a summary of the turns before it
     if block.type == "tool_reference":  # from a tool search; every declared tool is in the prompt already

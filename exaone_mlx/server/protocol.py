@@ -112,6 +112,9 @@ class Exchange(ABC):
     def closing(self, results: list[Result]) -> str:
         return ""
 
+    def abandon(self) -> None:  # noqa: B027
+        """The client has left, or the reply has failed."""
+
     @staticmethod
     def error(error: BaseException) -> Json:
         status = status_of(error)
@@ -156,6 +159,11 @@ class BlockExchange(Exchange):
 
     @abstractmethod
     def finish(self, result: Result) -> Iterator[Json]: ...
+
+    def abandon(self) -> None:
+        """The client keeps the block that was cut short, and may name it in its next request."""
+        if self._open:
+            list(self.end(self._open, "".join(self._text)))
 
     def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
         if isinstance(event, Progress):

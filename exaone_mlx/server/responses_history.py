@@ -180,6 +180,7 @@ def _part(item: Item, where: str) -> Json:
     kind = item.kind
     require(kind != "configuration_update", f"{where}: {kind} is not supported: change the request's own fields")
     if kind == "message":
+        require(item.content is not None or item.role == "assistant", f'{where} has no "content"')
         return {"role": item.role, "content": flatten(item.content, f"{where}.content")}
     if kind == "agent_message":  # from another of Codex's agents
         return {"role": "user", "content": flatten(item.content, f"{where}.content")}

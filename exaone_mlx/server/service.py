@@ -124,6 +124,8 @@ class LiveResponse(Response):
             watcher.cancel()
             self.service.live.remove(self)
             self.group.cancel()
+            if not self._done:
+                self.exchange.abandon()
             for result in self.group.results:
                 self.service.metrics.record(result.stats)
 
