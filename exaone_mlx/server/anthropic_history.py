@@ -59,7 +59,8 @@ def _reasoning(block: ContentBlock, where: str) -> str:
 
 def read_turns(given: list[Any]) -> list[Turn]:
     """A system turn that only sets `output_config` has no content."""
-    turns = [{"content": []} | turn if isinstance(turn, dict) and turn.get("output_config") else turn for turn in given]
+    blank: Json = {"content": []}
+    turns = [blank | turn if isinstance(turn, dict) and turn.get("output_config") else turn for turn in given]
     return each_validated(Turn, turns, "messages")
 
 

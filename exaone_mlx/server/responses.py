@@ -141,7 +141,7 @@ def _paragraphs(*paragraphs: str | None) -> str:
 def _as_function(name: str, tool: ToolFields) -> Json:
     """The model knows only functions. A custom tool becomes one that takes a single string."""
     if tool.type == "function":
-        function = {"name": name, "description": tool.description, "parameters": tool.parameters}
+        function: Json = {"name": name, "description": tool.description, "parameters": tool.parameters}
         return function | {"strict": True} if tool.strict else function
     if tool.type == "custom":
         paragraphs = [tool.description, 'Pass the whole text, as it is, in the argument "input".']
