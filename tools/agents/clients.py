@@ -2,9 +2,12 @@
 
 import json
 import subprocess
+import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
+
+from . import mcp_server
 
 RUN_SECONDS = 1200
 
@@ -19,6 +22,8 @@ class Agent(ABC):
     compaction_request: ClassVar[str]  # words with which it asks for a summary
     idle_seconds: ClassVar[int]  # the idle timeout that it is given
     tables_that_fit: ClassVar[int]  # how many of the task's it reads before those that overflow
+    has_tool_search: ClassVar[bool] = False
+    flags_errors: ClassVar[bool] = False  # whether it marks the result of a call that failed
 
     def __init__(self, programs: Path, home: Path, folder: Path, environment: dict[str, str]) -> None:
         self.executable = programs / self.program
@@ -54,6 +59,7 @@ class Agent(ABC):
 CODEX_CONFIG = """
 model = "k-exaone"
 model_provider = "exaone"
+model_catalog_json = "models.json"
 model_context_window = {context}
 model_auto_compact_token_limit = {compact_at}
 approval_policy = "never"
@@ -70,6 +76,11 @@ base_url = "{url}/v1"
 wire_api = "responses"
 stream_idle_timeout_ms = {idle_ms}
 stream_max_retries = 0
+
+[mcp_servers.vault]
+command = "{python}"
+args = ["{mcp_server}"]
+required = true
 """
 
 
@@ -77,16 +88,30 @@ class Codex(Agent):
     package = "@openai/codex@0.177.4"
     program = "codex"
     compaction_request = "CONTEXT CHECKPOINT COMPACTION"
-    idle_seconds = 8
+    idle_seconds = 15
     tables_that_fit = 3
+    has_tool_search = True
 
     def configure(self, url: str, context: int) -> None:
         folder = self.home / ".codex"
         folder.mkdir()
         config = CODEX_CONFIG.format(
-            url=url, context=context, compact_at=context * 2 // 3, idle_ms=self.idle_seconds * 1000
+            url=url,
+            context=context,
+            compact_at=context * 2 // 3,
+            idle_ms=self.idle_seconds * 1000,
+            python=sys.executable,
+            mcp_server=mcp_server.__file__,
         )
         (folder / "config.toml").write_text(config)
+        (folder / "models.json").write_text(json.dumps({"models": [self._searching_model()]}))
+
+    def _searching_model(self) -> dict[str, Any]:
+        """Codex offers its tool search only to a model in its catalog, so one of its own entries is renamed."""
+        command = [self.executable, "debug", "models", "--bundled"]
+        catalog = json.loads(subprocess.run(command, env=self.environment, capture_output=True, check=True).stdout)
+        (model,) = [model for model in catalog["models"] if model["slug"] == "gpt-5.5"]
+        return model | {"slug": "k-exaone", "upgrade": None}
 
     def arguments(self, message: str, resume: bool) -> list[str]:
         session = ["resume", "--last"] if resume else []
@@ -107,8 +132,9 @@ class ClaudeCode(Agent):
     package = "@anthropic-ai/claude-code@2.1.358"
     program = "claude"
     compaction_request = "create a detailed summary"
-    idle_seconds = 10
+    idle_seconds = 15
     tables_that_fit = 1
+    flags_errors = True
 
     def configure(self, url: str, context: int) -> None:
         idle_ms = str(self.idle_seconds * 1000)

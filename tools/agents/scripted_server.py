@@ -58,7 +58,7 @@ def install(script: dict[str, Any]) -> None:
         request = prepared.request
         prompt = llm.tokenizer.decode(request.prompt)
         since_last_reply = prompt.split("<|assistant|>")[-2]
-        if script["compaction_request"] in since_last_reply:
+        if "compaction_request" in script and script["compaction_request"] in since_last_reply:
             step = Step("compaction", f"<summary>{script['summary']}</summary>")  # Claude Code insists on the tags
         else:
             step = next(steps, Step("unscripted", "I have nothing to add."))
@@ -78,7 +78,7 @@ def install(script: dict[str, Any]) -> None:
         start(job, llm, replace(prepared, request=replace(request, grammar=grammar)), deliver_and_record)
 
     LLM.prepare, Job.__init__ = prepare_and_record, start_scripted
-    if not script["keep_alive"]:
+    if not script.get("keep_alive", True):
         service.KEEP_ALIVE_SECONDS = 3600
 
 

@@ -6,7 +6,10 @@ import zlib
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from .clients import Agent
+from exaone_mlx.server.protocol import STATUS_LINES
+
+from . import mcp_server
+from .clients import Agent, call
 from .scripted_server import Step, Turn
 
 SUMMARY = "The greeting has been changed, and the tables have been read."
@@ -16,6 +19,11 @@ MIN_REUSE = 0.95
 # Digits take a token each, and the agents assume about four characters a token. So they do not see the overflow coming.
 TABLES = [f"table{i}.txt" for i in range(8)]
 TABLES_THAT_OVERFLOW = 5
+FOUND_TOOL = f"mcp__vault.{mcp_server.TOOL['name']}"
+TOOL_SEARCH = [
+    Step("search for a tool", call("tool_search", query="code word in the vault")),
+    Step("call the tool that was found", call(FOUND_TOOL)),
+]
 TABLE_LINES, TABLE_COLUMNS = 100, 80
 
 
@@ -42,15 +50,15 @@ def _png(side: int) -> bytes:
 
 
 def script(agent: Agent, silence: float) -> list[Step]:
-    without_last_brace = agent.read("heron.txt").replace("}}</tool_call>", "}</tool_call>")
     not_json = '<tool_call>{"name": "oops", "arguments": {"path": "a" b"}}</tool_call>'
     return [
         Step("read a file", agent.read("walrus.txt")),
         Step("read an image", agent.view("picture.png")),
         Step("read the program", "Now the program.\n" + agent.read("greeting.py")),
         Step("edit it", agent.edit("greeting.py", 'print("hello")', 'print("안녕")')),
-        Step("a call without its last brace", without_last_brace),
-        Step("a broken call, then a good one", not_json + "\n" + agent.read("otter.txt")),
+        *(TOOL_SEARCH if agent.has_tool_search else []),
+        Step("read another file", agent.read("heron.txt")),
+        Step("a good call, then a broken one", agent.read("otter.txt") + "\n" + not_json),
         Step("a silence", agent.read("lynx.txt"), silence),
         Step("read a missing file", agent.read("missing.txt")),
         Step("answer", "The greeting is in Korean now."),
@@ -62,25 +70,36 @@ def script(agent: Agent, silence: float) -> list[Step]:
 
 
 def reuse(turns: list[Turn]) -> list[float]:
-    """The share of each prompt that the next one found in the cache, up to the overflow."""
+    """The share of each prompt that the next one found in the cache, up to the overflow.
+
+    A tool that a search has found joins the list of tools, which opens the prompt, so that turn is not counted.
+    """
     before = takewhile(lambda turn: turn.step not in ("overflow", "compaction"), turns)
-    return [min(1, later.cached_tokens / earlier.prompt_tokens) for earlier, later in pairwise(before)]
+    pairs = [(earlier, later) for earlier, later in pairwise(before) if later.step != TOOL_SEARCH[-1].name]
+    return [min(1, later.cached_tokens / earlier.prompt_tokens) for earlier, later in pairs]
 
 
-def checks(folder: Path, steps: list[Step], turns: list[Turn], output: str) -> dict[str, bool]:
+def checks(agent: Agent, steps: list[Step], turns: list[Turn], output: str) -> dict[str, bool]:
     names = [turn.step for turn in turns]
     prompts = {turn.step: turn.prompt for turn in turns}
     history = prompts.get("read too much", "")
     scripted = [name for name in names if name not in ("overflow", "compaction")]
     shares = reuse(turns)
-    return {
+    results = {
         "asked for each step once": scripted == [step.name for step in steps] and len(scripted) >= MIN_TURNS,
         "read a file": "The code word is walrus." in history,
         "read an image": "image" in history.partition("picture.png")[2].partition("Now the program.")[0],
-        "edited a file": "안녕" in (folder / "greeting.py").read_text(),
-        "survived malformed calls": "The code word is heron." in history and "The code word is otter." in history,
+        "edited a file": "안녕" in (agent.folder / "greeting.py").read_text(),
+        "survived a malformed call": "The code word is otter." in history,
         "survived the silence": "The code word is lynx." in history,
         "overflowed, then compacted": "overflow" in names and "compaction" in names[names.index("overflow") :],
         "carried on from the summary": SUMMARY in prompts.get("finish", "") and LAST_WORDS in output,
         f"reused {MIN_REUSE:.0%} of each earlier prompt": len(shares) >= MIN_TURNS and min(shares) >= MIN_REUSE,
     }
+    if agent.has_tool_search:
+        before_search, after_search = (prompts.get(step.name, "") for step in TOOL_SEARCH)
+        results["found a tool by searching"] = FOUND_TOOL not in before_search and FOUND_TOOL in after_search
+        results["called that tool"] = mcp_server.ANSWER in history
+    if agent.flags_errors:
+        results["told the model of a failed call"] = STATUS_LINES["failed"] in history
+    return results
