@@ -272,9 +272,13 @@ def test_the_rest_is_refused_by_name(route):
     route.ask(continue_final_message=False, add_generation_prompt=True, min_tokens=0, stop_token_ids=[], grammar=None)
 
 
-@on(["chat", "mlx-lm chat"])
+@on(CONVERSATIONS)
 def test_text_under_another_key_is_refused(route):
-    assert '"text"' in route.refusal(messages=[{"role": "user", "text": "hello"}])
+    for message in ({"text": "hello"}, {"content": [{"type": "text", "value": "hello"}]}):
+        messages = [{"role": "user"} | message]
+        assert re.search('"text"|content: Field required', route.refusal(messages=messages, input=messages))
+    if route.path == RESPONSES:
+        assert '"output"' in route.refusal(input=[{"type": "function_call_output", "call_id": "1", "content": "7"}])
 
 
 def test_what_only_some_routes_can_do(routes):

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ..chat.messages import flatten, left_out
+from ..chat.messages import flatten, left_out, require_content
 from ..config import Json
 from ..errors import require
 from .access import MAX_BODY_BYTES, parse_json
@@ -144,6 +144,8 @@ def input_parts(given: list[Any], previous_response_id: str | None, store: Store
     recalled = iter(store.recall(names))
     parts = next(recalled) if previous_response_id else []
     for i, item in enumerate(items):
+        if item.kind in ("message", "agent_message"):
+            require_content(given[i], f"input[{i}]")
         parts += next(recalled) if item.kind == "item_reference" else [_part(item, f"input[{i}]")]
     require(parts, "input is empty")
     return parts
@@ -193,6 +195,8 @@ def _part(item: Item, where: str) -> Json:
     if kind in CALLS:
         return {"role": "assistant", "call": _call(item)}
     if kind == "tool_search_output" or kind.removesuffix("_output") in CALLS:
+        has_output = item.output is not None or kind not in ("function_call_output", "custom_tool_call_output")
+        require(has_output, f'{where} has no "output"')
         return tool_result(item.call_id or item.id, _output(item), item.status) | {"tools": item.tools or []}
     if kind.endswith("_call"):  # of a hosted tool, in the middle of the assistant's turn
         return {"role": "assistant", "content": left_out(kind) + "\n"}

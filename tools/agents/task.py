@@ -29,7 +29,7 @@ TABLE_LINES, TABLE_COLUMNS = 100, 80
 
 def write_files(folder: Path) -> None:
     (folder / "greeting.py").write_text('print("hello")\n')
-    for name in ("walrus", "heron", "otter", "lynx", "ibis"):
+    for name in ("walrus", "heron", "otter", "lynx", "ibis", "puffin"):
         (folder / f"{name}.txt").write_text(f"The code word is {name}.\n")
     (folder / "picture.png").write_bytes(_png(side=16))
     rng = random.Random(0)
@@ -51,6 +51,7 @@ def _png(side: int) -> bytes:
 
 def script(agent: Agent, silence: float) -> list[Step]:
     not_json = '<tool_call>{"name": "oops", "arguments": {"path": "a" b"}}</tool_call>'
+    unmeant = agent.read("puffin.txt")
     return [
         Step("read a file", agent.read("walrus.txt")),
         Step("read an image", agent.view("picture.png")),
@@ -58,10 +59,10 @@ def script(agent: Agent, silence: float) -> list[Step]:
         Step("edit it", agent.edit("greeting.py", 'print("hello")', 'print("안녕")')),
         *(TOOL_SEARCH if agent.has_tool_search else []),
         Step("read another file", agent.read("heron.txt")),
-        Step("a good call, then a broken one", agent.read("otter.txt") + "\n" + not_json),
+        Step("a call that is only shown", f"Not this:\n```\n{unmeant}\n```\n" + agent.read("otter.txt")),
         Step("a silence", agent.read("lynx.txt"), silence),
         Step("read a missing file", agent.read("missing.txt")),
-        Step("answer", "The greeting is in Korean now."),
+        Step("answer, with a broken call", f"The greeting is in Korean now.\n{not_json}\n{unmeant}"),
         Step("a second message", agent.read("ibis.txt")),
         Step("read a lot", "\n".join(map(agent.read, TABLES[: agent.tables_that_fit]))),
         Step("read too much", "\n".join(map(agent.read, TABLES[-TABLES_THAT_OVERFLOW:]))),
@@ -90,7 +91,7 @@ def checks(agent: Agent, steps: list[Step], turns: list[Turn], output: str) -> d
         "read a file": "The code word is walrus." in history,
         "read an image": "image" in history.partition("picture.png")[2].partition("Now the program.")[0],
         "edited a file": "안녕" in (agent.folder / "greeting.py").read_text(),
-        "survived a malformed call": "The code word is otter." in history,
+        "ran only the calls that were meant": "word is otter." in history and "word is puffin." not in history,
         "survived the silence": "The code word is lynx." in history,
         "overflowed, then compacted": "overflow" in names and "compaction" in names[names.index("overflow") :],
         "carried on from the summary": SUMMARY in prompts.get("finish", "") and LAST_WORDS in output,
