@@ -16,13 +16,13 @@ from .checkpoint.loader import (
     folder_layout,
 )
 from .drafter.attach import attach_drafter, how_to_get_one
-from .engine.caches import CacheManager
+from .engine.cache.manager import CacheManager
 from .engine.disk.tier import DiskTier
 from .engine.disk.tree import DiskTree
 from .engine.engine import Engine
-from .engine.policy import DraftPolicy
 from .engine.ranks import Ranks
 from .engine.scheduler import Scheduler
+from .engine.speculate.policy import DraftPolicy
 from .errors import CapacityError, ExaoneError, require
 from .holders import Claim
 from .kernels import language, selection

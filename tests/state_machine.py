@@ -12,7 +12,7 @@ from collections import Counter
 import mlx.core as mx
 
 from exaone_mlx import Done, load, startup
-from exaone_mlx.engine import caches as cache_manager
+from exaone_mlx.engine.cache import manager as cache_manager
 from exaone_mlx.engine.engine import Engine
 from tools.demo_conversations import COMMON_WORDS, user
 

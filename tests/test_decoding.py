@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from exaone_mlx import ContextError, Done, ExaoneError, InputError, Text, load
-from exaone_mlx.engine.costs import CostModel
 from exaone_mlx.engine.engine import Engine
-from exaone_mlx.engine.policy import NO_DRAFT, Draft, DraftPolicy
+from exaone_mlx.engine.speculate.costs import CostModel
+from exaone_mlx.engine.speculate.policy import NO_DRAFT, Draft, DraftPolicy
 from exaone_mlx.engine.step import Stepper
 from exaone_mlx.model.cache import WindowCache, extend_full_windows
 from tests.naive import Naive

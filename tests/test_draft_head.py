@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import load, memory_plan
-from exaone_mlx.engine.draft_head import PASSES_BETWEEN_LISTS, STATES_KEPT, STATES_NEEDED, DraftHead
+from exaone_mlx.engine.speculate.draft_head import PASSES_BETWEEN_LISTS, STATES_KEPT, STATES_NEEDED, DraftHead
 from exaone_mlx.model.linear import Format, Linear
 from tools.checkpoints import tokens
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from exaone_mlx import ContextError, load
-from exaone_mlx.engine import caches
+from exaone_mlx.engine.cache import manager
 from exaone_mlx.engine.engine import Engine
 from tests import state_machine
 from tests.contexts import new_message_and_template, read_again, with_room_for, words
@@ -89,7 +89,7 @@ def test_the_oldest_prefix_goes_first(tiny_folder):
 @pytest.mark.parametrize("settings", [{}, {"prompt_cache_bytes": 0}, {"kv_bits": 8}])
 @pytest.mark.parametrize("depth", [0, 3])
 def test_the_newest_is_paused_and_carries_on_with_the_same_tokens(tiny_folder, monkeypatch, settings, depth):
-    monkeypatch.setattr(caches, "MIN_GROWTH", 32)  # all four have room to start, and soon need more
+    monkeypatch.setattr(manager, "MIN_GROWTH", 32)  # all four have room to start, and soon need more
     prompts = [tokens(200, seed) for seed in range(4)]
     options = SEEDED | {"max_tokens": 125, "num_draft_tokens": depth}
     with with_room_for(1024, tiny_folder, **settings) as llm:

@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 from exaone_mlx import load
-from exaone_mlx.engine.drafter import HOPELESS_MISSES
+from exaone_mlx.engine.speculate.mtp import HOPELESS_MISSES
 from tests.processes import run
 from tools.checkpoints import tokens
 from tools.servers import wait_for

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, load
-from exaone_mlx.engine import drafter
-from exaone_mlx.engine.costs import CostModel
-from exaone_mlx.engine.policy import PROBE_STEPS
+from exaone_mlx.engine.speculate import mtp
+from exaone_mlx.engine.speculate.costs import CostModel
+from exaone_mlx.engine.speculate.policy import PROBE_STEPS
 from tools import checkpoints
 from tools.checkpoints import TINY, fused, tensors_of, tokens
 
@@ -80,7 +80,7 @@ def test_without_usable_mtp_weights_the_text_is_right_and_there_is_one_notice(
 
 def test_a_useless_drafter_is_given_up_with_one_notice(tiny_folder, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
-    monkeypatch.setattr(drafter, "HOPELESS_MISSES", 16)
+    monkeypatch.setattr(mtp, "HOPELESS_MISSES", 16)
     tensors = tensors_of(tiny_folder)
     tensors["mtp.norm.weight"] *= -1
     with load(checkpoints.write(tmp_path, tensors=tensors)) as llm:

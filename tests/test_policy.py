@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from exaone_mlx.engine.costs import CostModel, Shape
-from exaone_mlx.engine.lookup import Lookup
-from exaone_mlx.engine.policy import DraftPolicy
 from exaone_mlx.engine.request import Request
 from exaone_mlx.engine.sequence import Guess, Sequence
+from exaone_mlx.engine.speculate.copying import Lookup
+from exaone_mlx.engine.speculate.costs import CostModel, Shape
+from exaone_mlx.engine.speculate.policy import DraftPolicy
 
 
 def seconds(shape, row_cost):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from exaone_mlx import Progress, load
-from exaone_mlx.engine import caches as cache_manager
+from exaone_mlx.engine.cache import manager as cache_manager
 from exaone_mlx.engine.disk.files import OnDisk
 from exaone_mlx.engine.disk.tree import DiskTree
 from exaone_mlx.engine.request import MAX_DRAFTS

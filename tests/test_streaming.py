@@ -18,7 +18,7 @@ from exaone_mlx.bench import streaming as benchmark
 from exaone_mlx.bench.report import markdown
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.config import Config
-from exaone_mlx.engine.costs import CostModel
+from exaone_mlx.engine.speculate.costs import CostModel
 from exaone_mlx.memory_plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config

@@ -22,8 +22,8 @@ from exaone_mlx import memory
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.loader import weight_bytes
 from exaone_mlx.config import Config
-from exaone_mlx.engine.draft_head import DraftHead
 from exaone_mlx.engine.sampling import noise_keys, noise_origin, sample
+from exaone_mlx.engine.speculate.draft_head import DraftHead
 from exaone_mlx.memory_plan import DRAFT_VOCABULARY
 from exaone_mlx.model.synthetic import REAL_WIDTH, RandomWeights, raw_config
 from exaone_mlx.startup import Settings

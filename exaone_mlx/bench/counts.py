@@ -14,9 +14,9 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from ..config import Config, Json
-from ..engine.policy import NO_DRAFT, Draft
 from ..engine.request import Request, Sampling
 from ..engine.sequence import Guess, Sequence
+from ..engine.speculate.policy import NO_DRAFT, Draft
 from ..engine.step import Stepper
 from ..engine.work import Work
 from ..kernels import selection

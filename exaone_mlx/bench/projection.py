@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..config import Json
-from ..engine.draft_head import PASSES_BETWEEN_LISTS
+from ..engine.speculate.draft_head import PASSES_BETWEEN_LISTS
 from ..memory_plan import DRAFT_VOCABULARY
 from ..model.synthetic import REAL_WIDTH
 

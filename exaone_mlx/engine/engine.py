@@ -11,13 +11,13 @@ from ..errors import ExaoneError
 from ..model.cache import Cache
 from ..model.network import Model
 from ..model.spans import Span
-from .costs import Shape
-from .drafter import guess_at
 from .request import Kind, Logprob, Request
 from .sampling import read_logprobs
 from .scheduler import Scheduler
 from .scoring import score_prompts
 from .sequence import Listener, Phase, Sequence
+from .speculate.costs import Shape
+from .speculate.mtp import guess_at
 from .step import Stepper
 from .work import Pass, Work
 

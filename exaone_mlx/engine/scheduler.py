@@ -7,10 +7,10 @@ from collections import Counter, deque
 from operator import attrgetter
 
 from ..memory_plan import MAX_SAMPLED_ROWS, MIN_CHUNK, SHARED_CHUNK, MemoryPlan
-from .caches import CacheManager
-from .policy import DraftPolicy
+from .cache.manager import CacheManager
 from .request import Kind
 from .sequence import Phase, Sequence
+from .speculate.policy import DraftPolicy
 from .work import Work
 
 STEPS_BETWEEN_CHUNKS = 8  # of a long prompt, while replies are streaming

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..model.cache import Cache
 from .constraint import Constraint
-from .lookup import Lookup
 from .request import MAX_DRAFTS, Kind, Logprob, Request, Update
 from .sampling import noise_origin, penalize
+from .speculate.copying import Lookup
 
 Listener = Callable[[Update | Exception], None]
 

@@ -7,10 +7,9 @@ import mlx.core as mx
 from ..model.network import Model, pick
 from ..model.runner import Runner
 from ..model.spans import split_rows
-from .drafter import MTPDrafter
-from .rows import sample_rows, token_array
 from .sampling import log_probabilities
-from .work import Pass, Work
+from .speculate.mtp import MTPDrafter
+from .work import Pass, Work, sample_rows, token_array
 
 
 class Stepper:

@@ -5,11 +5,11 @@ from concurrent.futures import wait
 
 import mlx.core as mx
 
-from ..memory_plan import MemoryPlan
-from ..model.cache import Arrays, Cache
-from .disk.tier import DiskTier
+from ...memory_plan import MemoryPlan
+from ...model.cache import Arrays, Cache
+from ..disk.tier import DiskTier
+from ..sequence import Phase, Sequence
 from .prefixes import PrefixTree
-from .sequence import Phase, Sequence
 
 MIN_GROWTH = 256  # tokens
 GROWTH_SHARE = 1 / 16  # a long cache grows by this much, so that the time spent on copying it stays linear

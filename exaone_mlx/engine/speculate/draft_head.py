@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import mlx.core as mx
 import numpy as np
 
-from ..model.linear import Matrix
+from ...model.linear import Matrix
 
 STATES_KEPT = 64
 STATES_NEEDED = 16  # with fewer, the whole head is used

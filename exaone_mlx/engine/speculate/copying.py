@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .request import MAX_DRAFTS
+from ..request import MAX_DRAFTS
 
 SEARCH_LENGTHS = (3, 6, 12, 24)
 PASSAGE = 12  # a match this long is no coincidence, and where it breaks the copying is likely to resume

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from .. import memory_plan
-from ..model.cache import LayerCache
-from ..model.linear import Matrix
-from ..model.network import pick
-from ..model.runner import MTP_LAYER, Runner
-from ..model.spans import Span, split_rows
+from ... import memory_plan
+from ...model.cache import LayerCache
+from ...model.linear import Matrix
+from ...model.network import pick
+from ...model.runner import MTP_LAYER, Runner
+from ...model.spans import Span, split_rows
+from ..sequence import Guess
+from ..work import Guesses, Pass, Work, join, sample_rows, token_array
 from .draft_head import DraftHead
-from .rows import join, sample_rows, token_array
-from .sequence import Guess
-from .work import Guesses, Pass, Work
 
 log = logging.getLogger(__name__)
 HOPELESS_MISSES = 64

@@ -20,8 +20,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..model.cache import Arrays, Cache, CacheLayout, buffer_of
-from .request import Logprob
+from ...model.cache import Arrays, Cache, CacheLayout, buffer_of
+from ..request import Logprob
 
 RECENT_SNAPSHOTS = 4  # on a path, these are kept however close together they are
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.runner import MAX_COMPILED_ROWS
+from ...model.runner import MAX_COMPILED_ROWS
 
 
 class Experiment(NamedTuple):

@@ -7,11 +7,11 @@ from collections import defaultdict
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..model.runner import MAX_COMPILED_ROWS
+from ...model.runner import MAX_COMPILED_ROWS
+from ..request import MAX_DRAFTS
+from ..sequence import Sequence
+from .copying import CopyOdds
 from .costs import CostModel, DiskClock
-from .lookup import CopyOdds
-from .request import MAX_DRAFTS
-from .sequence import Sequence
 
 MAX_AUTO_DEPTH = 6
 CONFIDENT_COPY = 3  # after a copy this long the next draft is most likely a copy too, and needs no guess

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters propose tokens, and the model verifies them in its next pass."""
