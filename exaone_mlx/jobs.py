@@ -5,6 +5,7 @@ import copy
 import queue
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ from .chat.events import Event, Result
 from .chat.prompter import Prepared
 from .chat.reply import Reply
 from .engine.request import Update
+from .engine.scoring import share_prefixes
 from .worker import NextTurn
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ class Job:
         self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
         self.reply.result.read_answer = prepared.read_answer
         self._traffic_before = copy.copy(llm.expert_traffic)
-        self._id = llm.worker.submit(prepared.request, partial(deliver, self))
+        self.id = llm.worker.submit(prepared.request, partial(deliver, self))
 
     def events(self, update: Update | Exception) -> list[Event]:
         if self.reply.done:
@@ -39,15 +41,15 @@ class Job:
                 traffic, stats = self._llm.expert_traffic.since(self._traffic_before), self.reply.result.stats
                 stats.expert_hit_rate, stats.expert_bytes_read = traffic.hit_rate, traffic.bytes_read
             if not update.finish_reason:
-                self._llm.worker.cancel(self._id)
+                self._llm.worker.cancel(self.id)
             # With streamed experts, each small chunk of it would read about as much as the next prompt does in all.
             if self._next_turn and self._llm.settings.read_ahead and not self._llm.expert_traffic:
-                self._llm.worker.read_when_idle(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
+                self._llm.worker.prefetch(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
         return events
 
     def cancel(self) -> None:
         if not self.reply.done:
-            self._llm.worker.cancel(self._id)
+            self._llm.worker.cancel(self.id)
 
 
 class Delivery(NamedTuple):
@@ -98,8 +100,12 @@ class JobGroup:
         self._cancelled = False
 
     def submit(self, requests: Sequence[Prepared]) -> None:
+        arranged = share_prefixes([prepared.request for prepared in requests])
         with self._llm.worker.together():
-            for choice, prepared in enumerate(requests):
+            for choice, (prepared, request) in enumerate(zip(requests, arranged, strict=True)):
+                if fork := request.fork:
+                    request = replace(request, fork=fork._replace(leader=self.jobs[fork.leader].id))
+                prepared = replace(prepared, request=request)
                 self.jobs.append(Job(self._llm, prepared, partial(_deliver, self.inbox, choice)))
             if self._cancelled:  # by another thread, while the requests were being prepared
                 self.cancel()

@@ -22,13 +22,18 @@ from .engine.disk.tree import DiskTree
 from .engine.engine import Engine
 from .engine.ranks import Ranks
 from .engine.scheduler import Scheduler
-from .engine.speculate.policy import DraftPolicy
+from .engine.scoring import Scorer
+from .engine.speculate.copying import CopyDrafter
+from .engine.speculate.mtp import MTPDrafter
+from .engine.speculate.speculator import Drafter, Speculator
+from .engine.step import Observer, Stepper
 from .errors import CapacityError, ExaoneError, require
 from .holders import Claim
 from .kernels import language, selection
 from .kernels.verdicts import machine
 from .memory_plan import MemoryPlan
 from .model.network import MTP, Model
+from .model.runner import Runner
 from .outline import Outline, outline_model
 from .settings import Settings
 from .streaming.install import obstacle, stream_experts, traffic_of
@@ -64,9 +69,16 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     disk = _open_disk(folder, settings, plan, outline)
     caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
-    if traffic := traffic_of(model):
-        scheduler.policy = DraftPolicy(disk_clock=lambda: traffic.seconds_waited)
-    return Engine(model, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
+    stepper = make_stepper(model, [Scorer(model.head, caches.tree)])
+    return Engine(stepper, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
+
+
+def make_stepper(model: Model, observers: list[Observer]) -> Stepper:
+    runner = Runner(model)
+    drafters: list[Drafter] = [MTPDrafter(runner, model.head)] if model.mtp else []
+    traffic = traffic_of(model)
+    speculator = Speculator([*drafters, CopyDrafter()], lambda: traffic.seconds_waited if traffic else 0.0)
+    return Stepper(model, runner, speculator, observers)
 
 
 def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = None) -> int:

@@ -19,8 +19,7 @@ import mlx.core as mx
 
 from .engine.engine import Engine
 from .engine.ranks import HEARTBEAT_SECONDS, Ranks, launched_rank
-from .engine.request import Kind, Request
-from .engine.scheduler import MAX_READ_AHEAD
+from .engine.request import Priority, Request
 from .engine.sequence import Listener
 from .errors import ExaoneError, require
 from .holders import Claim
@@ -28,6 +27,7 @@ from .interruptible import Interruptible
 from .streams import Streams
 
 log = logging.getLogger(__name__)
+MAX_PREFETCHES = 16
 GENERATION_PROMPT_TOKENS = 8  # at most; the next prompt may write them differently
 Start = Callable[[Ranks | None, Claim], Engine]
 
@@ -71,7 +71,7 @@ class Worker:
     def __init__(self, start: Start) -> None:
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[Any], None]] = {}
-        self._next_turns: deque[NextTurn] = deque(maxlen=MAX_READ_AHEAD)
+        self._next_turns: deque[NextTurn] = deque(maxlen=MAX_PREFETCHES)
         self._ids = itertools.count(1)
         self._client: int | None = None  # within `together`
         self._process = os.getpid()
@@ -128,11 +128,11 @@ class Worker:
         self._send(Verb.LOGITS, tokens, deliver)
         return answer.result()
 
-    def read_when_idle(self, turn: NextTurn) -> None:
-        """It replaces those of its conversation's earlier turns, which would only evict what it brings."""
+    def prefetch(self, turn: NextTurn) -> None:
+        """Prefill a conversation's next prompt when idle. Its earlier turns are dropped: they would evict this one."""
         with self._lock:
             current = [earlier for earlier in self._next_turns if not earlier.is_superseded_by(turn)]
-            self._next_turns = deque([*current, turn], maxlen=MAX_READ_AHEAD)
+            self._next_turns = deque([*current, turn], maxlen=MAX_PREFETCHES)
         self._commands.put(Command(Verb.WAKE))
 
     def wait_until_idle(self) -> None:
@@ -264,7 +264,7 @@ class Worker:
         return [Command.from_json(data) for data in shared], now
 
     def _take_commands(self) -> list[Command]:
-        """Waits for one if there is no work. Time that is left idle goes to reading ahead."""
+        """Waits for one if there is no work. Time that is left idle goes to prefetching."""
         commands: list[Command] = []
         if not self._has_work:
             with suppress(queue.Empty):
@@ -276,7 +276,9 @@ class Worker:
                 return commands
             turn = self._next_turns.pop()
         try:
-            request = Request(turn.prompt(), max_tokens=0, kind=Kind.READ_AHEAD)
-        except ExaoneError:  # a conversation that cannot be rendered is simply not read ahead
+            prompt = turn.prompt()
+        except ExaoneError:  # a conversation that cannot be rendered is simply not prefetched
             return []
-        return [Command(Verb.SUBMIT, next(self._ids), request)]
+        if len(prompt) >= self.engine.context_length or not self.engine.caches.would_keep(len(prompt)):
+            return []
+        return [Command(Verb.SUBMIT, next(self._ids), Request(prompt, max_tokens=0, priority=Priority.BACKGROUND))]

@@ -41,7 +41,7 @@ def audit_steps():
         step(engine, now)
         caches, running = engine.caches, engine.running
         seen["steps"] += 1
-        seen["pauses"] = engine.scheduler.pauses
+        seen["pauses"] = engine.scheduler.preemptions
         seen["most running"] = max(seen["most running"], len(running))
         seen["unbalanced"] += caches.reserved != sum(caches.layout.bytes_for(s.cache.capacity) for s in running)
         seen["unbalanced"] += caches.reserved + caches.tree.size > caches.budget

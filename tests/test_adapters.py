@@ -189,7 +189,7 @@ def test_the_draft_heads_shortlist_has_the_heads_term(tiny_folder, adapter, monk
         llm.generate(PROMPT, max_tokens=30, num_draft_tokens=1, seed=1, ignore_eos=True)
         engine = llm.worker.engine
         state = mx.ones((1, TINY["hidden_size"]))
-        drafted, whole = np.array(engine.stepper.drafter._head(state)), np.array(engine.model.head(state))
+        drafted, whole = np.array(engine.speculator.drafters[0]._head(state)), np.array(engine.model.head(state))
     listed = np.isfinite(drafted)
     assert listed.sum() == 512 and distance(drafted[listed], whole[listed]) < 1e-4
 

@@ -164,7 +164,7 @@ def test_a_file_that_is_not_json_lines_is_refused_as_a_whole(batch):
 
 
 def test_only_a_few_requests_are_held_and_none_is_paused(demo):
-    taken, pauses = [], demo.worker.engine.scheduler.pauses
+    taken, pauses = [], demo.worker.engine.scheduler.preemptions
 
     def requests():
         for number in range(80):
@@ -173,7 +173,7 @@ def test_only_a_few_requests_are_held_and_none_is_paused(demo):
 
     held = [len(taken) - finished for finished, _ in enumerate(Runner(demo, {}, None).run(requests()))]
     assert len(held) == 80 and max(held) == 2 * demo.settings.decode_concurrency
-    assert demo.worker.engine.scheduler.pauses == pauses
+    assert demo.worker.engine.scheduler.preemptions == pauses
 
 
 def test_a_second_run_is_refused_and_a_killed_one_resumes(tmp_path):

@@ -11,9 +11,12 @@ import pytest
 
 from exaone_mlx import ContextError, Done, ExaoneError, InputError, Text, load
 from exaone_mlx.engine.engine import Engine
+from exaone_mlx.engine.speculate.copying import CopyDrafter
 from exaone_mlx.engine.speculate.costs import CostModel
-from exaone_mlx.engine.speculate.policy import NO_DRAFT, Draft, DraftPolicy
+from exaone_mlx.engine.speculate.mtp import DepthPolicy
+from exaone_mlx.engine.speculate.speculator import Drafter
 from exaone_mlx.engine.step import Stepper
+from exaone_mlx.engine.work import Draft
 from exaone_mlx.model.cache import WindowCache, extend_full_windows
 from tests.naive import Naive
 from tests.questions import ANSWER, QUESTION
@@ -44,10 +47,15 @@ def one_by_one(llm, replies, **options):
     return results
 
 
+def forget_what_was_learned(llm, monkeypatch):
+    speculator = llm.worker.engine.speculator
+    monkeypatch.setattr(speculator, "costs", CostModel())
+    monkeypatch.setattr(speculator.drafters[0], "policy", DepthPolicy())
+
+
 @pytest.fixture
 def fresh_policy(tiny, monkeypatch):
-    """What earlier tests taught the policy plays no part."""
-    monkeypatch.setattr(tiny.worker.engine.scheduler, "policy", DraftPolicy())
+    forget_what_was_learned(tiny, monkeypatch)
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
@@ -63,7 +71,7 @@ def test_alone_and_in_a_ragged_batch(tiny, expected, fresh_policy, depth, sampli
 
 
 def test_auto_is_the_default_and_drafts_where_that_pays(demo, monkeypatch):
-    monkeypatch.setattr(demo.worker.engine.scheduler, "policy", DraftPolicy())
+    forget_what_was_learned(demo, monkeypatch)
     monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
     result = demo.chat([user(QUESTION)], temperature=0)
     assert result.text == ANSWER and result.stats.accepted > len(result.tokens) / 2
@@ -75,19 +83,56 @@ def test_auto_is_the_default_and_drafts_where_that_pays(demo, monkeypatch):
 def test_a_rejection_at_every_draft_position(tiny, expected, monkeypatch, depth, sampling):
     turns, outcomes = {}, set()
 
-    def oracle(self, sequence):
-        """The true continuation with one wrong token, whose place differs by row and by step."""
-        row = PROMPTS.index(sequence.request.prompt)
-        drafts = expected(sampling)[row][sequence.generated :][: min(depth, sequence.room - 1)]
-        wrong = turns[row] = (turns.get(row, row) + 1) % (depth + 1)
-        outcomes.add(min(wrong, len(drafts)))
-        return Draft([token ^ (i == wrong) for i, token in enumerate(drafts)]) if sequence.pending is None else NO_DRAFT
+    class Oracle(Drafter):
+        def plan(self, sequence, limit, prices):
+            """The true continuation with one wrong token, whose place differs by row and by step."""
+            row = PROMPTS.index(sequence.request.prompt)
+            drafts = expected(sampling)[row][sequence.generated :][:limit]
+            wrong = turns[row] = (turns.get(row, row) + 7) % (depth + 1)
+            outcomes.add(min(wrong, len(drafts)))
+            return Draft([token ^ (i == wrong) for i, token in enumerate(drafts)], speed=2)
 
-    monkeypatch.setattr(DraftPolicy, "choose", oracle)
+    speculator = tiny.worker.engine.speculator
+    monkeypatch.setattr(speculator, "drafters", [*speculator.drafters, Oracle()])
     options = sampling | {"max_tokens": LENGTH, "num_draft_tokens": depth, "ignore_eos": True}
     one_by_one(tiny, expected(sampling), **options)
     assert [result.tokens for result in tiny.generate_batch(PROMPTS, **options)] == expected(sampling)
     assert outcomes == set(range(depth + 1))
+
+
+class BlockDrafter(Drafter):
+    """Makes a block of four tokens at once, on the device. It knows the replies, but its last token is wrong."""
+
+    reads_hidden = True
+
+    def __init__(self, replies):
+        self.replies, self.rows_seen, self.outcomes = replies, 0, []
+
+    def plan(self, sequence, limit, prices):
+        return Draft([], on_device=min(4, limit), speed=100, drafter=self)
+
+    def propose(self, current):
+        for work in current.works:
+            if work.draft.drafter is self:
+                reply = self.replies[PROMPTS.index(work.sequence.request.prompt)]
+                block = mx.array(reply[work.sequence.generated :][: work.draft.length], mx.uint32)
+                work.drafts = block ^ (mx.arange(len(block)) == 3).astype(mx.uint32)
+
+    def commit(self, current, hidden, prices):
+        self.rows_seen += len(hidden)
+
+    def learn(self, work, sampled):
+        self.outcomes.append((work.draft.length, len(sampled) - 1))
+
+
+def test_a_third_drafter_needs_no_change_to_the_engine(tiny, expected, monkeypatch):
+    block, speculator = BlockDrafter(expected(SEEDED)), tiny.worker.engine.speculator
+    monkeypatch.setattr(speculator, "drafters", [*speculator.drafters, block])
+    results = tiny.generate_batch(PROMPTS, max_tokens=LENGTH, ignore_eos=True, **SEEDED)
+    assert [result.tokens for result in results] == expected(SEEDED)
+    assert all(result.stats.accepted_by_position == [6, 6, 5, 0] for result in results)
+    assert set(block.outcomes) == {(0, 0), (4, 3)}
+    assert block.rows_seen == sum(map(len, PROMPTS)) + len(PROMPTS) * (5 * 5 + 3)
 
 
 @pytest.fixture
@@ -190,7 +235,7 @@ def test_log_probabilities(tiny, naive):
 
 def test_copying_drafts_long_spans_and_changes_nothing(tiny, fresh_policy, monkeypatch):
     monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
-    monkeypatch.setattr(DraftPolicy, "wants_guess", lambda *_: False)  # so that every draft is a copy
+    monkeypatch.setattr(tiny.worker.engine.speculator, "drafters", [CopyDrafter()])
     options = {"max_tokens": 200, "temperature": 0, "logit_bias": dict.fromkeys(range(500, 504), 30.0)}
     result = tiny.generate(PROMPTS[3], **options)
     assert result.tokens == tiny.generate(PROMPTS[3], num_draft_tokens=0, **options).tokens

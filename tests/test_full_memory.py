@@ -59,14 +59,14 @@ def test_reading_ahead_of_earlier_turns_does_not_evict_the_latest(tiny_folder, m
     with with_room_for(1500, tiny_folder) as llm:
         messages, turns = [user("Go.")], []
         with monkeypatch.context() as busy:  # an agent leaves no idle time between its steps
-            busy.setattr(llm.worker, "read_when_idle", turns.append)
+            busy.setattr(llm.worker, "prefetch", turns.append)
             for step in range(6):
                 messages += [call, {"role": "tool", "content": words(110, step)}]
                 reply = llm.chat(messages, max_tokens=3, seed=1).message
         with llm.worker.together():
             for turn in turns[:-1]:  # each of these replies was a call, so its reasoning would have been kept
-                llm.worker.read_when_idle(turn._replace(prompt=lambda turn=turn: turn.after))
-            llm.worker.read_when_idle(turns[-1])
+                llm.worker.prefetch(turn._replace(prompt=lambda turn=turn: turn.after))
+            llm.worker.prefetch(turns[-1])
         llm.wait_until_idle()
         result = llm.chat([*messages, reply, user(QUESTION)], max_tokens=1)
         assert result.stats.prompt_tokens > 1000 and read_again(result) == new_message_and_template(llm, QUESTION)
@@ -94,7 +94,7 @@ def test_the_newest_is_paused_and_carries_on_with_the_same_tokens(tiny_folder, m
     options = SEEDED | {"max_tokens": 125, "num_draft_tokens": depth}
     with with_room_for(1024, tiny_folder, **settings) as llm:
         together = llm.generate_batch(prompts, **options)
-        assert llm.worker.engine.scheduler.pauses
+        assert llm.worker.engine.scheduler.preemptions
         assert together[-1].stats.total_time > together[0].stats.total_time
         assert together[-1].tokens == llm.generate(prompts[-1], **options).tokens
 

@@ -107,7 +107,7 @@ def test_a_drafter_that_goes_bad_is_reported(tiny_folder, caplog, monkeypatch):
     options = {"max_tokens": 2 * HOPELESS_MISSES, "num_draft_tokens": 1, "seed": 1, "ignore_eos": True}
     with load(tiny_folder) as llm:
         assert llm.generate(tokens(10), **options).stats.accepted and not caplog.records
-        drafter = llm.worker.engine.stepper.drafter
+        drafter = llm.worker.engine.speculator.drafters[0]
         monkeypatch.setattr(drafter._head, "_head", lambda states: -llm.worker.engine.model.head(states))
         llm.generate(tokens(10), **options)
     assert ["in a row" in message for message in caplog.messages] == [True]

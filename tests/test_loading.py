@@ -9,7 +9,7 @@ import pytest
 from exaone_mlx import CapacityError, CheckpointError, ExaoneError, InputError, load
 from exaone_mlx.engine.speculate import mtp
 from exaone_mlx.engine.speculate.costs import CostModel
-from exaone_mlx.engine.speculate.policy import PROBE_STEPS
+from exaone_mlx.engine.speculate.mtp import PROBE_STEPS
 from tools import checkpoints
 from tools.checkpoints import TINY, fused, tensors_of, tokens
 

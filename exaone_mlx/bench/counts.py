@@ -15,10 +15,9 @@ from mlx.utils import tree_map
 
 from ..config import Config, Json
 from ..engine.request import Request, Sampling
-from ..engine.sequence import Guess, Sequence
-from ..engine.speculate.policy import NO_DRAFT, Draft
-from ..engine.step import Stepper
-from ..engine.work import Work
+from ..engine.sequence import Phase, Sequence
+from ..engine.speculate.mtp import FirstDraft, MTPDrafter
+from ..engine.work import NO_DRAFT, Draft, Work
 from ..kernels import selection
 from ..kernels.language import Kernel, Output
 from ..model.cache import Cache
@@ -26,6 +25,7 @@ from ..model.linear import Format, Linear
 from ..model.network import Model
 from ..model.runner import Runner
 from ..model.synthetic import REAL_WIDTH, raw_config
+from ..startup import make_stepper
 
 STOCK, FUSED = "plain, stock operations", "plain, fused kernels"
 CONTEXT = 1024
@@ -115,18 +115,21 @@ def _our_step(config: Config, depth: int, fused: bool) -> Step:
     request = Request([1] * CONTEXT, 1000, Sampling(top_p=0.95), depth=depth)
     sequence = Sequence(0, request, print)
     sequence.cache = Cache(model.cache_layout(), sequence.max_length)
-    stepper = Stepper(model)
-    stepper.launch([Work(sequence, CONTEXT)], guess=False)
+    stepper = make_stepper(model, observers=[])
+    drafter = stepper.speculator.drafters[0]
+    assert isinstance(drafter, MTPDrafter)
+    stepper.launch([Work(sequence, CONTEXT)])
+    sequence.phase = Phase.DECODE
     history: list[mx.array] = []
 
     def step() -> list[mx.array]:
         draft = NO_DRAFT
         if depth:  # as after a read-back, with every draft rejected
             sequence.pending = None
-            sequence.guess = Guess(1, 1, _hollow(mx.zeros((1, config.hidden_size), mx.bfloat16)))
-            draft = Draft([1], chained=depth - 1)
+            drafter.first_drafts[sequence] = FirstDraft(1, 1, _hollow(mx.zeros((1, config.hidden_size), mx.bfloat16)))
+            draft = Draft([1], on_device=depth - 1, drafter=drafter)
         sequence.tokens += [1] * (1 - sequence.uncomputed)
-        launched = stepper.launch([Work(sequence, 1, draft)], guess=depth > 0)
+        launched = stepper.launch([Work(sequence, 1, draft)])
         history.extend([*launched.results, *sequence.cache.layers[-1].arrays])
         return history
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..checkpoint.files import Files
 from ..checks import check_number
 from ..config import Json
-from ..engine.request import Kind, Request, Sampling, Thinking
+from ..engine.request import Request, Sampling, Thinking
 from ..errors import CheckpointError, ContextError, InputError, require
 from .conversation import Conversation
 from .events import Result
@@ -112,7 +112,7 @@ class Prompter:
     def prepare_scoring(self, tokens: list[int], logprobs: int | bool = True) -> Prepared:
         """A request that has no reply, for tokens that have been checked."""
         top = _alternatives(logprobs)
-        request = Request(tokens, max_tokens=0, top_logprobs=top, scores_prompt=top is not None, kind=Kind.SCORE)
+        request = Request(tokens, max_tokens=0, top_logprobs=top, scores_prompt=top is not None)
         parser = partial(Parser, self.tokenizer, chat=False, thinking=False, tools=[], stop=[])
         return Prepared(request, parser, next_turn=None)
 

@@ -1,11 +1,12 @@
 """One reply in the making: the engine's updates go in, events come out."""
 
+import math
 import time
 
 import mlx.core as mx
 
-from ..engine.request import Update
-from ..errors import InputError
+from ..engine.request import NOT_A_NUMBER, Update
+from ..errors import ExaoneError, InputError, require
 from .events import Done, Event, Progress, Reasoning, Result, Stats, Text, ToolCall
 from .parser import Parser, Piece
 
@@ -27,7 +28,8 @@ class Reply:
         if not result.tokens:
             stats.cached_tokens = update.cached
             stats.time_to_first_token = update.time - self._started
-            events.append(Progress(update.prompt_read, stats.prompt_tokens, update.cached))
+            events.append(Progress(update.prefilled, stats.prompt_tokens, update.cached))
+        require(not any(math.isnan(entry.logprob) for entry in update.prompt_logprobs), NOT_A_NUMBER, ExaoneError)
         result.prompt_logprobs += update.prompt_logprobs
 
         pieces = self._take_tokens(update)

@@ -9,30 +9,25 @@ import mlx.core as mx
 
 from ..errors import ExaoneError
 from ..model.cache import Cache
-from ..model.network import Model
 from ..model.spans import Span
-from .request import Kind, Logprob, Request
+from .request import NOT_A_NUMBER, Logprob, Priority, Request
 from .sampling import read_logprobs
 from .scheduler import Scheduler
-from .scoring import score_prompts
 from .sequence import Listener, Phase, Sequence
-from .speculate.costs import Shape
-from .speculate.mtp import guess_at
 from .step import Stepper
 from .work import Pass, Work
 
 DISK_POLL_SECONDS = 0.002
-NOT_A_NUMBER = "the model produced NaN: its weights are damaged, or too large for float16"
 
 
 class Engine:
     def __init__(
-        self, model: Model, scheduler: Scheduler, context_length: int, grammar_vocabulary: Callable[[], Any]
+        self, stepper: Stepper, scheduler: Scheduler, context_length: int, grammar_vocabulary: Callable[[], Any]
     ) -> None:
-        self.model, self.stepper = model, Stepper(model)
+        self.stepper, self.model, self.speculator = stepper, stepper.model, stepper.speculator
         self.scheduler, self.caches = scheduler, scheduler.caches
         self.context_length, self._grammar_vocabulary = context_length, grammar_vocabulary
-        self._sequences: dict[int, Sequence] = {}  # those that a caller waits for, by id
+        self._sequences: dict[int, Sequence] = {}  # those that are waiting or running, by id
         self._in_flight: Pass | None = None
 
     @property
@@ -41,18 +36,16 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        scheduler, disk = self.scheduler, self.caches.disk
-        has_sequences = scheduler.waiting or scheduler.running or scheduler.read_ahead
-        return bool(has_sequences or self._in_flight or (disk and disk.busy))
+        disk = self.caches.disk
+        return bool(self._sequences or self._in_flight or (disk and disk.busy))
 
     def submit(self, id: int, request: Request, listener: Listener) -> None:
         sequence = Sequence(id, request, listener)
-        if request.kind is not Kind.READ_AHEAD:
-            assert sequence.max_length <= self.context_length, "a sequence alone always has room"
-            self._sequences[id] = sequence
-            self.scheduler.add(sequence)
-        elif len(request.prompt) < self.context_length and self.caches.would_keep(len(request.prompt)):
-            self.scheduler.add(sequence)
+        assert sequence.max_length <= self.context_length, "a sequence alone always has room"
+        if request.fork:
+            sequence.leader = self._sequences.get(request.fork.leader)
+        self._sequences[id] = sequence
+        self.scheduler.add(sequence)
 
     def cancel(self, id: int) -> None:
         if sequence := self._sequences.get(id):
@@ -68,12 +61,11 @@ class Engine:
 
     def step(self, now: float) -> None:
         """`now` is the only clock that the engine sees, so ranks that share it decide alike."""
-        policy = self.scheduler.policy
-        policy.costs.stop_clock(now)
+        self.speculator.stop_clock(now)
 
         # 1. Schedule.
         rearranged = self._rearrange()
-        works = self.scheduler.plan()
+        works = self.scheduler.plan(self.speculator.plan(self.scheduler.decoding))
         earlier, self._in_flight = self._in_flight, None
         if not works:
             if earlier:
@@ -83,10 +75,7 @@ class Engine:
             return
 
         # 2. Launch.
-        only_decodes = not any(work.is_prefill for work in works)
-        guess = only_decodes and bool(self.stepper.drafter)
-        guess = guess and any(policy.wants_guess(work.sequence, work.draft) for work in works)
-        current = self.stepper.launch(works, guess)
+        current = self.stepper.launch(works)
 
         # 3. Settle. With nothing to verify, the next pass is built while the device is still sampling its token.
         if earlier:
@@ -94,16 +83,15 @@ class Engine:
         for work in works:
             if work.is_prefill:
                 self.caches.after_prefill(work.sequence, work.span.position)
-        if only_decodes and not guess and all(map(self._can_run_ahead, works)):
+        if current.only_decodes and all(map(self._can_run_ahead, works)):
             self._in_flight = current
         else:
             self._settle(current)
 
         waited_for_one_pass = bool(earlier) == bool(self._in_flight)
         all_go_on = all(work.sequence.phase is Phase.DECODE for work in works)
-        if only_decodes and waited_for_one_pass and all_go_on and not rearranged:
-            drafts = [work.draft for work in works]
-            policy.costs.start_clock(Shape.of([d.length for d in drafts], [d.chained for d in drafts], guess), now)
+        if current.only_decodes and waited_for_one_pass and all_go_on and not rearranged:
+            self.speculator.start_clock(current, now)
 
     def fail_running(self, error: Exception) -> None:
         """After an error inside a pass, no cache that it touched can be trusted."""
@@ -127,10 +115,10 @@ class Engine:
         return logits
 
     def _rearrange(self) -> bool:
-        """Grow, pause and admit. Returns whether there was any of that to do."""
+        """Grow, preempt and admit. Returns whether there was any of that to do."""
         scheduler = self.scheduler
         for sequence in list(self.running):
-            if sequence.loading and sequence.loading.done():
+            if sequence.phase is Phase.LOADING and self.caches.has_loaded(sequence):
                 self.caches.begin_prefill(sequence)
                 self._begin(sequence)
         if not scheduler.must_rearrange():
@@ -144,8 +132,8 @@ class Engine:
         return True
 
     def _admit(self, sequence: Sequence) -> None:
-        if sequence.request.kind is Kind.READ_AHEAD and self.caches.has_computed(sequence.tokens):
-            self._finish(sequence)  # the next turn came first
+        if sequence.request.priority is Priority.BACKGROUND and self.caches.has_computed(sequence.tokens):
+            self._finish(sequence)  # a request that went ahead of it has done its work
             return
         if not sequence.is_prepared:
             try:
@@ -153,7 +141,8 @@ class Engine:
             except Exception as error:  # it fails alone
                 self._fail(sequence, error)
                 return
-        self.scheduler.admit(sequence)
+        limits = [observer.reusable_tokens(sequence) for observer in self.stepper.observers]
+        self.scheduler.admit(sequence, reusable=min(limits, default=len(sequence.tokens)))
         if sequence.phase is Phase.PREFILL:
             self._begin(sequence)
 
@@ -163,21 +152,21 @@ class Engine:
         self._after_chunk(sequence)
 
     def _after_chunk(self, sequence: Sequence) -> None:
-        if not sequence.uncomputed:  # only scoring and reading ahead end without a sample
+        if not sequence.uncomputed:  # only a request for no tokens ends without a sample
             sequence.report(finish_reason="length")
             self._finish(sequence)
-        elif not sequence.generated:  # after a pause, the caller sees nothing but a gap
+        elif not sequence.generated:  # after a preemption, the caller sees nothing but a gap
             sequence.report()
 
     def _can_run_ahead(self, work: Work) -> bool:
-        sequence = work.sequence
-        return not work.draft.length and sequence.can_run_ahead and not self.scheduler.policy.would_copy(sequence)
+        return not work.draft.length and work.sequence.can_run_ahead and not self.speculator.will_draft(work)
 
     def _settle(self, done: Pass) -> None:
-        """The step's one read-back. Scoring comes after it, when the pass has given its memory back."""
+        """The step's one read-back. Observers come after it, when the pass has given its memory back."""
         mx.eval(done.results)
         if done.hidden is not None:
-            self._score(done.hidden, done.works)
+            for observer in self.stepper.observers:
+                observer.observe(done.works, done.hidden)
         sampled = done.samples.tokens.tolist() if done.samples else []
         confidence = done.samples.confidence.tolist() if done.samples else []
         first = 0
@@ -192,39 +181,19 @@ class Engine:
                 self._after_chunk(sequence)
                 continue
             try:
-                accepted = self._accept(work, sampled[rows], confidence[rows])
+                self._accept(work, sampled[rows], confidence[rows])
             except ExaoneError as error:
                 self._fail(sequence, error)
-                continue
-            sequence.guess = None
-            if sequence.phase is Phase.DECODE:
-                self.caches.after_decode(sequence)
-                if done.guesses and sequence.uncomputed == 1:  # not if more tokens were written for the model
-                    sequence.guess = guess_at(done.guesses, rows.start + accepted)
 
-    def _score(self, hidden: mx.array, works: list[Work]) -> None:
-        score_prompts(self.model.head, hidden, works)
-        for work in works:
-            if not work.scored:
-                continue
-            sequence = work.sequence
-            if any(math.isnan(entry.logprob) for entry in sequence.prompt_logprobs[work.scored.start :]):
-                self._fail(sequence, ExaoneError(NOT_A_NUMBER))
-            else:
-                self.caches.tree.keep_logprobs(sequence.request.prompt, sequence.prompt_logprobs)
-
-    def _accept(self, work: Work, sampled: list[int], confidence: list[float]) -> int:
+    def _accept(self, work: Work, sampled: list[int], confidence: list[float]) -> None:
         """Drafts stand while they equal the samples; the first sample that differs replaces its draft."""
         sequence = work.sequence
-        drafts = work.drafts.tolist() if work.draft.chained else work.draft.known
+        drafts = work.drafts.tolist() if work.draft.on_device else work.draft.known
         accepted = next((i for i, draft in enumerate(drafts) if draft != sampled[i]), len(drafts))
         sampled = sampled[: accepted + 1]
         if any(map(math.isnan, confidence[: accepted + 1])):
             raise ExaoneError(NOT_A_NUMBER)
 
-        self.scheduler.policy.score(sequence, work.draft, sampled)
-        if sequence.guess and self.stepper.drafter:
-            self.stepper.drafter.score(sequence.guess, sampled[0])
         added, kept, reason = sequence.extend(sampled)
         is_next_in_flight = sequence.cache.length > work.end
         if not is_next_in_flight or kept < len(sampled):
@@ -239,7 +208,9 @@ class Engine:
         )
         if reason:
             self._finish(sequence)
-        return accepted
+        else:
+            self.caches.after_decode(sequence)
+            self.speculator.learn(work, sampled)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         sequence.listener(error)
@@ -247,8 +218,7 @@ class Engine:
 
     def _finish(self, sequence: Sequence, keep: bool = True) -> None:
         self._sequences.pop(sequence.id, None)
-        # A scored prompt has its snapshots already, and nobody continues the token that a benchmark samples after it.
-        self.scheduler.finish(sequence, keep and not sequence.request.scores_prompt)
+        self.scheduler.finish(sequence, keep and sequence.request.is_continued)
 
 
 def _logprobs(work: Work, added: list[int], sampled: int) -> list[Logprob]:

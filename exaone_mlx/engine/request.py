@@ -1,7 +1,7 @@
 """What the engine is asked, and what it answers. Requests are plain data, so that ranks can share them."""
 
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
+from enum import IntEnum
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from ..checks import check_number
 
 MAX_DRAFTS = 31
 MAX_TOP_LOGPROBS = 20
+NOT_A_NUMBER = "the model produced NaN: its weights are damaged, or too large for float16"
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,22 @@ class Thinking(NamedTuple):
     call_end: int | None  # the token that ends a tool call, after which the turn may end without an answer
 
 
-class Kind(StrEnum):
-    REPLY = "reply"
-    SCORE = "score"  # ends with its prompt, and samples nothing
-    READ_AHEAD = "read ahead"  # only puts its prompt in the prefix cache, when nothing else is running
+class Priority(IntEnum):
+    NORMAL = 0
+    BACKGROUND = 1  # runs only alone, in short passes, and is preempted by any other request
+
+
+class Fork(NamedTuple):
+    """Where a prompt parts from an earlier one, its leader. It waits until the leader has been computed that far."""
+
+    leader: int  # the request's id
+    position: int
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    max_tokens: int
+    max_tokens: int  # with 0, the request ends with its prefill
     sampling: Sampling = Sampling()
     seed: int = 0
     depth: int | None = None  # None chooses at each step
@@ -63,8 +70,14 @@ class Request:
     scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
     thinking: Thinking | None = None
     grammar: str | None = None
-    kind: Kind = Kind.REPLY
-    client: int = 0  # requests that were submitted together have one, and share its turn
+    priority: Priority = Priority.NORMAL
+    client: int = 0  # requests that were submitted together have the same client, and share its turn
+
+    # What the caller knows of the prompts that will follow, for the prefix cache.
+    fork: Fork | None = None
+    snapshots: tuple[int, ...] = ()  # the positions at which later prompts will resume
+    rewind: int = 0  # later prompts may also resume at any of this many last positions
+    is_continued: bool = True  # if not, the reply is not kept as a prefix, and nothing is written to disk
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"sampling": asdict(self.sampling), "stop_tokens": sorted(self.stop_tokens)}
@@ -73,7 +86,9 @@ class Request:
     def from_json(cls, data: dict[str, Any]) -> "Request":
         typed: dict[str, Any] = {
             "sampling": Sampling(**data["sampling"]),
-            "kind": Kind(data["kind"]),
+            "priority": Priority(data["priority"]),
+            "fork": data["fork"] and Fork(*data["fork"]),
+            "snapshots": tuple(data["snapshots"]),
             "stop_tokens": frozenset(data["stop_tokens"]),
             "logit_bias": {int(token): bias for token, bias in data["logit_bias"].items()},
             "thinking": data["thinking"] and Thinking(*data["thinking"]),
@@ -93,7 +108,7 @@ class Logprob(NamedTuple):
 class Update:
     """What one step did for one request."""
 
-    prompt_read: int
+    prefilled: int  # prompt tokens
     cached: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)

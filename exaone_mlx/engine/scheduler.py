@@ -3,61 +3,64 @@
 import bisect
 import itertools
 import math
-from collections import Counter, deque
+from collections import Counter
 from operator import attrgetter
+from typing import NamedTuple
 
-from ..memory_plan import MAX_SAMPLED_ROWS, MIN_CHUNK, SHARED_CHUNK, MemoryPlan
+from ..memory_plan import MIN_CHUNK, SHARED_CHUNK, MemoryPlan
 from .cache.manager import CacheManager
-from .request import Kind
+from .request import Priority
 from .sequence import Phase, Sequence
-from .speculate.policy import DraftPolicy
-from .work import Work
+from .work import Draft, Work
 
 STEPS_BETWEEN_CHUNKS = 8  # of a long prompt, while replies are streaming
-READ_AHEAD_CHUNK = 128  # short, because a real request waits for the pass to end
-MAX_READ_AHEAD = 16
-MIN_SHARED = 8  # a scored prompt waits for another if that saves it this many tokens
+BACKGROUND_CHUNK = 128  # short, because a new request waits for the pass to end
 ARRIVAL = attrgetter("id")
+
+
+class Place(NamedTuple):
+    """A client's place in the line."""
+
+    priority: Priority
+    ticket: int  # drawn when the client joined the line, or last had a request admitted
+    client: int
 
 
 class Scheduler:
     def __init__(self, plan: MemoryPlan, attention_budget: int, caches: CacheManager) -> None:
         self.slots, self.chunk, self.attention_budget = plan.concurrency, plan.prefill_rows, attention_budget
         self.caches = caches
-        self.policy = DraftPolicy()
         self.waiting: dict[int, list[Sequence]] = {}  # by client, in the order of arrival
         self.running: list[Sequence] = []
-        self.read_ahead: deque[Sequence] = deque(maxlen=MAX_READ_AHEAD)  # for when nothing else wants to run
-        self.pauses = 0
+        self.preemptions = 0
         self._tickets = itertools.count()
-        self._turns: dict[int, int] = {}  # by client: when it last joined the queue, or had a request admitted
-        self._line: list[tuple[int, int]] = []  # the turn and the client of each queue in `waiting`, in order
+        self._places: dict[int, Place] = {}  # by client, while it has a request waiting or running
+        self._line: list[Place] = []  # of the clients in `waiting`, in order
         self._steps_since_chunk = STEPS_BETWEEN_CHUNKS
 
     def add(self, sequence: Sequence) -> None:
         self.caches.look_up(sequence)
-        if sequence.request.kind is Kind.READ_AHEAD:
-            self.read_ahead.append(sequence)
-        else:
-            client = sequence.request.client
-            turn = self._turns.setdefault(client, next(self._tickets))
-            if client not in self.waiting:
-                bisect.insort(self._line, (turn, client))
-            bisect.insort(self.waiting.setdefault(client, []), sequence, key=ARRIVAL)
+        client = sequence.request.client
+        if client not in self._places:
+            self._places[client] = Place(sequence.request.priority, next(self._tickets), client)
+        if client not in self.waiting:
+            bisect.insort(self._line, self._places[client])
+        bisect.insort(self.waiting.setdefault(client, []), sequence, key=ARRIVAL)
 
     def finish(self, sequence: Sequence, keep: bool = True) -> None:
-        """With `keep`, what it has computed becomes a prefix."""
+        """With `keep`, what the sequence has computed becomes a prefix."""
         sequence.phase = Phase.FINISHED
         if sequence in self.running:
             self.running.remove(sequence)
             self.caches.release(sequence, keep)
         else:
             self._dequeue(sequence)
+            self.caches.forget(sequence)
         client = sequence.request.client
-        if client not in self.waiting and all(other.request.client != client for other in self.running):
-            self._turns.pop(client, None)
+        if client not in self.waiting and not self._running_by_client()[client]:
+            del self._places[client]
 
-    # Who runs. A pause needs the host to know every token, so the engine first settles any pass in flight.
+    # Who runs. A preemption needs the host to know every token, so the engine first settles any pass in flight.
 
     def must_rearrange(self) -> bool:
         if any(self.caches.needs_to_grow(sequence) for sequence in self._computing()):
@@ -66,14 +69,14 @@ class Scheduler:
         return bool(sequence and (self._fits(sequence) or self._yielding_to(sequence)))
 
     def make_room_to_grow(self) -> None:
-        """Oldest first. Prefixes give way, and then the newest sequence is paused, so the oldest always finishes."""
+        """Oldest first. Prefixes give way, and then the newest sequence is preempted, so the oldest always finishes."""
         for sequence in sorted(self._computing(), key=ARRIVAL):
             while sequence.phase is not Phase.WAITING and self.caches.needs_to_grow(sequence):
                 if not self.caches.grow(sequence):
-                    self._pause(max(self.running, key=ARRIVAL))
+                    self._preempt(max(self.running, key=ARRIVAL))
 
     def next_to_admit(self) -> Sequence | None:
-        """Makes way for it if that is fair. Nobody passes the first in line, so a large request is not starved."""
+        """The first in line, if it fits or may preempt others. Nobody passes it, so a large request is not starved."""
         sequence = self._next_in_line()
         if sequence is None:
             return None
@@ -81,115 +84,110 @@ class Scheduler:
             yielding = self._yielding_to(sequence)
             if yielding is None:
                 return None
-            self._pause(yielding)
+            self._preempt(yielding)
         return sequence
 
-    def admit(self, sequence: Sequence) -> None:
+    def admit(self, sequence: Sequence, reusable: int) -> None:
+        """Up to `reusable` of its tokens may come from a prefix. Its client goes to the end of the line."""
         self._dequeue(sequence)
         client = sequence.request.client
+        place = self._places[client]
+        self._places[client] = place._replace(ticket=next(self._tickets))
         if client in self.waiting:
-            self._leave_line(client)
-        self._turns[client] = next(self._tickets)
-        if client in self.waiting:
-            self._line.append((self._turns[client], client))
+            self._leave_line(place)
+            bisect.insort(self._line, self._places[client])
         self.running.append(sequence)
-        self.caches.admit(sequence)
-        if sequence.unscored:
-            self.caches.expect_forks(sequence, self._forks_from(sequence))
+        self.caches.admit(sequence, reusable)
 
     def _dequeue(self, sequence: Sequence) -> None:
-        if sequence.request.kind is Kind.READ_AHEAD:
-            self.read_ahead.remove(sequence)
-            return
-        queue = self.waiting[sequence.request.client]
-        queue.remove(sequence)
-        if not queue:
-            del self.waiting[sequence.request.client]
-            self._leave_line(sequence.request.client)
+        client = sequence.request.client
+        self.waiting[client].remove(sequence)
+        if not self.waiting[client]:
+            del self.waiting[client]
+            self._leave_line(self._places[client])
 
-    def _leave_line(self, client: int) -> None:
-        del self._line[bisect.bisect_left(self._line, (self._turns[client], client))]
+    def _leave_line(self, place: Place) -> None:
+        del self._line[bisect.bisect_left(self._line, place)]
 
     def _computing(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.phase is not Phase.LOADING]
 
+    def _running_by_client(self) -> Counter[int]:
+        return Counter(sequence.request.client for sequence in self.running)
+
     def _next_in_line(self) -> Sequence | None:
-        """Of the clients with the fewest running, the one that has waited longest; and its oldest request."""
-        held = Counter(sequence.request.client for sequence in self.running)
-        ready = {}
-        for _, client in self._line:
-            if head := self._first_ready(self.waiting[client]):
-                ready[client] = head
-                if not held[client]:
-                    break  # no later client can come before this one, so a long line costs nothing
-        if ready:
-            client = min(ready, key=lambda client: (held[client], self._turns[client]))
-            first = ready[client]
-        elif self.read_ahead and not self.running:
-            first = self.read_ahead[-1]
-        else:
+        """The oldest request of one client: of those with the fewest running, the one that has waited longest."""
+        if not self._line:
             return None
-        is_being_looked_up = first.disk_lookup and not first.disk_lookup.done()
-        return None if is_being_looked_up else first
+        running, ready = self._running_by_client(), []
+        for place in self._line:
+            if place.priority != self._line[0].priority:
+                break
+            if sequence := self._first_ready(self.waiting[place.client]):
+                ready.append(sequence)
+                if not running[place.client]:
+                    break  # no later client can come before this one, so a long line costs nothing
+        first = min(ready, key=lambda sequence: running[sequence.request.client], default=None)
+        return None if first is None or self.caches.is_looking_up(first) else first
 
     def _first_ready(self, queue: list[Sequence]) -> Sequence | None:
-        """While the answers to one question wait for it, the next questions go ahead, and share its pass."""
+        """While some requests wait for their leaders, later ones go ahead, and share the leaders' pass."""
         for sequence in queue:
-            if not any(self._can_follow(sequence, leader) for leader in self.running):
+            if not self._awaits_leader(sequence):
                 return None if self._awaits_twin(sequence) else sequence
         return None
 
-    def _can_follow(self, sequence: Sequence, leader: Sequence) -> bool:
-        """Whether a running prompt is about to score enough of this one's tokens to be worth waiting for."""
-        if not (sequence.request.scores_prompt and leader.unscored):
+    def _awaits_leader(self, sequence: Sequence) -> bool:
+        leader, fork = sequence.leader, sequence.request.fork
+        if not (leader and fork) or leader.phase is Phase.FINISHED:
             return False
-        own, other = sequence.request.prompt, leader.request.prompt
-        position = max(leader.last_snapshot + MIN_SHARED, leader.cache.length + 1)
-        if position >= min(len(own), len(other)) or own[position] != other[position]:
-            return False
-        return own[:position] == other[:position] and self.caches.would_keep(len(other))
-
-    def _forks_from(self, leader: Sequence) -> set[int]:
-        """The last position that each of its followers has in common with it."""
-        forks = set()
-        for sequence in itertools.chain.from_iterable(self.waiting.values()):
-            if self._can_follow(sequence, leader):
-                forks.add(_common_length(sequence.request.prompt, leader.request.prompt) - 1)
-        return forks
+        is_behind = leader.phase is Phase.WAITING or leader.cache.length < fork.position
+        return is_behind and self.caches.would_keep(len(leader.tokens))
 
     def _awaits_twin(self, sequence: Sequence) -> bool:
         """The choices of one prompt let the first compute it, and then start from its prefix."""
-        prompt = sequence.request.prompt
-        if len(prompt) <= MIN_CHUNK or not self.caches.would_keep(len(prompt)):
+        request = sequence.request
+        if len(request.prompt) <= MIN_CHUNK or not self.caches.would_keep(len(request.prompt)):
             return False
-        prefilling = (other for other in self.running if other.uncomputed > MIN_CHUNK)
-        return any(other.request.kind is Kind.REPLY and other.request.prompt == prompt for other in prefilling)
+        prefilling = (other.request for other in self.running if other.uncomputed > MIN_CHUNK)
+        return any(other.priority <= request.priority and other.prompt == request.prompt for other in prefilling)
 
     def _fits(self, sequence: Sequence) -> bool:
-        if any(other.request.kind is Kind.READ_AHEAD for other in self.running):
+        if any(other.request.priority != sequence.request.priority for other in self.running):
             return False
         return len(self.running) < self.slots and self.caches.can_admit(sequence)
 
     def _yielding_to(self, sequence: Sequence) -> Sequence | None:
-        """Reading ahead yields to anyone. So does a client's newest request, if it would still have as many running."""
-        held = Counter(other.request.client for other in self.running)
-        share = held[sequence.request.client] + 1
-        yielding = [s for s in self.running if s.request.kind is Kind.READ_AHEAD or held[s.request.client] > share]
-        return max(yielding, key=lambda s: (held[s.request.client], s.id), default=None)
+        """A lower priority yields. So does the newest request of a client that would still have as many running."""
+        running, request = self._running_by_client(), sequence.request
+        share = running[request.client] + 1
+        yielding = []
+        for other in self.running:
+            has_more_than_share = other.request.priority == request.priority and running[other.request.client] > share
+            if other.request.priority > request.priority or has_more_than_share:
+                yielding.append(other)
+        return max(yielding, key=lambda other: (running[other.request.client], other.id), default=None)
 
-    def _pause(self, sequence: Sequence) -> None:
-        """Its cache becomes a prefix. When it runs again, it recomputes whatever of that was evicted."""
+    def _preempt(self, sequence: Sequence) -> None:
+        """The sequence's cache becomes a prefix. When it runs again, it recomputes whatever of that was evicted."""
         assert sequence.pending is None
         self.running.remove(sequence)
         self.caches.release(sequence)
-        sequence.phase, sequence.guess = Phase.WAITING, None
-        self.pauses += 1
+        sequence.phase = Phase.WAITING
+        self.preemptions += 1
         self.add(sequence)
 
     # What a pass computes.
 
-    def plan(self) -> list[Work]:
-        decodes = self._plan_decodes([sequence for sequence in self.running if sequence.phase is Phase.DECODE])
+    @property
+    def decoding(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.phase is Phase.DECODE]
+
+    def plan(self, drafts: dict[Sequence, Draft]) -> list[Work]:
+        """`drafts` has an entry for each sequence that is decoding."""
+        decodes = [Work(sequence, sequence.uncomputed, draft) for sequence, draft in drafts.items()]
+        # Attention serves neighbouring spans in one call if they are as long, and their windows are full.
+        decodes.sort(key=lambda work: (work.span.rows, -work.span.position))
         prefills = [sequence for sequence in self.running if sequence.phase is Phase.PREFILL]
         self._steps_since_chunk += 1
         return decodes + self._plan_prefills(prefills, beside_replies=bool(decodes))
@@ -198,19 +196,6 @@ class Scheduler:
         """The most rows whose attention, rows x (position + rows), is within the budget."""
         rows = (math.isqrt(position**2 + 4 * attention) - position) // 2
         return min(self.chunk, max(MIN_CHUNK, rows // MIN_CHUNK * MIN_CHUNK))
-
-    def _plan_decodes(self, sequences: list[Sequence]) -> list[Work]:
-        if not sequences:
-            return []
-        self.policy.begin_step(sequences)
-        spare_rows = max(0, MAX_SAMPLED_ROWS - len(sequences))
-        works = []
-        for sequence in sequences:
-            draft = self.policy.choose(sequence).at_most(spare_rows)
-            spare_rows -= draft.length
-            works.append(Work(sequence, sequence.uncomputed, draft))
-        # Attention serves neighbouring spans in one call if they are as long, and their windows are full.
-        return sorted(works, key=lambda work: (work.span.rows, -work.span.position))
 
     def _plan_prefills(self, sequences: list[Sequence], beside_replies: bool) -> list[Work]:
         """Short prompts go first, but leave half of a pass to the oldest long one, so that it cannot starve."""
@@ -233,14 +218,9 @@ class Scheduler:
                 continue
             position = sequence.cache.length
             count = min(sequence.uncomputed, rows - kept_rows, self.chunk_at(position, attention - kept_attention))
-            if sequence.request.kind is Kind.READ_AHEAD:
-                count = min(count, READ_AHEAD_CHUNK)
+            if sequence.request.priority is Priority.BACKGROUND:
+                count = min(count, BACKGROUND_CHUNK)
             works.append(Work(sequence, count))
             rows -= count
             attention -= count * (position + count)
         return works
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differing = (position for position, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

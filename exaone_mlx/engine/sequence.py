@@ -1,7 +1,6 @@
 """One request, from its arrival to its end."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -10,27 +9,18 @@ import numpy as np
 
 from ..model.cache import Cache
 from .constraint import Constraint
-from .request import MAX_DRAFTS, Kind, Logprob, Request, Update
+from .request import MAX_DRAFTS, Logprob, Request, Update
 from .sampling import noise_origin, penalize
-from .speculate.copying import Lookup
 
 Listener = Callable[[Update | Exception], None]
 
 
 class Phase(Enum):
-    WAITING = auto()  # for a slot and memory, at first or after a pause. It has no cache.
+    WAITING = auto()  # for a slot and memory, at first or after a preemption. It has no cache.
     LOADING = auto()  # the disk's thread is filling its cache
     PREFILL = auto()
     DECODE = auto()  # its cache holds every token but the last, in the trunk and the MTP layer alike
     FINISHED = auto()
-
-
-class Guess(NamedTuple):
-    """The MTP layer's draft of the next token, and the state from which it drafts further."""
-
-    token: int
-    confidence: float
-    hidden: mx.array
 
 
 class Extension(NamedTuple):
@@ -50,30 +40,21 @@ class Sequence:
         self.phase = Phase.WAITING
         self.tokens = list(request.prompt)
         self.pending: mx.array | None = None  # a sampled token that has not been read back yet
-        self.guess: Guess | None = None
         self.noise = noise_origin(request.seed)
         self.thinking = request.thinking  # None once reasoning has ended
+        self.leader: Sequence | None = None  # of its request's `fork`, if that one has not finished
+        self.cached: int | None = None  # prompt tokens that it did not have to compute
         self.prompt_logprobs: list[Logprob] = []  # from the second token on, as far as they are known
         self._logprobs_reported = 0
 
-        # Made by `prepare`, so that a long queue costs little. They outlast a pause.
+        # Made by `prepare`, so that a long queue costs little. They outlast a preemption.
         self.is_prepared = False
-        self.lookup: Lookup | None = None
         self.constraint: Constraint | None = None
         self._counts: np.ndarray | None = None
         self._bias: mx.array | None = None
 
-        # The cache manager's notes.
-        self.cached: int | None = None  # prompt tokens that it did not have to compute
-        self.snapshot_points: list[int] = []
-        self.last_snapshot = self.diverges_at = self.on_disk = 0
-        self.disk_lookup: Future[int] | None = None
-        self.loading: Future[None] | None = None
-
     def prepare(self, vocab_size: int, grammar_vocabulary: Callable[[], Any]) -> None:
         request = self.request
-        if request.depth is None and request.kind is Kind.REPLY:
-            self.lookup = Lookup(self.tokens)
         if request.grammar:
             self.constraint = Constraint(grammar_vocabulary(), request.grammar)
         if request.sampling.penalizes:
@@ -95,16 +76,9 @@ class Sequence:
         known = len(self.tokens)
         if self.pending is not None:
             known += 1
-        if self.request.kind is not Kind.REPLY:
+        if not self.request.max_tokens:
             known -= 1  # nothing is sampled after its last token, which is left for a request that continues it
         return known - self.cache.length
-
-    @property
-    def unscored(self) -> range:
-        """The positions whose rows have yet to give the next prompt token its log-probability."""
-        if not self.request.scores_prompt:
-            return range(0)
-        return range(len(self.prompt_logprobs), len(self.request.prompt) - 1)
 
     @property
     def computed(self) -> int:
@@ -174,8 +148,6 @@ class Sequence:
             return Extension(added, len(kept), "length")
         if self._counts is not None:
             np.add.at(self._counts, added, 1)
-        if self.lookup:
-            self.lookup.extend(added)
         return Extension(added, len(kept), None)
 
     def _closing(self, new: list[int], ends_turn: bool) -> list[int]:
@@ -194,17 +166,11 @@ class Sequence:
         self.thinking = None
         return thinking.closing
 
-    def add_prompt_logprobs(self, logprobs: list[Logprob]) -> None:
-        """They may have more alternatives than this request asks for."""
-        top = self.request.top_logprobs or 0
-        for entry in logprobs:
-            self.prompt_logprobs.append(entry if len(entry.top) == top else entry._replace(top=entry.top[:top]))
-
     def report(self, **changes: Any) -> None:
         prefilled = 0 if self.phase in (Phase.WAITING, Phase.LOADING) else self.cache.length
-        if self.request.kind is Kind.SCORE and prefilled:
+        if not self.request.max_tokens and prefilled:
             prefilled += 1  # its last token needs no row
         unreported = self.prompt_logprobs[self._logprobs_reported :]
         self._logprobs_reported += len(unreported)
-        read = min(prefilled, len(self.request.prompt))
-        self.listener(Update(read, self.cached or 0, prompt_logprobs=unreported, **changes))
+        prefilled = min(prefilled, len(self.request.prompt))
+        self.listener(Update(prefilled, self.cached or 0, prompt_logprobs=unreported, **changes))

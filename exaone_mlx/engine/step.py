@@ -1,6 +1,6 @@
-"""One pass on the device: draft, run the trunk, sample, and let the drafter catch up."""
+"""One pass on the device: draft, run the trunk, sample, and let the drafters catch up."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 import mlx.core as mx
 
@@ -8,35 +8,43 @@ from ..model.network import Model, pick
 from ..model.runner import Runner
 from ..model.spans import split_rows
 from .sampling import log_probabilities
-from .speculate.mtp import MTPDrafter
+from .sequence import Sequence
+from .speculate.speculator import Speculator
 from .work import Pass, Work, sample_rows, token_array
 
 
-class Stepper:
-    def __init__(self, model: Model) -> None:
-        self.model, self.runner = model, Runner(model)
-        self.drafter = MTPDrafter(self.runner, model.head) if model.mtp else None
-        self.observer: Callable[[Pass, mx.array], None] | None = None  # is shown the trunk's output for every row
+class Observer(Protocol):
+    """Reads the trunk's output for every row of some sequences."""
 
-    def launch(self, works: list[Work], guess: bool) -> Pass:
+    def reusable_tokens(self, sequence: Sequence) -> int:
+        """How many leading tokens of a sequence may come from the prefix cache, and so get no row."""
+
+    def wants(self, work: Work) -> bool: ...
+
+    def observe(self, works: list[Work], hidden: mx.array) -> None:
+        """Called once the pass has finished, and before its sequences are told."""
+
+
+class Stepper:
+    def __init__(self, model: Model, runner: Runner, speculator: Speculator, observers: list[Observer]) -> None:
+        self.model, self.runner, self.speculator, self.observers = model, runner, speculator, observers
+
+    def launch(self, works: list[Work]) -> Pass:
         """Submit a pass without waiting for it. Caches commit the known tokens; drafts wait for the verdict."""
         current = Pass(works)
 
-        # 1. Extend the last pass's guesses to full drafts.
-        if self.drafter:
-            self.drafter.propose(works)
+        # 1. Complete the drafts.
+        self.speculator.propose(current)
 
-        # 2. Run the trunk. Only the MTP layer and scoring need the last layer's output for rows that are not sampled.
+        # 2. Run the trunk. Its last layer skips the rows that are not sampled, unless something reads them.
         tokens = token_array([piece for work in works for piece in work.inputs()])
-        scores = any(work.scored for work in works)
-        if self.drafter or scores or self.observer:
+        is_observed = any(observer.wants(work) for observer in self.observers for work in works)
+        if is_observed or self.speculator.reads_hidden:
             hidden = self.runner.trunk(tokens, current.spans)
             sampled_hidden = pick(hidden, current.sampled_rows)
-            current.hidden = hidden if scores else None
-            if self.observer:
-                self.observer(current, hidden)
+            current.hidden = hidden if is_observed else None
         else:
-            sampled_hidden = self.runner.trunk(tokens, current.spans, current.sampled_rows)
+            hidden = sampled_hidden = self.runner.trunk(tokens, current.spans, current.sampled_rows)
         for work in works:
             work.sequence.cache.length = work.end
             work.sequence.pending = None
@@ -45,10 +53,8 @@ class Stepper:
         if current.sampling:
             self._verify(current, sampled_hidden)
 
-        # 4. Bring the MTP layer level, and with `guess` have it draft the next token.
-        if self.drafter:
-            self.drafter.observe(current.sampling, sampled_hidden)
-            self.drafter.commit(current, hidden, guess)
+        # 4. Let the drafters catch up.
+        self.speculator.commit(current, hidden)
 
         # 5. Nothing else depends on the last layer's entries, and an unevaluated graph would grow.
         last_entries = [array for span in current.spans for array in span.caches[-1].arrays]

@@ -8,12 +8,26 @@ from typing import NamedTuple, TypeAlias
 import mlx.core as mx
 
 from ..model.spans import Span, split_rows
-from .request import Kind
 from .sampling import noise_keys, sample
 from .sequence import Phase, Sequence
-from .speculate.policy import NO_DRAFT, Draft
 
 Tokens: TypeAlias = list[int] | mx.array  # on the host, or on the device
+
+
+class Draft(NamedTuple):
+    """Tokens for a pass to verify: those that the host knows, and then some that the drafter makes on the device."""
+
+    known: list[int]
+    on_device: int = 0
+    speed: float = 1.0  # the tokens that the step is expected to yield in the time of a plain step
+    drafter: object = None
+
+    @property
+    def length(self) -> int:
+        return len(self.known) + self.on_device
+
+
+NO_DRAFT = Draft([])
 
 
 class Work:
@@ -25,22 +39,20 @@ class Work:
         self.span = Span(sequence.cache.layers, sequence.cache.length, count + draft.length)
         self.end = self.span.position + count  # the position of the first token to be sampled
         self.sampled = 0  # how many of its last rows are
-        if count == sequence.uncomputed and sequence.request.kind is Kind.REPLY:
+        if count == sequence.uncomputed and sequence.request.max_tokens:
             self.sampled = 1 + draft.length
         self.logprobs: list[mx.array] = []
-        unscored = sequence.unscored
-        self.scored = range(unscored.start, min(unscored.stop, self.end))  # the positions of the rows that score
 
     @cached_property
     def drafts(self) -> mx.array:
-        """On the device, where the drafter adds those that it chains."""
+        """The draft's tokens on the device, where the drafter appends those that it makes there."""
         return mx.array(self.draft.known, mx.uint32)
 
     def inputs(self) -> list[Tokens]:
         """The tokens of its rows."""
         sequence = self.sequence
         own = sequence.tokens[self.span.position : self.end] if sequence.pending is None else sequence.pending
-        return [own, self.drafts if self.draft.chained else self.draft.known]
+        return [own, self.drafts if self.draft.on_device else self.draft.known]
 
     def following(self) -> list[Tokens]:
         """The token after each of its rows, once it has been sampled: the last are on the device."""
@@ -57,22 +69,14 @@ class Samples(NamedTuple):
     confidence: mx.array
 
 
-class Guesses(NamedTuple):
-    """The MTP layer's draft of the token after each sample."""
-
-    tokens: mx.array
-    confidence: mx.array
-    hidden: mx.array
-
-
 @dataclass
 class Pass:
     """A pass that the device has been given."""
 
     works: list[Work]
     samples: Samples | None = None
-    guesses: Guesses | None = None
-    hidden: mx.array | None = None  # the trunk's output for every row, if any of them is scored
+    drafter_rows: list[int] = field(default_factory=list)  # of each pass that a drafter's network made
+    hidden: mx.array | None = None  # the trunk's output for every row, if an observer wants it
     # What the host waits for. No cache array is among them: the next pass may have written to it by then.
     results: list[mx.array] = field(default_factory=list)
 
@@ -81,12 +85,16 @@ class Pass:
         return [work.span for work in self.works]
 
     @cached_property
+    def only_decodes(self) -> bool:
+        return not any(work.is_prefill for work in self.works)
+
+    @cached_property
     def sampling(self) -> list[Work]:
         return [work for work in self.works if work.sampled]
 
     @cached_property
     def sampled_rows(self) -> mx.array | None:
-        """None if that is all of them, or none: then nothing depends on them, and they are never computed."""
+        """None when every row is sampled, or when no row is: an output that nothing reads is never computed."""
         rows: list[int] = []
         end = 0
         for work in self.works:

@@ -13,7 +13,8 @@ import numpy as np
 from ..chat.messages import normalize_messages
 from ..chat.prompter import Prompter
 from ..engine.request import Request, Update
-from ..engine.work import Pass
+from ..engine.sequence import Sequence
+from ..engine.work import Work
 from ..errors import ContextError, InputError
 from ..llm import LLM
 from .examples import STATE_TYPE, Example, Examples
@@ -60,14 +61,12 @@ class Recording:
 
 
 class Collector:
-    """The model must have been loaded with no prefix cache, so that every row is computed."""
-
     def __init__(self, llm: LLM, examples: Examples) -> None:
         self._llm, self._examples = llm, examples
         self._running: dict[int, Recording] = {}  # by number, which is also the request's seed
         self._updates: queue.SimpleQueue[tuple[Recording, Update | Exception]] = queue.SimpleQueue()
         self.tokens = sum(example.drafted_rows for example in examples.all)  # that can be drafted from
-        llm.worker.engine.stepper.observer = self._observe
+        llm.worker.engine.stepper.observers.append(self)
 
     def run(self, tasks: list[Task], max_bytes: int, should_stop: Callable[[], bool]) -> None:
         """Until the tasks or the room run out, or it is told to stop. Unfinished replies are kept too."""
@@ -133,11 +132,18 @@ class Collector:
         if update.finish_reason:
             self._keep(recording)
 
-    def _observe(self, current: Pass, hidden: mx.array) -> None:
-        """On the engine's thread, with the trunk's output for every row of a pass."""
+    # The engine's thread calls these three, as it does for any `Observer`.
+
+    def reusable_tokens(self, sequence: Sequence) -> int:
+        return 0
+
+    def wants(self, work: Work) -> bool:
+        return True
+
+    def observe(self, works: list[Work], hidden: mx.array) -> None:
         states = np.array(hidden.astype(mx.float16))
         row = 0
-        for work in current.works:
+        for work in works:
             if recording := self._running.get(work.sequence.request.seed):
                 recording.write(work.span.position, states[row : row + work.span.rows])
             row += work.span.rows

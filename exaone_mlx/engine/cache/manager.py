@@ -1,7 +1,8 @@
 """Owns the memory for keys and values: the running sequences' caches, and the prefixes that are kept."""
 
 import bisect
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
@@ -16,7 +17,18 @@ GROWTH_SHARE = 1 / 16  # a long cache grows by this much, so that the time spent
 MIN_DIVERGENCE = 32  # a snapshot where prompts diverge must save this many tokens
 LAST_BOUNDARIES = 2  # the last message and the reply: where an edit or the next turn diverges
 BOUNDARY_IS_NEAR = 8  # tokens from a prompt's end
-MAX_ANSWER = 128  # a scored prompt can be resumed at any of its last so many tokens, where an answer may begin
+
+
+@dataclass
+class Handle:
+    """The manager's record of a sequence, from when it joins the queue until it ends or is preempted."""
+
+    disk_lookup: Future[int] | None
+    loading: Future[None] | None = None  # while the disk's thread fills the cache
+    on_disk: int = 0  # the disk has the entries before this position
+    diverges_at: int = 0  # the last position that the sequence has in common with any prefix in memory
+    last_snapshot: int = 0
+    snapshot_points: list[int] = field(default_factory=list)
 
 
 class CacheManager:
@@ -32,11 +44,23 @@ class CacheManager:
         self.tree = PrefixTree(plan.layout, plan.snapshot_spacing)
         self.prefix_capacity, self.boundaries, self.disk = prefix_capacity, boundaries, disk
         self.reserved = 0  # bytes, by running sequences
+        self._handles: dict[Sequence, Handle] = {}
 
     def look_up(self, sequence: Sequence) -> None:
         """Ask the disk what it has for a sequence that has begun to wait."""
-        if disk := self._disk_for(sequence):
-            sequence.disk_lookup = disk.find(list(sequence.tokens))
+        disk = self._disk_for(sequence)
+        self._handles[sequence] = Handle(disk.find(list(sequence.tokens)) if disk else None)
+
+    def is_looking_up(self, sequence: Sequence) -> bool:
+        lookup = self._handles[sequence].disk_lookup
+        return lookup is not None and not lookup.done()
+
+    def has_loaded(self, sequence: Sequence) -> bool:
+        loading = self._handles[sequence].loading
+        return loading is not None and loading.done()
+
+    def forget(self, sequence: Sequence) -> None:
+        del self._handles[sequence]
 
     def would_keep(self, tokens: int) -> bool:
         return self.layout.bytes_for(tokens) <= self.prefix_capacity
@@ -47,16 +71,18 @@ class CacheManager:
     def can_admit(self, sequence: Sequence) -> bool:
         return self.reserved + self.layout.bytes_for(_roomy(sequence)) <= self.budget
 
-    def admit(self, sequence: Sequence) -> None:
-        """Give a sequence its cache, filled as far as any tier can. From the disk that takes a while."""
+    def admit(self, sequence: Sequence, reusable: int) -> None:
+        """Give a sequence its cache, with up to `reusable` tokens filled in. From the disk, that takes a while."""
+        handle = self._handles[sequence]
         cache = sequence.cache = Cache(self.layout, _roomy(sequence))
         self.reserved += self.layout.bytes_for(cache.capacity)
-        match = self.tree.match(self._reusable_tokens(sequence))
-        sequence.diverges_at = match.diverges_at
-        sequence.on_disk = sequence.disk_lookup.result() if sequence.disk_lookup else 0
-        if self.disk and sequence.on_disk > match.resumes_at:
+        tokens = sequence.tokens[: reusable + 1]
+        match = self.tree.match(tokens)
+        handle.diverges_at = match.diverges_at
+        handle.on_disk = handle.disk_lookup.result() if handle.disk_lookup else 0
+        if self.disk and handle.on_disk > match.resumes_at:
             self.evict()
-            sequence.loading = self.disk.restore(list(sequence.tokens), cache)
+            handle.loading = self.disk.restore(tokens, cache)
             sequence.phase = Phase.LOADING
             return
         if match.resumes_at:
@@ -67,16 +93,13 @@ class CacheManager:
         self.begin_prefill(sequence)
 
     def begin_prefill(self, sequence: Sequence) -> None:
-        if sequence.loading:
-            sequence.loading.result()
-            sequence.loading, sequence.on_disk = None, sequence.cache.length
-        sequence.last_snapshot = sequence.cache.length
-        sequence.snapshot_points = self._snapshot_points(sequence)
+        handle = self._handles[sequence]
+        if handle.loading:
+            handle.loading.result()
+            handle.loading, handle.on_disk = None, sequence.cache.length
+        handle.last_snapshot = sequence.cache.length
+        handle.snapshot_points = self._snapshot_points(sequence, handle.diverges_at)
         sequence.phase = Phase.PREFILL
-
-    def expect_forks(self, sequence: Sequence, positions: set[int]) -> None:
-        """Other prompts wait to resume from this one at these positions, which it has yet to compute."""
-        sequence.snapshot_points = sorted({*sequence.snapshot_points, *positions})
 
     def needs_to_grow(self, sequence: Sequence) -> bool:
         return sequence.cache.capacity < sequence.next_length
@@ -94,15 +117,16 @@ class CacheManager:
 
     def after_prefill(self, sequence: Sequence, chunk_start: int) -> None:
         """Take the snapshots that lie in the chunk just launched, and then keep only its last window."""
-        cache, points = sequence.cache, sequence.snapshot_points
-        answer = _possible_answer(sequence, chunk_start)
-        if answer and answer.stop not in points:
-            bisect.insort(points, answer.stop)
+        handle = self._handles[sequence]
+        cache, points = sequence.cache, handle.snapshot_points
+        ending = _rewindable(sequence, chunk_start)
+        if ending and ending.stop not in points:
+            bisect.insort(points, ending.stop)
         while points and points[0] <= cache.length:
             position = points.pop(0)
             rewind = 0
-            if answer and answer.start < position <= answer.stop:
-                rewind = position - max(answer.start, sequence.last_snapshot)
+            if ending and ending.start < position <= ending.stop:
+                rewind = position - max(ending.start, handle.last_snapshot)
             self._snapshot(sequence, position, rewind)
         if sequence.pending is None:  # it may wait many passes for its next chunk
             windows = cache.windows_at(cache.length)
@@ -111,19 +135,19 @@ class CacheManager:
 
     def after_decode(self, sequence: Sequence) -> None:
         """A long reply gets snapshots too, so that it can be evicted, and written to disk, a piece at a time."""
-        if sequence.computed // self.tree.spacing > sequence.last_snapshot // self.tree.spacing:
+        if sequence.computed // self.tree.spacing > self._handles[sequence].last_snapshot // self.tree.spacing:
             self._snapshot(sequence, sequence.computed)
 
     def release(self, sequence: Sequence, keep: bool = True) -> None:
         """The sequence's cache becomes a prefix: without `keep`, only as far as its last snapshot."""
-        cache = sequence.cache
-        if sequence.loading:
-            wait([sequence.loading])
-            sequence.loading = None
-        elif keep and sequence.computed > sequence.last_snapshot:
+        handle = self._handles[sequence]
+        if handle.loading:
+            wait([handle.loading])
+        elif keep and sequence.computed > handle.last_snapshot:
             self._snapshot(sequence, sequence.computed, evict=False)
-        self.tree.release(cache)
-        self.reserved -= self.layout.bytes_for(cache.capacity)
+        self.tree.release(sequence.cache)
+        self.reserved -= self.layout.bytes_for(sequence.cache.capacity)
+        self.forget(sequence)
         self.evict()
 
     def evict(self, extra: int = 0) -> None:
@@ -133,21 +157,11 @@ class CacheManager:
             pass
 
     def _disk_for(self, sequence: Sequence) -> DiskTier | None:
-        """The folder holds no log-probabilities, and a benchmark's prompts would push the conversations out of it."""
-        return None if sequence.request.scores_prompt else self.disk
-
-    def _reusable_tokens(self, sequence: Sequence) -> list[int]:
-        """A prompt that is scored takes what log-probabilities the tree has, and can skip only those tokens."""
-        if sequence.unscored:
-            known = self.tree.known_logprobs(sequence.request.prompt, sequence.request.top_logprobs or 0)
-            sequence.add_prompt_logprobs(known[sequence.unscored.start :])
-        if sequence.unscored:
-            return sequence.tokens[: sequence.unscored.start + 1]
-        return sequence.tokens
+        return self.disk if sequence.request.is_continued else None
 
     def _snapshot(self, sequence: Sequence, position: int, rewind: int = 0, evict: bool = True) -> None:
-        cache, tokens = sequence.cache, sequence.tokens[: position + 1]
-        sequence.last_snapshot = position
+        handle, cache, tokens = self._handles[sequence], sequence.cache, sequence.tokens[: position + 1]
+        handle.last_snapshot = position
         in_memory, disk = self.would_keep(position), self._disk_for(sequence)
         if not in_memory and not disk:
             return
@@ -158,29 +172,27 @@ class CacheManager:
             self.evict()
         mx.async_eval(windows)
         if disk:
-            disk.save(tokens, cache, min(sequence.on_disk, position), windows)
-            sequence.on_disk = position
+            disk.save(tokens, cache, min(handle.on_disk, position), windows)
+            handle.on_disk = position
 
-    def _snapshot_points(self, sequence: Sequence) -> list[int]:
+    def _snapshot_points(self, sequence: Sequence, diverges_at: int) -> list[int]:
         """The positions, still to be computed, at which later prompts are likely to resume."""
         prompt, start = sequence.request.prompt, sequence.cache.length
         last = len(prompt) - 1
-        points = list(range(0, len(sequence.tokens), self.tree.spacing))
+        points = [*range(0, len(sequence.tokens), self.tree.spacing), *sequence.request.snapshots]
         boundaries = [position for position in range(start, last + 1) if prompt[position] in self.boundaries]
         points += boundaries[-LAST_BOUNDARIES:]
         if not boundaries or boundaries[-1] <= last - BOUNDARY_IS_NEAR:
             points.append(last)  # for the same prompt again
-        if sequence.diverges_at >= start + MIN_DIVERGENCE:
-            points.append(sequence.diverges_at)
+        if diverges_at >= start + MIN_DIVERGENCE:
+            points.append(diverges_at)
         return sorted({point for point in points if point > start})
 
 
-def _possible_answer(sequence: Sequence, chunk_start: int) -> range:
-    """The part of the chunk just launched that lies near the end of a scored prompt."""
-    if not sequence.request.scores_prompt:
-        return range(0)
+def _rewindable(sequence: Sequence, chunk_start: int) -> range:
+    """The part of the chunk just launched that lies within the request's `rewind` of its prompt's end."""
     last = len(sequence.request.prompt) - 1
-    return range(max(chunk_start, last - MAX_ANSWER), min(sequence.cache.length, last))
+    return range(max(chunk_start, last - sequence.request.rewind), min(sequence.cache.length, last))
 
 
 def _longer_windows(cache: Cache, position: int, rewind: int) -> list[Arrays]:

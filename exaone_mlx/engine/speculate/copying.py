@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from ..request import MAX_DRAFTS
+from ..sequence import Sequence
+from ..work import NO_DRAFT, Draft, Work
+from .costs import Prices
+from .speculator import Drafter
 
 SEARCH_LENGTHS = (3, 6, 12, 24)
 PASSAGE = 12  # a match this long is no coincidence, and where it breaks the copying is likely to resume
@@ -17,6 +22,7 @@ PRIOR_BREAKS = 2  # seen and expected alike, so that the first few move the odds
 BREAKS_REMEMBERED = 50  # counts fade over about this many expected breaks
 LAST_TIER = 7
 MIN_CHANCE = 0.05
+MIN_SPEED = 1.05  # over plain decoding, which a copy keeps from running a pass ahead
 
 
 class Match(NamedTuple):
@@ -127,3 +133,42 @@ class CopyOdds:
 
     def _tier(self, evidence: int) -> Breaks:
         return self._tiers[min(LAST_TIER, evidence.bit_length())]
+
+
+class CopyDrafter(Drafter):
+    def __init__(self) -> None:
+        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._odds = CopyOdds()
+
+    def plan(self, sequence: Sequence, limit: int, prices: Prices) -> Draft:
+        lookup = self._lookups.get(sequence)
+        if not lookup or not lookup.match:
+            return NO_DRAFT
+        best, best_speed, chance, tokens = 0, MIN_SPEED, 1.0, 1.0
+        for length in range(1, limit + 1):
+            chance *= self._odds.chance(lookup.match.evidence + length - 1)
+            tokens += chance
+            speed = tokens / (1 + prices.row * length)
+            if speed > best_speed:
+                best, best_speed = length, speed
+            if chance < prices.row:
+                break
+        return Draft(lookup.proposal[:best], 0, best_speed, self)
+
+    def will_draft(self, work: Work, prices: Prices) -> bool:
+        return self.plan(work.sequence, MAX_DRAFTS, prices).length > 0
+
+    def learn(self, work: Work, sampled: list[int]) -> None:
+        sequence = work.sequence
+        if sequence.request.depth is not None:  # a fixed depth asks for the MTP layer alone
+            return
+        lookup = self._lookups.get(sequence)
+        if lookup is None:
+            self._lookups[sequence] = Lookup(sequence.tokens)
+            return
+        if lookup.match:  # a proposal can be compared with the sampled tokens even if it got no rows
+            for offset, (proposed, token) in enumerate(zip(lookup.proposal, sampled, strict=False)):
+                self._odds.add(lookup.match.evidence + offset, proposed == token)
+                if proposed != token:
+                    break
+        lookup.extend(sequence.tokens[work.end :])
