@@ -5,14 +5,12 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from .chat.events import Done, Event, Result
 from .chat.prompter import Prepared
 from .jobs import Delivery, JobGroup
-
-if TYPE_CHECKING:
-    from .llm import LLM
+from .startup import LoadedModel
 
 
 class _Closed(Exception):
@@ -25,7 +23,7 @@ class Stream:
     Not a generator, which Ctrl-C would end for good, and which another thread cannot close.
     """
 
-    def __init__(self, llm: "LLM", requests: Sequence[Prepared]) -> None:
+    def __init__(self, llm: LoadedModel, requests: Sequence[Prepared]) -> None:
         self._group = JobGroup(llm)
         self._cancel = weakref.finalize(self, self._group.cancel)  # first, in case Ctrl-C cuts the submitting short
         self._group.submit(requests)
@@ -35,7 +33,7 @@ class Stream:
         self._closed = False
 
     @classmethod
-    def beside_loop(cls, llm: "LLM", prepare: Callable[[], Prepared], loop: asyncio.AbstractEventLoop) -> Self:
+    def beside_loop(cls, llm: LoadedModel, prepare: Callable[[], Prepared], loop: asyncio.AbstractEventLoop) -> Self:
         """One reply, prepared on another thread: tokenizing and compiling a grammar can take seconds."""
         stream = cls(llm, [])
         stream._unfinished = 1

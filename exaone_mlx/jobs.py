@@ -7,23 +7,23 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .chat.events import Event, Result
 from .chat.prompter import Prepared
 from .chat.reply import Reply
 from .engine.request import Update
 from .engine.scoring import share_prefixes
+from .startup import LoadedModel
 from .worker import NextTurn
-
-if TYPE_CHECKING:
-    from .llm import LLM
 
 
 class Job:
     """A submitted request. The engine's thread only hands over updates; whoever takes them does the parsing."""
 
-    def __init__(self, llm: "LLM", prepared: Prepared, deliver: Callable[["Job", Update | Exception], None]) -> None:
+    def __init__(
+        self, llm: LoadedModel, prepared: Prepared, deliver: Callable[["Job", Update | Exception], None]
+    ) -> None:
         self._llm, self._next_turn, self._prompt = llm, prepared.next_turn, prepared.request.prompt
         self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
         self.reply.result.read_answer = prepared.read_answer
@@ -93,7 +93,7 @@ class Inbox:
 class JobGroup:
     """Requests that the engine treats as one client's, and whose updates come to one inbox."""
 
-    def __init__(self, llm: "LLM") -> None:
+    def __init__(self, llm: LoadedModel) -> None:
         self._llm = llm
         self.jobs: list[Job] = []
         self.inbox = Inbox()

@@ -2,11 +2,10 @@
 
 import asyncio
 import copy
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, Protocol, Self, Unpack
+from typing import Any, ParamSpec, Protocol, Unpack
 
 import mlx.core as mx
 
@@ -14,52 +13,21 @@ from . import perplexity
 from .chat.events import Result
 from .chat.messages import Tool
 from .chat.options import ChatOptions, RequestOptions, checked
-from .chat.prompter import Prepared, Prompt, Prompter, is_conversation
-from .checkpoint.files import DEMO
-from .checkpoint.hub import download, local_path
+from .chat.prompter import Prepared, Prompt, is_conversation
 from .config import Json
-from .engine.ranks import launched_rank
 from .errors import InputError, require
 from .event_stream import Stream
-from .jobs import Job as Job
 from .perplexity import Score
 from .settings import Settings
-from .startup import start_engine
-from .streaming.install import traffic_of
-from .worker import Worker
+from .startup import LoadedModel
 
 SettingsKeywords = ParamSpec("SettingsKeywords")
 NOT_FOR_MESSAGES = "generate takes text or token ids; use chat for messages"
 ONLY_FOR_MESSAGES = 'chat takes a list of messages like {"role": "user", "content": "Hello"}'
 
 
-class LLM:
+class LLM(LoadedModel):
     """A loaded model. Any thread may call it, and calls that overlap are batched."""
-
-    def __init__(self, model: str | Path | None, settings: Settings) -> None:
-        must_fit = launched_rank() is None  # several Macs may hold what one cannot
-        folder = download(model, settings.revision, must_fit)
-        self.is_demo = folder.path == DEMO
-        self.name = _name_of(model, folder.path)
-        self.config, self.settings = folder.config, settings
-        self.prompter = Prompter(folder)
-        self.tokenizer = self.prompter.tokenizer
-        self.worker = Worker(partial(start_engine, folder, self.tokenizer, settings.with_adapters_drafter()))
-        if self.worker.ranks and self.worker.ranks.rank:
-            # Only rank 0 runs the caller's program; the others serve it until it ends.
-            self.worker.thread.join()
-            raise SystemExit(0)
-        # What this machine can hold: the model's context, or less if memory is short.
-        self.context_length = self.worker.engine.context_length
-        self.prompter.context = self.context_length
-        self.expert_traffic = traffic_of(self.worker.engine.model)  # None unless experts are streamed
-        self.close = weakref.finalize(self, self.worker.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[RequestOptions]) -> Result:
         """Continue text or token ids, with no chat template."""
@@ -127,22 +95,6 @@ class LLM:
     def prepare(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Prepared:
         """Check and tokenize a request without running it."""
         return self.prompter.prepare(prompt, options)
-
-    @property
-    def running_sequences(self) -> int:
-        return len(self.worker.engine.running)
-
-    def wait_until_idle(self) -> None:
-        """Block until every request, and all reading ahead, has finished."""
-        self.worker.wait_until_idle()
-
-
-def _name_of(model: str | Path | None, path: Path) -> str:
-    if path == DEMO:
-        return "demo"
-    if local_path(model):
-        return path.resolve().name
-    return str(model)  # a Hugging Face id
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

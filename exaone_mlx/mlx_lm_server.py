@@ -19,12 +19,13 @@ from .chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
 from .chat.options import DEFAULT_MAX_TOKENS, checked, with_defaults
 from .chat.prompter import Prepared, is_conversation
 from .cli import serve
-from .cli.main import add_version_flag, plain_errors
+from .cli.main import add_version_flag
 from .config import Json
 from .engine.request import Logprob, Update
 from .errors import ExaoneError, require
 from .jobs import Job
 from .llm import LLM
+from .process import plain_errors
 from .server.access import Access, parse_body
 from .server.activity import Activity
 from .server.answer_formats import answer_formats

@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .checks import check_number
 from .errors import ExaoneError, require
 from .event_stream import Stream
-
-if TYPE_CHECKING:
-    from .llm import LLM
+from .startup import LoadedModel
 
 TOKENS_AT_ONCE = 2**14  # short windows are submitted together, so that they share passes
 
@@ -49,7 +47,7 @@ def windows_over(length: int, window: int, stride: int) -> Iterator[Window]:
 
 
 def score(
-    llm: "LLM",
+    llm: LoadedModel,
     text: object,
     window: int | None,
     stride: int | None,
@@ -77,7 +75,9 @@ def score(
     return Score(tokens, logprobs, total, _perplexity(total / len(logprobs)), window, stride)
 
 
-def _score_together(llm: "LLM", tokens: list[int], windows: list[Window], report: Callable[[int], None]) -> list[float]:
+def _score_together(
+    llm: LoadedModel, tokens: list[int], windows: list[Window], report: Callable[[int], None]
+) -> list[float]:
     stream = Stream(llm, [llm.prompter.prepare_scoring(tokens[window.start : window.end]) for window in windows])
     results = {window: job.reply.result for window, job in zip(windows, stream.jobs, strict=True)}
     with closing(stream):

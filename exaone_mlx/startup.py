@@ -1,15 +1,20 @@
 """From a checkpoint and settings to a running engine."""
 
 import logging
+import weakref
 from dataclasses import replace
+from functools import partial
 from os.path import expanduser
 from pathlib import Path
+from typing import Self
 
 import mlx.core as mx
 
 from . import memory
+from .chat.prompter import Prompter
 from .chat.tokenizer import Tokenizer
-from .checkpoint.files import Files, Folder
+from .checkpoint.files import DEMO, Files, Folder
+from .checkpoint.hub import download, local_path
 from .checkpoint.loader import (
     StoredWeights,
     build_model,
@@ -35,14 +40,61 @@ from .memory_plan import MemoryPlan
 from .model.network import MTP, Model
 from .model.runner import Runner
 from .outline import Outline, outline_model
+from .process import launched_rank
 from .settings import Settings
 from .streaming.install import obstacle, stream_experts, traffic_of
 from .streaming.plan import PoolPlan, notice
 from .streaming.reader import Reader
 from .streaming.slots import SlotWeights
 from .units import format_bytes, parse_bytes
+from .worker import Worker
 
 log = logging.getLogger(__name__)
+
+
+class LoadedModel:
+    """A checkpoint whose engine is running. The engine stops when this is closed, or is no longer referred to."""
+
+    def __init__(self, model: str | Path | None, settings: Settings) -> None:
+        must_fit = launched_rank() is None  # several Macs may hold what one cannot
+        folder = download(model, settings.revision, must_fit)
+        self.is_demo = folder.path == DEMO
+        self.name = _name_of(model, folder.path)
+        self.config, self.settings = folder.config, settings
+        self.prompter = Prompter(folder)
+        self.tokenizer = self.prompter.tokenizer
+        self.worker = Worker(partial(start_engine, folder, self.tokenizer, settings.with_adapters_drafter()))
+        if self.worker.ranks and self.worker.ranks.rank:
+            # Only rank 0 runs the caller's program; the others serve it until it ends.
+            self.worker.thread.join()
+            raise SystemExit(0)
+        # What this machine can hold: the model's context, or less if memory is short.
+        self.context_length = self.worker.engine.context_length
+        self.prompter.context = self.context_length
+        self.expert_traffic = traffic_of(self.worker.engine.model)  # None unless experts are streamed
+        self.close = weakref.finalize(self, self.worker.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def running_sequences(self) -> int:
+        return len(self.worker.engine.running)
+
+    def wait_until_idle(self) -> None:
+        """Block until every request, and all prefetching, has finished."""
+        self.worker.wait_until_idle()
+
+
+def _name_of(model: str | Path | None, path: Path) -> str:
+    if path == DEMO:
+        return "demo"
+    if local_path(model):
+        return path.resolve().name
+    return str(model)  # a Hugging Face id
 
 
 def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None, claim: Claim) -> Engine:

@@ -18,12 +18,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from .engine.engine import Engine
-from .engine.ranks import HEARTBEAT_SECONDS, Ranks, launched_rank
+from .engine.ranks import HEARTBEAT_SECONDS, Ranks
 from .engine.request import Priority, Request
 from .engine.sequence import Listener
 from .errors import ExaoneError, require
 from .holders import Claim
 from .interruptible import Interruptible
+from .process import launched_rank
 from .streams import Streams
 
 log = logging.getLogger(__name__)

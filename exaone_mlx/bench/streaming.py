@@ -14,10 +14,10 @@ import numpy as np
 
 from .. import memory
 from ..checkpoint.files import Folder
-from ..cli.main import plain_errors
 from ..config import Json
 from ..llm import LLM, load
 from ..outline import outline_model
+from ..process import plain_errors
 from ..settings import Settings
 from ..streaming import probe
 from ..streaming.plan import PoolPlan

@@ -18,11 +18,11 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..chat.prompter import is_conversation
-from ..cli.main import plain_errors
 from ..config import Json
 from ..engine.request import Update
 from ..errors import ExaoneError, require
 from ..llm import LLM, load
+from ..process import plain_errors
 from .workloads import OURS, Run
 
 SAMPLING: Json = {"temperature": 1.0, "top_p": 0.95}

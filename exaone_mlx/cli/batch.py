@@ -12,9 +12,9 @@ from ..chat.prompter import Prompt
 from ..checkpoint.adapter import Adapter
 from ..checkpoint.hub import download
 from ..config import Json
-from ..engine.ranks import launched_rank
 from ..errors import require
 from ..llm import LLM
+from ..process import launched_rank
 from ..textfile import read_text
 from . import flags
 from .batch_job.output import OutputFile, Setup

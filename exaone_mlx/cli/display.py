@@ -10,10 +10,11 @@ from typing import Protocol, TextIO
 
 from ..chat.events import Done, Progress, Reasoning, Result, Text, ToolCall
 from ..event_stream import Stream
+from ..process import printable
 from ..units import format_bytes
 
 LONG_PROMPT = 1024
-TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 # JSON allows these as they are, but a terminal obeys the controls, and `splitlines` breaks at the separators.
 UNESCAPED_CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 
@@ -34,11 +35,6 @@ def progress_bar(description: str, shown: bool = True) -> Iterator[Callable[[int
     ) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def printable(text: str) -> str:
-    """What the model writes must not be able to drive the terminal."""
-    return TERMINAL_CONTROLS.sub("", text)
 
 
 def printable_json(value: object, indent: int | None = None) -> str:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..engine.ranks import launched_rank
+from ..process import launched_rank
 from . import flags
 
 

@@ -6,17 +6,13 @@ Nothing slow is imported at the top: until `main` runs, Ctrl-C would print a tra
 import argparse
 import importlib
 import io
-import logging
-import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import ModuleType
 
-from ..errors import ExaoneError
+from ..process import plain_errors
 
-SIGNAL_STATUS = 128  # a shell adds a signal's number to this, for a process that the signal ended
 # A command's module has its name, with underscores for hyphens, and defines `add_arguments` and `run`.
 COMMANDS = {
     "generate": "answer a prompt",
@@ -41,25 +37,6 @@ class ShowVersion(argparse.Action):
 
 def add_version_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", action=ShowVersion, nargs=0, help="show the version and exit")
-
-
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    from ..engine.ranks import launched_rank
-
-    logging.basicConfig(format="%(message)s", level=logging.ERROR if launched_rank() else logging.WARNING)
-    try:
-        yield
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit flushes into it again
-        sys.exit(SIGNAL_STATUS + signal.SIGPIPE)
-    except (ExaoneError, OSError) as error:
-        from .display import printable  # a message may quote a file
-
-        sys.exit(printable(f"error: {error}"))
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        sys.exit(SIGNAL_STATUS + signal.SIGINT)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

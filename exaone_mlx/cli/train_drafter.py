@@ -9,8 +9,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ..engine.ranks import launched_rank
 from ..errors import require
+from ..process import launched_rank
 from ..training.run import DEFAULT_MINUTES, Watcher, train_drafter
 from . import flags
 from .display import note

@@ -22,12 +22,6 @@ SILENCE_VARIABLE, SILENCE_SECONDS = "EXAONE_MLX_RANK_TIMEOUT", 120
 DIGEST_BYTES = 7  # so that it fits a signed 64-bit integer
 
 
-def launched_rank() -> int | None:
-    """This process's rank, if mlx.launch started it."""
-    rank = os.environ.get("MLX_RANK", os.environ.get("OMPI_COMM_WORLD_RANK"))
-    return None if rank is None else int(rank)
-
-
 class Ranks:
     def __init__(self) -> None:
         self.group = mx.distributed.init(strict=True)

@@ -7,11 +7,11 @@ It cannot show speed, a GPU's rounding, real memory ordering, register limits or
 It has no atomics, simdgroup_matrix, swizzles or partial threadgroups.
 """
 
-from tools.emulator.address_spaces import check_address_spaces
-from tools.emulator.cuda import cuda_kernel
-from tools.emulator.errors import CompileError, DialectError, LaunchError, MissingToolError
-from tools.emulator.metal import metal_kernel
-from tools.emulator.reads import counting_reads
+from .address_spaces import check_address_spaces
+from .cuda import cuda_kernel
+from .errors import CompileError, DialectError, LaunchError, MissingToolError
+from .metal import metal_kernel
+from .reads import counting_reads
 
 __all__ = [
     "CompileError",

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tools.emulator import shared_memory, toolchain
-from tools.emulator.errors import DialectError
+from . import shared_memory, toolchain
+from .errors import DialectError
 
 Node = dict[str, Any]  # of clang's syntax tree
 

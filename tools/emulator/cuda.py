@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from tools.emulator import nvrtc, toolchain
-from tools.emulator.custom_kernel import CustomKernel, Template
-from tools.emulator.program import Program, entry_point
+from . import nvrtc, toolchain
+from .custom_kernel import CustomKernel, Template
+from .program import Program, entry_point
 
 _TYPES = {
     mx.bool_: "bool",

@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from tools.emulator.launch import Output, as_words, launch
-from tools.emulator.program import Program
-from tools.emulator.runtime import Buffer, Grid, Size3
+from .launch import Output, as_words, launch
+from .program import Program
+from .runtime import Buffer, Grid, Size3
 
 Template = Sequence[tuple[str, bool | int | mx.Dtype]]
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from tools.emulator import reads, runtime
-from tools.emulator.errors import LaunchError
-from tools.emulator.program import Program
-from tools.emulator.runtime import Buffer, Grid, Order
+from . import reads, runtime
+from .errors import LaunchError
+from .program import Program
+from .runtime import Buffer, Grid, Order
 
 # The poisons differ, so that a kernel which really writes one of them is not accused of writing nothing.
 FORWARD = Order(reverse=False, poison=0xFF)

@@ -7,11 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from tools.emulator import toolchain
-from tools.emulator.address_spaces import check_address_spaces
-from tools.emulator.custom_kernel import CustomKernel, Template
-from tools.emulator.errors import CompileError
-from tools.emulator.program import Program, entry_point
+from . import toolchain
+from .address_spaces import check_address_spaces
+from .custom_kernel import CustomKernel, Template
+from .errors import CompileError
+from .program import Program, entry_point
 
 # Kept now, because a test may put the emulator in its place.
 _mlx_metal_kernel = mx.fast.metal_kernel

@@ -5,8 +5,8 @@ import functools
 import importlib.metadata
 from pathlib import Path
 
-from tools.emulator import toolchain
-from tools.emulator.errors import CompileError, MissingToolError
+from . import toolchain
+from .errors import CompileError, MissingToolError
 
 _WHEELS = ["nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl"]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.emulator import runtime, shared_memory, toolchain
-from tools.emulator.errors import CompileError
+from . import runtime, shared_memory, toolchain
+from .errors import CompileError
 
 _LANGUAGE = ["-xc++", "-std=c++20"]
 _FLAGS = [

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tools.emulator import toolchain
-from tools.emulator.errors import LaunchError
+from . import toolchain
+from .errors import LaunchError
 
 Size3 = tuple[int, int, int]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from tools.emulator.errors import CompileError, MissingToolError
+from .errors import CompileError, MissingToolError
 
 NATIVE = Path(__file__).parent / "native"
 CACHE = Path(__file__).parents[2] / "build" / "emulator"

@@ -7,7 +7,7 @@ from rich.live import Live
 from rich.segment import Segment
 from rich.text import Text
 
-from ..display import printable
+from ...process import printable
 from . import markdown
 
 REDRAWS_PER_SECOND = 15

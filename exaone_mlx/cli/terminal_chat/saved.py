@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from ...chat.messages import normalize_messages
 from ...config import Json
 from ...errors import InputError, require
+from ...process import printable
 from ...textfile import read_text
-from ..display import printable, printable_json
+from ..display import printable_json
 from .transcript import Transcript
 
 FORMAT, VERSION = "exaone-mlx chat", 1

@@ -16,8 +16,9 @@ from rich.console import Console
 from ...config import Json
 from ...errors import ExaoneError, InputError, require
 from ...llm import LLM
+from ...process import printable
 from ...textfile import read_text
-from ..display import Printer, Writer, note, printable, say, show
+from ..display import Printer, Writer, note, say, show
 from . import saved
 from .keyboard import Keyboard, Pipe, as_stored
 from .live import LiveMarkdown
