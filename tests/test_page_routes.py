@@ -33,7 +33,7 @@ def test_the_page_and_all_that_it_names_are_served_without_a_key(server):
             named = re.findall(r'(?:src=|href=|from )"([^"]+)"', response.read().decode())
         assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
         waiting |= {urljoin(address, name) for name in named} - seen
-    assert f"{server.url}/page/inline.js" in seen
+    assert f"{server.url}/page/blocks.js" in seen
 
 
 def test_nothing_else_is_served_without_a_key(server):

@@ -1,112 +1,89 @@
-"""Markdown, a line at a time, so that a line that has ended never needs drawing again.
+"""Draws the lines of a reply's Markdown with rich. Formulas stay as the model wrote them."""
 
-rich's own renderer takes whole documents, and hides what a model often means literally: `List<int>` as HTML, the stars
-of 2*3*4 and the underscores of __init__. It also follows CommonMark in not closing **(bold)** before a Korean particle.
-Here only the marks of emphasis, code, headings and tables are ever left out.
-"""
-
-import re
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from rich import box
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.rule import Rule
 from rich.syntax import Syntax
 from rich.table import Column, Table
 from rich.text import Text
 
-INLINE = re.compile(
-    r"(?<!`)(?P<ticks>`++)(?P<code>.+?)(?<!`)(?P=ticks)(?!`)"
-    r"|(?<![A-Za-z0-9*)\\])(?P<stars>\*{1,3})(?![\s*,./)])(?P<stressed>.+?)(?<![\s*\\])(?P=stars)(?![A-Za-z0-9*])"
-    r"|~~(?P<struck>[^\s~][^~]*)~~"
-)
-STRESS = {"*": "italic", "**": "bold", "***": "bold italic"}
-HEADING = re.compile(r"(?P<hashes>#{1,6}) +(?P<title>.*)")
-RULE = re.compile(r" *([-*_])(?: *\1){2,} *")
-LEAD = re.compile(r"(?P<quote>(?:> |>$)*)(?P<indent> *)(?P<marker>(?:[-*+]|\d{1,9}[.)]) +)?")
-FENCE = re.compile(r" *(?P<mark>`{3,}+|~{3,}+) *(?P<language>[^\s`]*)[^`]*")
-TABLE_RULE = re.compile(r" *\|(?: *:?-+:? *\|)+ *")
-CELL = re.compile(r"(?:`[^`]*`|\\\||[^|])*\|")
+from ...chat.markdown import QUOTE, Line, Span
+
+STYLES = {"strong": "bold", "em": "italic", "s": "strike", "code": "cyan"}
 THEME = Syntax.get_theme("ansi_dark")  # the terminal's own colours, which suit its background
 SPANS_LINES = ("Token.Literal.String", "Token.Comment.Multiline")
 MAX_CODE_CONTEXT = 4000  # characters
 MIN_COLUMN_WIDTH = 8
 
 
-def inline(source: str) -> Text:
-    text, position = Text(), 0
-    for match in INLINE.finditer(source):
-        text.append(source[position : match.start()])
-        if match["code"]:
-            text.append(match["code"], "cyan")
-        elif match["stressed"]:
-            text.append(_styled(match["stressed"], STRESS[match["stars"]]))
-        else:
-            text.append(_styled(match["struck"], "strike"))
-        position = match.end()
-    return text.append(source[position:])
-
-
-def _styled(source: str, style: str) -> Text:
-    text = inline(source)
-    text.stylize(style)
+def inline(spans: list[Span]) -> Text:
+    text = Text()
+    for span, following in zip_longest(spans, spans[1:]):
+        text.append(span.text, " ".join(STYLES[style] for style in span.styles))
+        ends_link = span.link and not (following and following.link == span.link)
+        if ends_link and span.text != span.link:
+            text.append(f" ({span.link})")
     return text
+
+
+def cells(row: Line) -> Text:
+    return Text(" | ").join(map(inline, row.cells))
+
+
+def margin(line: Line, kept: int) -> str:
+    """The marks of the line's quotations and list items. The first `kept` of those have shown their markers."""
+    marks = []
+    for depth, parent in enumerate(line.parents):
+        if parent == QUOTE:
+            marks.append("▌ ")
+        else:
+            marks.append((" " * len(parent) if depth < kept else parent) + " ")
+    return "".join(marks)
 
 
 @dataclass(frozen=True)
 class Prose:
-    """A line outside code and tables, wrapped between words."""
+    """A line that is wrapped between words, with its later rows under its first word."""
 
-    source: str
+    line: Line
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        source = self.source.expandtabs(4)
-        if heading := HEADING.fullmatch(source):
-            yield _styled(heading["title"], "bold underline" if len(heading["hashes"]) <= 2 else "bold")
-        elif RULE.fullmatch(source):
-            yield Rule(style="dim")
+        line = self.line
+        text = inline(line.spans) if line.spans else Text(line.text) + cells(line)
+        if line.kind == "heading":
+            text.stylize("bold underline" if line.level <= 2 else "bold")
+        elif line.kind not in ("text", "code"):
+            text.stylize("dim")
+
+        lead = margin(line, line.kept)
+        if line.kind == "rule":
+            yield Rule(Text(lead), style="dim", align="left")
+        elif len(lead) > options.max_width // 2:
+            yield Text(lead) + text
         else:
-            yield from _hanging(source, console, options.max_width)
-
-
-def _hanging(source: str, console: Console, width: int) -> RenderResult:
-    """The later rows of a list item or a quotation line up under its first word."""
-    lead = LEAD.match(source)
-    assert lead
-    if lead.end() > width // 2:
-        yield inline(source)
-        return
-    margin = "▌ " * lead["quote"].count(">") + lead["indent"]
-    marker = re.sub(r"^[-*+]", "•", lead["marker"] or "")
-    rows = inline(source[lead.end() :]).wrap(console, width - len(margin + marker))
-    for row in rows:
-        yield Text(margin + marker) + row
-        marker = " " * len(marker)
+            for row in text.wrap(console, options.max_width - len(lead), tab_size=4):
+                yield Text(lead) + row
+                lead = margin(line, len(line.parents))
 
 
 @dataclass(frozen=True)
-class CodeBlock:
-    """An open fence."""
+class Highlighter:
+    """Colours a code block a line at a time."""
 
-    mark: str
     syntax: Syntax
     context: str = ""  # the earlier lines of a string or a comment that is still open
 
     @classmethod
-    def opened_by(cls, line: str) -> "CodeBlock | None":
-        fence = FENCE.fullmatch(line)
-        if fence is None:
-            return None
-        named = Syntax("", fence["language"] or "text")
-        return cls(fence["mark"], Syntax("", named.lexer or named.default_lexer))
+    def after(cls, fence: str) -> "Highlighter":
+        language, *_ = fence.lstrip("`~").split() or ["text"]
+        named = Syntax("", language)
+        return cls(Syntax("", named.lexer or named.default_lexer))
 
-    def is_closed_by(self, line: str) -> bool:
-        mark = line.strip()
-        return mark.startswith(self.mark) and not mark.strip(self.mark[0])
-
-    def highlight(self, line: str) -> tuple[Text, "CodeBlock"]:
-        """The line in colour, and the block as it is after it."""
+    def highlight(self, line: str) -> tuple[Text, "Highlighter"]:
+        """The line in colour, and the highlighter for the next line."""
         assert self.syntax.lexer
         source = f"{self.context}{line}\n"
         text, still_open = Text(line), False
@@ -119,41 +96,27 @@ class CodeBlock:
         return text, replace(self, context=source if keeps_context else "")
 
 
-def is_table_row(line: str) -> bool:
-    return line.lstrip().startswith("|")
+@dataclass(frozen=True)
+class Rows:
+    """A header and its rows: a table if there is room for every column, and otherwise a line for each."""
 
+    lines: list[Line]
 
-def is_table(lines: list[str]) -> bool:
-    return len(lines) >= 2 and bool(TABLE_RULE.fullmatch(lines[1]))
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        header, *rows = self.lines
+        count = max(len(line.cells) for line in self.lines)
+        if lead := margin(header, header.kept).rstrip(" ▌"):
+            yield Text(lead)  # the marker of a list item that starts with the table
+        if count * MIN_COLUMN_WIDTH > options.max_width:
+            yield from map(cells, self.lines)
+            return
 
-
-def table(lines: list[str], width: int) -> RenderableType:
-    """The lines as they are, unless they make a table that has room for every column."""
-    as_they_are = Text("\n".join(lines))
-    if not is_table(lines):
-        return as_they_are
-    header, rule, *rows = map(_cells, lines)
-    count = max(map(len, [header, *rows]))
-    if count * MIN_COLUMN_WIDTH > width:
-        return as_they_are
-
-    titles = header + [""] * (count - len(header))
-    columns = [_column(title, dashes) for title, dashes in zip_longest(titles, rule[:count], fillvalue="")]
-    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        drawn.add_row(*map(inline, row))
-    return drawn
-
-
-def _cells(line: str) -> list[str]:
-    row = line.strip().removeprefix("|")
-    if not row.endswith("|") or row.endswith("\\|"):
-        row += " |"
-    return [cell.removesuffix("|").strip().replace("\\|", "|") for cell in CELL.findall(row)]
-
-
-def _column(title: str, dashes: str) -> Column:
-    column = Column(inline(title), overflow="fold")
-    if dashes.endswith(":"):
-        column.justify = "center" if dashes.startswith(":") else "right"
-    return column
+        columns = [Column(overflow="fold") for _ in range(count)]
+        for column, title in zip(columns, header.cells, strict=False):
+            column.header = inline(title)
+        for column, alignment in zip(columns, header.alignments, strict=False):
+            column.justify = alignment
+        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+        for row in rows:
+            table.add_row(*map(inline, row.cells))
+        yield table

@@ -2,7 +2,7 @@
 
 import * as storage from "./storage.js";
 
-const STATUS_TIMEOUT_MILLISECONDS = 10_000;
+const TIMEOUT_MILLISECONDS = 10_000;
 const WRONG_KEY = "The API key is missing or wrong.";
 const UNREACHABLE = "The server cannot be reached. Check that it is still running.";
 const CUT_OFF = "The connection to the server was lost before the reply ended.";
@@ -10,6 +10,7 @@ const CUT_OFF = "The connection to the server was lost before the reply ended.";
 let key = storage.load("key", "");
 
 export class KeyError extends Error {}
+export class ConnectionError extends Error {}
 
 export function setKey(value) {
   key = value;
@@ -17,7 +18,19 @@ export function setKey(value) {
 }
 
 export async function getStatus() {
-  const response = await request("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MILLISECONDS) });
+  const response = await request("status", { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
+  return response.json();
+}
+
+/** Needs no key, so it leaves no refusal in the server's log. */
+export function isReachable() {
+  const answer = fetch("health", { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
+  return answer.then((response) => response.ok).catch(() => false);
+}
+
+export async function parseMarkdown(text, state) {
+  const options = { method: "POST", body: JSON.stringify({ text, state }) };
+  const response = await request("markdown", { ...options, signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
   return response.json();
 }
 
@@ -44,7 +57,7 @@ async function request(path, options) {
     throw new KeyError(WRONG_KEY); // it has characters that no header can hold, such as Hangul
   }
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
-    throw new Error(UNREACHABLE);
+    throw new ConnectionError(UNREACHABLE);
   });
   if (response.ok) return response;
   if (response.status === 401) throw new KeyError(WRONG_KEY);
@@ -54,7 +67,7 @@ async function request(path, options) {
 
 function explain(error) {
   if (error.code === "context_length_exceeded") {
-    return `This does not fit in the context. Shorten the message, or start a new chat. ${error.message}`;
+    return "This does not fit in the context. Shorten the message, or start a new chat.";
   }
   return `The server could not answer: ${error.message}`;
 }

@@ -3,7 +3,7 @@
 import { streamChat } from "./api.js";
 import { byId, element } from "./dom.js";
 import { count } from "./format.js";
-import { Turn } from "./turn.js";
+import { INTERRUPTED, Turn } from "./turn.js";
 
 const GROUP_TURNS = 16; // the browser skips a whole group when it is out of view
 
@@ -12,9 +12,9 @@ export class Chat {
   #list = byId("turns");
   #running = null; // the AbortController of the reply that is streaming
   #page;
-  #actions = { onRetry: () => this.#retry(), onEdit: () => this.#edit() };
+  #actions = { onRetry: () => this.#retry(), onEdit: () => this.#edit(), onSwitch: () => this.#switch() };
 
-  /** `page` has options(), giveBack(question), onStart(), onEnd(note) and onError(error). */
+  /** `page` has options(), giveBack(question), takeBack(question), onStart(), onEnd(note) and onError(error). */
   constructor(page) {
     this.#page = page;
   }
@@ -28,51 +28,75 @@ export class Chat {
     this.turns = [];
     this.#list.replaceChildren();
     for (const saved of savedTurns) this.#push(Turn.fromJSON(saved, this.#actions));
+    const last = this.turns.at(-1);
+    if (last?.isEmpty && last.note === INTERRUPTED) this.#withdraw(); // the page was left before a word had come
   }
 
-  async ask(question) {
-    const answered = await this.#reply(question);
-    if (!answered) this.#page.giveBack(question);
+  ask(question) {
+    this.#reply(question, this.turns.at(-1)?.isBeingEdited ? this.#pop().versions : []);
   }
 
   stop() {
     this.#running?.abort();
   }
 
-  async #retry() {
+  #retry() {
     if (this.isRunning) return;
     const previous = this.#pop();
-    const answered = await this.#reply(previous.question);
-    if (!answered) this.#push(previous);
+    this.#reply(previous.question, previous.versions);
   }
 
+  /** Starts an edit, or cancels it. The turn stays until a message is sent in its place. */
   #edit() {
-    if (!this.isRunning) this.#page.giveBack(this.#pop().question);
+    if (this.isRunning) return;
+    const last = this.turns.at(-1);
+    last.isBeingEdited = !last.isBeingEdited;
+    if (last.isBeingEdited) this.#page.giveBack(last.question);
+    else this.#page.takeBack(last.question);
   }
 
-  /** Adds a turn and streams its reply. If not a word comes, it removes the turn again and returns false. */
-  async #reply(question) {
+  /** Shows the version of the last turn that came before the one shown, going round. */
+  #switch() {
+    if (this.isRunning) return;
+    const others = this.#pop().versions;
+    others.unshift(others.pop());
+    this.#pushLastOf(others);
+    this.turns.at(-1).node.querySelector(".last-only").lastChild.focus();
+  }
+
+  #pushLastOf(versions) {
+    this.#push(Turn.fromJSON({ ...versions.at(-1), others: versions.slice(0, -1) }, this.#actions));
+  }
+
+  /** Takes away the last turn, which got no reply, and brings back the turn that it replaced. */
+  #withdraw() {
+    const { question, others } = this.#pop();
+    if (others.length) this.#pushLastOf(others);
+    if (question === others.at(-1)?.question) return;
+    if (others.length) this.turns.at(-1).isBeingEdited = true;
+    this.#page.giveBack(question);
+  }
+
+  /** Adds a turn and streams its reply. */
+  async #reply(question, replaced) {
     const { system, thinking } = this.#page.options();
     const messages = [...this.turns.flatMap((turn) => turn.messages), { role: "user", content: question }];
     if (system.trim()) messages.unshift({ role: "system", content: system });
 
-    const turn = new Turn(question, this.#actions);
+    const turn = new Turn(question, replaced, this.#actions);
     this.#push(turn);
     this.#running = new AbortController();
     const { signal } = this.#running;
     this.#page.onStart();
-    let answered = true;
     try {
       turn.finish(await receive(streamChat({ messages, thinking }, signal), turn));
     } catch (error) {
-      turn.finish(signal.aborted ? "Stopped" : "Interrupted");
-      answered = !turn.isEmpty;
-      if (!answered) this.#pop();
+      turn.finish(signal.aborted ? "Stopped" : INTERRUPTED);
+      if (turn.isEmpty) this.#withdraw();
       if (!signal.aborted) this.#page.onError(error);
     }
     this.#running = null;
     this.#page.onEnd(turn.note);
-    return answered;
   }
 
   #push(turn) {

@@ -52,7 +52,7 @@ function claudeCode({ address, model, context, needsKey }) {
     `ANTHROPIC_AUTH_TOKEN=${needsKey ? `"$${KEY_VARIABLE}"` : "none"}`,
     `ANTHROPIC_MODEL=${shellWord(model)}`,
     `CLAUDE_CODE_MAX_CONTEXT_TOKENS=${context}`,
-    "CLAUDE_CODE_MAX_OUTPUT_TOKENS=8192",
+    `CLAUDE_CODE_MAX_OUTPUT_TOKENS=${Math.min(8192, Math.floor(context / 4))}`,
     "claude",
   ].join(" \\\n");
 }

@@ -3,6 +3,7 @@
 import { byId } from "./dom.js";
 
 const IME_KEY_CODE = 229;
+const TOUCH_SCREEN = matchMedia("(pointer: coarse)"); // its keyboard has no Shift+Enter, so Enter adds a line
 
 /** Safari ends a composition before the keydown that ended it, so there only the key code tells. */
 export function belongsToInputMethod(event) {
@@ -20,7 +21,7 @@ export class Composer {
     this.#stop.addEventListener("click", onStop);
     this.#field.addEventListener("input", () => this.#fit());
     this.#field.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || event.shiftKey || belongsToInputMethod(event)) return;
+      if (event.key !== "Enter" || event.shiftKey || TOUCH_SCREEN.matches || belongsToInputMethod(event)) return;
       event.preventDefault();
       this.#form.requestSubmit();
     });
@@ -46,6 +47,11 @@ export class Composer {
   giveBack(message) {
     this.text = this.text ? `${message}\n\n${this.text}` : message;
     this.focus();
+  }
+
+  /** Undoes `giveBack`, unless the message has been changed since. */
+  takeBack(message) {
+    if (this.text === message || this.text.startsWith(`${message}\n\n`)) this.text = this.text.slice(message.length + 2);
   }
 
   focus() {

@@ -1,38 +1,44 @@
 // Joins the parts of the page.
 
-import { KeyError, setKey } from "./api.js";
+import { ConnectionError, KeyError, setKey } from "./api.js";
 import { Chat } from "./chat.js";
 import { showClients } from "./clients.js";
 import { belongsToInputMethod, Composer } from "./composer.js";
 import { byId } from "./dom.js";
+import { drawWaiting } from "./markdown.js";
 import { Monitor } from "./monitor.js";
 import * as notice from "./notice.js";
 import { Follower } from "./scroll.js";
 import * as storage from "./storage.js";
 
 let thinking = storage.load("thinking", null); // null leaves it to the server, until the user chooses
+let previousChat = storage.load("previous", []); // the saved turns that New chat put aside
 
 const follower = new Follower(byId("scroller"), byId("turns"));
-const monitor = new Monitor({ onStatus: showServer, onLocked: askForKey });
+const monitor = new Monitor({ onStatus: showServer, onLocked: askForKey, onBack: notice.clearOutage });
 const composer = new Composer({ onSend: (text) => chat.ask(text), onStop: () => chat.stop() });
 const chat = new Chat({
   options: () => ({ system: byId("system").value, thinking }),
   giveBack: (question) => composer.giveBack(question),
+  takeBack: (question) => composer.takeBack(question),
   onStart() {
     notice.clear();
     setRunning(true, "Replying");
+    showPanel(false);
     follower.follow();
   },
   onEnd: (note) => setRunning(false, `The reply has ended. ${note}`),
   onError(error) {
-    notice.showError(error.message);
-    if (error instanceof KeyError) monitor.refresh();
+    const isOutage = error instanceof KeyError || error instanceof ConnectionError;
+    notice.show(error.message, isOutage);
+    if (isOutage) monitor.refresh();
   },
 });
 
 function setRunning(running, announcement) {
   composer.setRunning(running);
   byId("new-chat").disabled = running;
+  byId("previous-chat").disabled = running;
   byId("announcer").textContent = announcement;
 }
 
@@ -43,6 +49,7 @@ function showServer(status) {
   byId("thinking").checked = thinking ?? status.thinking;
   byId("key-form").hidden = true;
   showClients(status);
+  drawWaiting();
 }
 
 function askForKey() {
@@ -53,9 +60,9 @@ function askForKey() {
 async function tryKey(event) {
   event.preventDefault();
   setKey(byId("key").value.trim());
-  const error = await monitor.refresh();
-  if (error) return notice.showError(error.message);
   byId("key").value = "";
+  const error = await monitor.refresh();
+  if (error) return notice.show(error.message, true);
   notice.clear();
   composer.focus();
 }
@@ -65,10 +72,12 @@ function showPanel(shown) {
   byId("toggle-panel").setAttribute("aria-expanded", shown);
 }
 
-function startNewChat() {
-  const previous = chat.turns.map((turn) => turn.toJSON());
-  chat.show([]);
-  if (previous.length) notice.offerUndo("Started a new chat.", () => chat.show(previous));
+/** Shows `turns`, and puts the present chat aside in their place. */
+function switchChat(turns) {
+  if (chat.turns.length || turns.length) previousChat = chat.turns.map((turn) => turn.toJSON());
+  chat.show(turns);
+  byId("previous-chat").hidden = !previousChat.length;
+  follower.follow();
   showPanel(false);
   composer.focus();
 }
@@ -80,17 +89,30 @@ function save() {
     storage.save("system", byId("system").value),
     storage.save("thinking", thinking),
     storage.save("turns", chat.turns),
+    storage.save("editing", chat.turns.at(-1)?.isBeingEdited ?? false),
+    storage.save("previous", previousChat),
   ];
   return saved.every(Boolean);
 }
 
 byId("key-form").addEventListener("submit", tryKey);
-byId("new-chat").addEventListener("click", startNewChat);
+byId("new-chat").addEventListener("click", () => switchChat([]));
+byId("previous-chat").addEventListener("click", () => switchChat(previousChat));
 byId("thinking").addEventListener("change", ({ target }) => (thinking = target.checked));
 byId("toggle-panel").addEventListener("click", () => showPanel(!document.body.classList.contains("panel-shown")));
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !belongsToInputMethod(event)) chat.stop();
 });
+
+// The first click of a double click may put another button under the pointer, such as Stop in place of Send.
+for (const type of ["mousedown", "click"]) {
+  const ignoreRepeat = (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  document.addEventListener(type, ignoreRepeat, { capture: true });
+}
 
 // The chat is saved only as the user leaves, so that no turn pays for the ones before it.
 document.addEventListener("visibilitychange", save);
@@ -98,7 +120,9 @@ window.addEventListener("beforeunload", (event) => {
   if (!save()) event.preventDefault(); // the browser then asks first
 });
 
-chat.show(storage.load("turns", []));
 composer.text = storage.load("draft", "");
+chat.show(storage.load("turns", []));
+if (storage.load("editing", false) && chat.turns.length) chat.turns.at(-1).isBeingEdited = true;
+byId("previous-chat").hidden = !previousChat.length;
 byId("system").value = storage.load("system", "");
 monitor.refresh();

@@ -1,55 +1,68 @@
-// Markdown that arrives in pieces. A finished line is rendered once, and only the unfinished one is rendered again.
+// Markdown that arrives in pieces. The server parses it, and only the lines that are still open are drawn again.
 
+import { parseMarkdown } from "./api.js";
 import { Blocks } from "./blocks.js";
 import { element } from "./dom.js";
 
-// A longer line is shown in pieces, which bounds the work of a frame. The Copy buttons still give it whole.
-const MAX_LINE_LENGTH = 4000;
+const UPDATE_MILLISECONDS = 50; // each update takes a little of the server's time from the model
+const ONE_REQUEST = /^.{0,4000}/su;
 
-export class MarkdownView {
-  node = element("div", { className: "markdown" });
-  #blocks = new Blocks(this.node);
-  #unfinished = "";
-  #continued = false; // whether the unfinished text is the rest of a line that was cut
-  #undoUnfinished = null;
-  #frame = null;
+const waiting = []; // views with text to parse. The last goes first, so a reloaded chat is drawn from its end
+let drawing = false;
 
-  /** The text is shown at the next frame, with whatever else has come by then. */
-  append(text) {
-    this.#unfinished += text;
-    this.#frame ??= requestAnimationFrame(() => this.flush());
-  }
-
-  flush() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = null;
-    this.#undoUnfinished?.();
-
-    const lines = this.#unfinished.split(/\r?\n/);
-    const last = lines.pop();
-    for (const line of lines) {
-      this.#blocks.addLine(this.#cutToLength(line), this.#continued);
-      this.#continued = false;
+/** Draws the views that wait, until a request fails. Their text is then shown plain, until the next call. */
+export async function drawWaiting() {
+  if (drawing) return;
+  drawing = true;
+  while (waiting.length) {
+    const view = waiting.pop();
+    try {
+      await view.draw();
+    } catch {
+      waiting.push(view);
+      waiting.forEach((each) => each.showPlain());
+      break;
     }
-    this.#unfinished = this.#cutToLength(last);
-    this.#undoUnfinished = this.#unfinished ? this.#blocks.addLine(this.#unfinished, this.#continued) : null;
   }
-
-  /** Renders all but the last piece of a long line, and returns that piece. */
-  #cutToLength(line) {
-    while (line.length > MAX_LINE_LENGTH) {
-      const end = breakPoint(line.slice(0, MAX_LINE_LENGTH));
-      this.#blocks.addLine(line.slice(0, end), this.#continued);
-      this.#continued = true;
-      line = line.slice(end);
-    }
-    return line;
-  }
+  drawing = false;
 }
 
-/** After the last space, if there is one, and never inside a surrogate pair. */
-function breakPoint(text) {
-  const space = text.lastIndexOf(" ");
-  if (space >= 0) return space + 1;
-  return /[\ud800-\udbff]$/.test(text) ? text.length - 1 : text.length;
+export class MarkdownView {
+  #lines = element("div");
+  #plain = element("p", { className: "plain" });
+  node = element("div", { className: "markdown" }, this.#lines, this.#plain);
+  #blocks = new Blocks(this.#lines);
+  #unparsed = "";
+  #state; // the server's, from the last parse
+  #undoOpenLines = null;
+  #timer = null;
+
+  append(text) {
+    if (!text) return;
+    this.#unparsed += text;
+    this.node.ariaBusy = true;
+    this.#timer ??= setTimeout(() => {
+      this.#timer = null;
+      if (!waiting.includes(this)) waiting.push(this);
+      drawWaiting();
+    }, UPDATE_MILLISECONDS);
+  }
+
+  /** Shows the text that has not been parsed, as the model wrote it. */
+  showPlain() {
+    if (this.#plain.textContent !== this.#unparsed) this.#plain.textContent = this.#unparsed;
+  }
+
+  async draw() {
+    const [text] = this.#unparsed.match(ONE_REQUEST);
+    const { finished, open, state } = await parseMarkdown(text.toWellFormed(), this.#state);
+    this.#unparsed = this.#unparsed.slice(text.length);
+    this.#state = state;
+    this.#undoOpenLines?.();
+    this.#blocks.add(finished);
+    this.#undoOpenLines = this.#blocks.add(open);
+    if (this.#plain.firstChild) this.#plain.textContent = "";
+    if (!this.#unparsed) this.node.ariaBusy = false;
+    else if (this.#timer === null && !waiting.includes(this)) waiting.push(this);
+  }
 }

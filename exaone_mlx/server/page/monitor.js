@@ -1,6 +1,6 @@
 // The server's live state: asking for it, and showing it.
 
-import { getStatus, KeyError } from "./api.js";
+import { getStatus, isReachable, KeyError } from "./api.js";
 import { byId, element } from "./dom.js";
 import { bytes, count, percent } from "./format.js";
 
@@ -10,13 +10,20 @@ export class Monitor {
   #listeners;
   #previous = null; // the last sample, from which the speed follows
   #locked = false; // a wrong key is not tried again, since each refusal is a line in the server's log
+  #down = false;
   #waiting = false;
 
-  constructor({ onStatus, onLocked }) {
-    this.#listeners = { onStatus, onLocked };
-    setInterval(() => {
-      if (!document.hidden && !this.#locked && !this.#waiting) this.refresh();
-    }, POLL_MILLISECONDS);
+  /** `listeners` has onStatus(status), onLocked() and onBack(). */
+  constructor(listeners) {
+    this.#listeners = listeners;
+    setInterval(() => this.#poll(), POLL_MILLISECONDS);
+  }
+
+  /** A server that has been away, or that the hidden page has not watched, may now want no key. */
+  async #poll() {
+    if (document.hidden) this.#locked = false;
+    if (document.hidden || this.#waiting) return;
+    if (!this.#locked || !(await isReachable())) this.refresh();
   }
 
   /** Returns the error, if there was one. */
@@ -24,12 +31,14 @@ export class Monitor {
     this.#waiting = true;
     try {
       const status = await getStatus();
-      this.#locked = false;
+      if (this.#down) this.#listeners.onBack();
+      this.#locked = this.#down = false;
       showStatus(status, this.#speed(status.tokens.generated));
       this.#listeners.onStatus(status);
       return null;
     } catch (error) {
       this.#locked = error instanceof KeyError;
+      this.#down = true;
       this.#previous = null;
       showCondition("down", this.#locked ? "Needs a key" : "Offline");
       showFigures({ State: this.#locked ? "Needs a key" : "Cannot be reached" });
@@ -52,7 +61,7 @@ export class Monitor {
 function showStatus(status, speed) {
   const { prefill, tokens } = status;
   if (!status.alive) showCondition("down", "Engine stopped");
-  else if (prefill.total) showCondition("busy", `Prefill ${percent(prefill.processed, prefill.total)}`);
+  else if (prefill.total) showCondition("busy", `Reading the prompt ${percent(prefill.processed, prefill.total)}`);
   else if (status.active_replies) showCondition("busy", "Generating");
   else showCondition("ready", "Ready");
 
@@ -63,7 +72,7 @@ function showStatus(status, speed) {
     "Memory in use": bytes(status.memory_bytes),
     "Prompt tokens": count(tokens.prompt),
     "Tokens generated": count(tokens.generated),
-    "Prompts from cache": percent(tokens.cached, tokens.prompt),
+    "Prompt tokens from cache": percent(tokens.cached, tokens.prompt),
     "Drafts accepted": percent(tokens.accepted, tokens.drafted),
   });
 }

@@ -1,26 +1,25 @@
-// The line above the composer, for errors and for undoing.
+// The line above the composer, for errors.
 
 import { byId } from "./dom.js";
 
-export function showError(message) {
-  show("error", message, "Dismiss", () => {});
-}
+let showsOutage = false;
 
-export function offerUndo(message, undo) {
-  show("offer", message, "Undo", undo);
+/** An outage is a server that cannot be reached, or that wants a key. Its notice goes when the server is back. */
+export function show(message, isOutage) {
+  showsOutage = isOutage;
+  byId("notice").hidden = false;
+  byId("notice-text").textContent = message;
 }
 
 export function clear() {
   byId("notice").hidden = true;
 }
 
-function show(className, message, label, action) {
-  Object.assign(byId("notice"), { className, hidden: false });
-  byId("notice-text").textContent = message;
-  byId("notice-action").textContent = label;
-  byId("notice-action").onclick = () => {
-    clear();
-    action();
-    byId("message").focus();
-  };
+export function clearOutage() {
+  if (showsOutage) clear();
 }
+
+byId("dismiss").addEventListener("click", () => {
+  clear();
+  byId("message").focus();
+});

@@ -4,40 +4,67 @@ import { copyButton } from "./clipboard.js";
 import { button, element } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 
+export const INTERRUPTED = "Interrupted";
+
 export class Turn {
   reasoning = "";
   answer = "";
-  note = "Interrupted"; // stands if the page is reloaded before the reply ends
+  note = INTERRUPTED; // stands if the page is reloaded before the reply ends
   #reasoningView = new MarkdownView();
   #answerView = new MarkdownView();
   #summary = element("summary", {}, "Thinking…");
   #fold = element("details", { className: "reasoning", hidden: true }, this.#summary, this.#reasoningView.node);
   #noteView = element("span", { className: "note" });
+  #editButton;
+  #undrawnReasoning = "";
 
-  constructor(question, { onRetry, onEdit }) {
+  /** `others` are the saved turns that Retry or Edit replaced with this one, oldest first. */
+  constructor(question, others, { onRetry, onEdit, onSwitch }) {
     this.question = question;
+    this.others = others;
     this.#answerView.node.classList.add("answer");
-    const lastOnly = element("span", { className: "last-only" }, button("Retry", onRetry), button("Edit", onEdit));
+    this.#editButton = button("Edit", onEdit);
+    const lastOnly = element("span", { className: "last-only" }, button("Retry", onRetry), this.#editButton);
+    if (others.length) lastOnly.append(button(`Other reply (${others.length})`, onSwitch));
+    this.#fold.addEventListener("toggle", () => this.#drawReasoning());
     this.node = element(
       "article",
       { className: "turn running" },
       element("div", { className: "question" }, question),
       this.#fold,
       this.#answerView.node,
-      element("footer", {}, copyButton(() => this.answer), lastOnly, this.#noteView),
+      element("footer", {}, copyButton(() => (this.answer.trim() ? this.answer : this.reasoning)), lastOnly, this.#noteView),
     );
   }
 
-  static fromJSON({ question, reasoning, answer, note }, actions) {
-    const turn = new Turn(question, actions);
+  static fromJSON({ question, reasoning, answer, note, others = [] }, actions) {
+    const turn = new Turn(question, others, actions);
     turn.append(reasoning, answer);
+    turn.#answerView.showPlain();
     turn.finish(note);
     return turn;
   }
 
   toJSON() {
-    const { question, reasoning, answer, note } = this;
-    return { question, reasoning, answer, note };
+    const { question, reasoning, answer, note, others } = this;
+    return { question, reasoning, answer, note, others };
+  }
+
+  /** This turn after those that it replaced, as they are saved. */
+  get versions() {
+    const { others, ...own } = this.toJSON();
+    return [...others, own];
+  }
+
+  /** Whether the next message replaces this turn. */
+  get isBeingEdited() {
+    return this.node.classList.contains("editing");
+  }
+
+  set isBeingEdited(editing) {
+    this.node.classList.toggle("editing", editing);
+    this.#editButton.textContent = editing ? "Cancel edit" : "Edit";
+    this.#noteView.textContent = editing ? "Your next message replaces this one" : this.note;
   }
 
   get isEmpty() {
@@ -46,17 +73,17 @@ export class Turn {
 
   /** The chat template decides whether the model sees its earlier reasoning. */
   get messages() {
-    return [
-      { role: "user", content: this.question },
-      { role: "assistant", content: this.answer, reasoning_content: this.reasoning },
-    ];
+    const question = { role: "user", content: this.question };
+    if (!this.answer.trim()) return [question]; // an empty answer would teach the model to give one
+    return [question, { role: "assistant", content: this.answer, reasoning_content: this.reasoning }];
   }
 
   append(reasoning, answer) {
     if (reasoning) {
       if (!this.reasoning) this.#fold.hidden = false;
       this.reasoning += reasoning;
-      this.#reasoningView.append(reasoning);
+      this.#undrawnReasoning += reasoning;
+      this.#drawReasoning();
     }
     if (answer) {
       if (!this.answer) this.#summary.textContent = "Reasoning";
@@ -69,8 +96,13 @@ export class Turn {
     this.note = note;
     this.#noteView.textContent = note;
     this.#summary.textContent = "Reasoning";
-    this.#reasoningView.flush();
-    this.#answerView.flush();
     this.node.classList.remove("running");
+  }
+
+  /** Most reasoning is never unfolded, so it is parsed only then. */
+  #drawReasoning() {
+    if (!this.#fold.open) return;
+    this.#reasoningView.append(this.#undrawnReasoning);
+    this.#undrawnReasoning = "";
   }
 }
