@@ -25,16 +25,26 @@ REPLIES = {  # how each starts, and what it then repeats
     "one list": ("", f"1. {PROSE}\n"),
     "one code block": ("```\n", "total = sum(value for value in values)\n"),
     "one table": ("| a | b |\n|---|---|\n", f"| {PROSE} | 12 |\n"),
+    "formulas": ("", "So $x^2 \\le y$, and\n\\[\n\\frac{a}{b} = \\sqrt{c}\n\\]\n"),
     "unclosed marks": ("", "**a [b `` *c ~~d "),
 }
-# Sends `window.reply` in chunks of four characters, a frame's worth at a time.
+# Sends `window.reply` in chunks of four characters, a frame's worth at a time, each once the last is drawn.
 SCRIPTED_FETCH = """
-window.fetch = async (path) => {
+const realFetch = window.fetch;
+window.fetch = async (path, options) => {
   if (path === "status") return new Promise(() => {});
+  if (path === "markdown") return realFetch(path, options);
   const event = (content) => `data: ${JSON.stringify({ choices: [{ delta: { content } }] })}\\n\\n`;
   const frames = window.reply.match(/.{1,FRAME_CHARACTERS}/gs).values();
   const pull = async (stream) => {
+    const answer = document.getElementById("turns").lastChild.lastChild.querySelector(":scope > .answer");
     await new Promise(requestAnimationFrame);
+    if (answer.ariaBusy === "true") {
+      await new Promise((resolve) => {
+        const observer = new MutationObserver(() => resolve(observer.disconnect()));
+        observer.observe(answer, { attributeFilter: ["aria-busy"] });
+      });
+    }
     const { value, done } = frames.next();
     stream.enqueue(new TextEncoder().encode(done ? "data: [DONE]\\n\\n" : value.match(/.{1,4}/gs).map(event).join("")));
   };
@@ -47,7 +57,11 @@ def open_page(browser: Browser, turns: int) -> Page:
     files = page_files.load()
 
     def answer(route: Route) -> None:
-        file = files[urlsplit(route.request.url).path]
+        path = urlsplit(route.request.url).path
+        if path == "/markdown":
+            route.fulfill(body=page_files.parse_markdown(route.request.post_data_buffer))
+            return
+        file = files[path]
         route.fulfill(body=file.content, content_type=file.media_type, headers=page_files.HEADERS)
 
     page = browser.new_page()
@@ -56,6 +70,7 @@ def open_page(browser: Browser, turns: int) -> Page:
     turn = {"question": PROSE, "reasoning": PROSE * 10, "answer": MIXED * 3, "note": ""}
     page.add_init_script(f"sessionStorage['exaone-mlx:turns'] = JSON.stringify(Array({turns}).fill({turn}))")
     page.goto(ADDRESS)
+    page.wait_for_function("() => !document.querySelector('[aria-busy=true]')", polling=500, timeout=120_000)
     page.wait_for_timeout(300)  # for the first layout, which is no part of a reply
     return page
 

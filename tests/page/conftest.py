@@ -1,13 +1,15 @@
+import os
+
 import pytest
 
 from tests.page.driver import KEY
-from tools.browser import chromium
+from tools.browser import chromium, firefox
 from tools.servers import serving
 
 
 @pytest.fixture(scope="session")
 def browser():
-    with chromium() as browser:
+    with firefox() if "FIREFOX" in os.environ else chromium() as browser:
         yield browser
 
 
@@ -26,7 +28,8 @@ def locked_server():
 @pytest.fixture
 def tab(browser):
     """An empty tab. Its test fails if a script throws, or the page tries something that its policy forbids."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    is_chromium = browser.browser_type.name == "chromium"
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"] if is_chromium else [])
     tab = context.new_page()
     # Interception stays on. Turned on later, it would miss a request that the page makes at that moment.
     tab.route("**/never-asked-for", lambda route: route.abort())

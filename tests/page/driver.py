@@ -24,9 +24,9 @@ def ask(page, text):
     return posted.value.post_data_json
 
 
-def script_reply(page, text, ending="data: [DONE]\n\n"):
+def script_reply(page, text, ending="data: [DONE]\n\n", field="content"):
     """The next request is answered with `text`, without reaching the server."""
-    chunk = json.dumps({"choices": [{"delta": {"content": text}}]})
+    chunk = json.dumps({"choices": [{"delta": {field: text}}]})
     page.route(CHAT, lambda route: route.fulfill(body=f"data: {chunk}\n\n{ending}"), times=1)
 
 

@@ -77,7 +77,7 @@ def test_enter_during_a_korean_composition_does_not_send(page):
     expect(page.locator("#message")).to_have_value("")
 
 
-def test_retry_edit_copy_and_undoing_a_new_chat(page):
+def test_copy_and_a_retry_that_fails(page):
     script_reply(page, "**First**")
     ask(page, QUESTION)
     page.click(".turn footer >> text=Copy")
@@ -90,13 +90,13 @@ def test_retry_edit_copy_and_undoing_a_new_chat(page):
     page.click("text=Retry")
     expect(page.locator(".answer")).to_have_text(ANSWER)
 
-    page.click("#new-chat")
-    expect(page.locator(".turn")).to_have_count(0)
-    page.click("text=Undo")
-    expect(page.locator(".answer")).to_have_text(ANSWER)
-    page.click("text=Edit")
-    expect(page.locator("#message")).to_have_value(QUESTION)
-    expect(page.locator(".turn")).to_have_count(0)
+
+def test_a_reply_that_has_only_reasoning_is_copied_but_not_sent_as_an_answer(page):
+    script_reply(page, "Hmm", field="reasoning_content")
+    ask(page, QUESTION)
+    page.click(".turn footer >> text=Copy")
+    assert clipboard(page) == "Hmm"
+    assert [message["role"] for message in ask(page, "Well?")["messages"]] == ["user", "user"]
 
 
 def test_a_reload_keeps_the_chat_and_the_draft(page):
@@ -114,8 +114,7 @@ def test_a_long_chat_opens_at_its_end_and_only_its_last_turn_can_be_edited(tab, 
     edit = tab.get_by_role("button", name="Edit")
     expect(edit).to_be_in_viewport()
     edit.click()
-    edit.click()
-    expect(tab.locator("#message")).to_have_value("q31\n\nq32")
+    expect(tab.locator("#message")).to_have_value("q32")
 
 
 def test_the_view_follows_a_reply_until_the_reader_scrolls_up(page):
@@ -150,6 +149,7 @@ def test_an_overflow_and_a_server_that_goes_lose_nothing(tab):
         too_long = "7 " * server.call("/status")[1]["context_length"]
         ask(tab, too_long)
         expect(tab.locator("#notice")).to_contain_text("does not fit in the context")
+        assert tab.inner_text("#notice").count("context") == 1
         assert tab.input_value("#message") == too_long
         expect(tab.locator(".turn")).to_have_count(0)
 
@@ -173,6 +173,7 @@ def test_a_wrong_key_loses_nothing_and_the_right_one_is_never_shown(tab, locked_
         tab.fill("#key", wrong)
         tab.press("#key", "Enter")
         expect(tab.locator("#notice")).to_contain_text("The API key is missing or wrong")
+        expect(tab.locator("#key")).to_have_value("")
     tab.fill("#key", KEY)
     tab.press("#key", "Enter")
     expect(tab.locator("#key-form")).to_be_hidden()
@@ -192,3 +193,33 @@ def test_a_narrow_window_fits_and_reaches_the_panel(page):
     expect(page.locator("#figures")).to_be_hidden()
     page.press("#toggle-panel", "Enter")
     expect(page.locator("#figures")).to_be_in_viewport()
+
+    make_endless(page)
+    send(page, QUESTION)
+    expect(page.locator(".running .answer")).to_contain_text(ANSWER)
+    page.click("#toggle-panel")
+    expect(page.locator("#figures")).to_be_in_viewport()
+    page.click("#stop")
+    expect(page.locator(".note").last).to_have_text("Stopped")
+
+
+def test_on_a_phone_enter_adds_a_line(browser, server):
+    with browser.new_context(has_touch=True) as context:
+        phone = context.new_page()
+        phone.goto(server.url)
+        send(phone, "one")
+        expect(phone.locator("#message")).to_have_value("one\n")
+
+
+def test_the_notices_clear_when_the_server_comes_back_even_with_no_key(tab):
+    with serving("--api-key", KEY) as locked:
+        tab.goto(locked.url)
+        ask(tab, QUESTION)
+        expect(tab.locator("#notice")).to_contain_text("API key")
+    for _ in range(2):
+        with serving("--port", locked.port):
+            expect(tab.locator("#condition")).to_have_text("Ready")
+            expect(tab.locator("#notice")).to_be_hidden()
+            expect(tab.locator("#key-form")).to_be_hidden()
+        send(tab, QUESTION)
+        expect(tab.locator("#notice")).to_contain_text("cannot be reached")

@@ -50,3 +50,10 @@ def test_an_awkward_model_name_is_quoted(tab, server):
     tab.goto(server.url)
     assert tomllib.loads(copied(tab, "Codex"))["model"] == name
     assert f"ANTHROPIC_MODEL={name}" in words(copied(tab, "Claude Code"))
+
+
+def test_claude_codes_output_limit_leaves_room_in_a_small_context(tab, server):
+    status = server.call("/status")[1] | {"context_length": 4096}
+    tab.route("**/status", lambda route: route.fulfill(json=status))
+    tab.goto(server.url)
+    assert "CLAUDE_CODE_MAX_OUTPUT_TOKENS=1024" in words(copied(tab, "Claude Code"))

@@ -73,12 +73,12 @@ export class Blocks {
     const added = [];
     for (const marker of parents.slice(state.parents.length)) {
       const parent = this.#openParent(marker, state.parents.at(-1) ?? state.group);
-      parent.classList.toggle("continued", state.parents.length < kept);
+      if (state.parents.length < kept) parent.className = "continued"; // from the group before
       state.parents.push(parent);
       added.push(parent);
     }
     this.#append(state.parents.at(-1) ?? state.group, node);
-    (added[0] ?? node).classList.toggle("gap", gap);
+    if (gap) (added[0] ?? node).classList.add("gap");
   }
 
   #openParent(marker, outer) {
