@@ -14,6 +14,9 @@ FIREFOX_PREFERENCES: dict[str, str | float | bool] = {
     "network.connectivity-service.enabled": False,
     "network.dns.disablePrefetch": True,
     "network.trr.mode": 5,  # no DNS over HTTPS
+    "services.settings.server": "data:,#remote-settings-dummy/v1",  # Firefox's own value for no server
+    "nimbus.rollouts.enabled": False,
+    "dom.ipc.processPrelaunch.enabled": False,
     "dom.push.connection.enabled": False,
     "dom.events.testing.asyncClipboard": True,  # or reading the clipboard waits for a click on Paste
 }
@@ -41,7 +44,10 @@ def firefox() -> Iterator[Browser]:
     with (
         sync_playwright() as playwright,
         playwright.firefox.launch(
-            channel="moz-firefox", executable_path=program, firefox_user_prefs=FIREFOX_PREFERENCES
+            channel="moz-firefox",
+            executable_path=program,
+            env={**os.environ, "MOZ_REMOTE_SETTINGS_DEVTOOLS": "1"},
+            firefox_user_prefs=FIREFOX_PREFERENCES,
         ) as browser,
     ):
         yield browser

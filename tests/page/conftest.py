@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.page.driver import KEY
+from tests.page.driver import KEY, WATCH_REQUESTS
 from tools.browser import chromium, firefox
 from tools.servers import serving
 
@@ -30,6 +30,7 @@ def tab(browser):
     """An empty tab. Its test fails if a script throws, or the page tries something that its policy forbids."""
     is_chromium = browser.browser_type.name == "chromium"
     context = browser.new_context(permissions=["clipboard-read", "clipboard-write"] if is_chromium else [])
+    context.add_init_script(WATCH_REQUESTS)
     tab = context.new_page()
     # Interception stays on. Turned on later, it would miss a request that the page makes at that moment.
     tab.route("**/never-asked-for", lambda route: route.abort())

@@ -7,6 +7,16 @@ from playwright.sync_api import expect
 QUESTION, ANSWER = "Which one is bigger, 3.9 vs 3.12?", "3.9 is bigger than 3.12."
 KEY = "open-sesame"
 CHAT = "**/v1/chat/completions"
+# Notes the body of each chat request, and adds `window.extra` to the next. Firefox's driver cannot read a body.
+WATCH_REQUESTS = """{
+  const send = window.fetch;
+  window.fetch = (path, options) => {
+    if (path !== "v1/chat/completions") return send(path, options);
+    window.posted = { ...JSON.parse(options.body), ...window.extra };
+    window.extra = null;
+    return send(path, { ...options, body: JSON.stringify(window.posted) });
+  };
+}"""
 
 expect.set_options(timeout=60_000)
 
@@ -18,10 +28,10 @@ def send(page, text):
 
 def ask(page, text):
     """Sends `text`, waits for the reply to end, and returns the body that the page posted."""
-    with page.expect_request(CHAT) as posted:
+    with page.expect_request(CHAT):
         send(page, text)
     expect(page.locator("#send")).to_be_visible()
-    return posted.value.post_data_json
+    return page.evaluate("window.posted")
 
 
 def script_reply(page, text, ending="data: [DONE]\n\n", field="content"):
@@ -33,11 +43,7 @@ def script_reply(page, text, ending="data: [DONE]\n\n", field="content"):
 def make_endless(page):
     """The server's next reply never ends: the token that ends a turn is banned."""
     endless = {"max_tokens": 200_000, "thinking": False, "logit_bias": {"53": -100}}
-
-    def forward(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | endless))
-
-    page.route(CHAT, forward, times=1)
+    page.evaluate("extra => { window.extra = extra }", endless)
 
 
 def clipboard(page):

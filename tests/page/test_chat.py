@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.page.driver import ANSWER, CHAT, KEY, QUESTION, ask, clipboard, make_endless, script_reply, send
@@ -54,7 +55,9 @@ def test_stop_cancels_the_reply_on_the_server_and_keeps_its_text(page, server):
         page.click("#new-chat")
 
 
-def test_enter_during_a_korean_composition_does_not_send(page):
+def test_enter_during_a_korean_composition_does_not_send(page, browser):
+    if browser.browser_type.name != "chromium":
+        pytest.skip("only Chromium's driver can play an input method")
     devtools = page.context.new_cdp_session(page)
     page.focus("#message")
     for syllable in ("ㅎ", "하", "한"):
@@ -71,9 +74,9 @@ def test_enter_during_a_korean_composition_does_not_send(page):
     page.keyboard.press("Shift+Enter")
     page.keyboard.insert_text("글")
     script_reply(page, "네.")
-    with page.expect_request(CHAT) as posted:
+    with page.expect_request(CHAT):
         page.keyboard.press("Enter")
-    assert posted.value.post_data_json["messages"] == [{"role": "user", "content": "한\n글"}]
+    assert page.evaluate("window.posted")["messages"] == [{"role": "user", "content": "한\n글"}]
     expect(page.locator("#message")).to_have_value("")
 
 

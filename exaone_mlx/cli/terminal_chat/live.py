@@ -14,7 +14,7 @@ REDRAWS_PER_SECOND = 15
 # What is held back is bounded, so a redraw costs no more at the end of a long reply than at its start.
 MAX_UNPARSED = 500  # characters
 MAX_TABLE_ROWS = 100
-TABLE_ROWS_SHOWN = 8  # until the table ends, and its columns can be measured
+TABLE_ROWS_SHOWN = 4  # until the table ends, and its columns can be measured
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Prose:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         line = self.line
         text = inline(line.spans) if line.spans else Text(line.text) + cells(line)
+        text.expand_tabs(4)
         if line.kind == "heading":
             text.stylize("bold underline" if line.level <= 2 else "bold")
         elif line.kind not in ("text", "code"):
@@ -61,10 +62,10 @@ class Prose:
         lead = margin(line, line.kept)
         if line.kind == "rule":
             yield Rule(Text(lead), style="dim", align="left")
-        elif len(lead) > options.max_width // 2:
+        elif not lead or len(lead) > options.max_width // 2:
             yield Text(lead) + text
         else:
-            for row in text.wrap(console, options.max_width - len(lead), tab_size=4):
+            for row in text.wrap(console, options.max_width - len(lead)):
                 yield Text(lead) + row
                 lead = margin(line, len(line.parents))
 

@@ -72,7 +72,7 @@ function showStatus(status, speed) {
     "Memory in use": bytes(status.memory_bytes),
     "Prompt tokens": count(tokens.prompt),
     "Tokens generated": count(tokens.generated),
-    "Prompt tokens from cache": percent(tokens.cached, tokens.prompt),
+    "Cached prompt tokens": percent(tokens.cached, tokens.prompt),
     "Drafts accepted": percent(tokens.accepted, tokens.drafted),
   });
 }
