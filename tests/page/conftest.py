@@ -1,15 +1,13 @@
-import os
-
 import pytest
 
-from tests.page.driver import KEY, WATCH_REQUESTS
+from tests.page.driver import IN_FIREFOX, KEY, WATCH_REQUESTS
 from tools.browser import chromium, firefox
 from tools.servers import serving
 
 
 @pytest.fixture(scope="session")
 def browser():
-    with firefox() if "FIREFOX" in os.environ else chromium() as browser:
+    with firefox() if IN_FIREFOX else chromium() as browser:
         yield browser
 
 
@@ -28,8 +26,7 @@ def locked_server():
 @pytest.fixture
 def tab(browser):
     """An empty tab. Its test fails if a script throws, or the page tries something that its policy forbids."""
-    is_chromium = browser.browser_type.name == "chromium"
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"] if is_chromium else [])
+    context = browser.new_context(permissions=[] if IN_FIREFOX else ["clipboard-read", "clipboard-write"])
     context.add_init_script(WATCH_REQUESTS)
     tab = context.new_page()
     # Interception stays on. Turned on later, it would miss a request that the page makes at that moment.

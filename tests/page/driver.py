@@ -1,10 +1,12 @@
 """Using the page as a person does."""
 
 import json
+import os
 
 from playwright.sync_api import expect
 
 QUESTION, ANSWER = "Which one is bigger, 3.9 vs 3.12?", "3.9 is bigger than 3.12."
+IN_FIREFOX = "FIREFOX" in os.environ
 KEY = "open-sesame"
 CHAT = "**/v1/chat/completions"
 # Notes the body of each chat request, and adds `window.extra` to the next. Firefox's driver cannot read a body.

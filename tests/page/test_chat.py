@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.driver import ANSWER, CHAT, KEY, QUESTION, ask, clipboard, make_endless, script_reply, send
+from tests.page.driver import ANSWER, CHAT, IN_FIREFOX, KEY, QUESTION, ask, clipboard, make_endless, script_reply, send
 from tools.servers import serving, wait_for
 
 
@@ -55,9 +55,8 @@ def test_stop_cancels_the_reply_on_the_server_and_keeps_its_text(page, server):
         page.click("#new-chat")
 
 
-def test_enter_during_a_korean_composition_does_not_send(page, browser):
-    if browser.browser_type.name != "chromium":
-        pytest.skip("only Chromium's driver can play an input method")
+@pytest.mark.skipif(IN_FIREFOX, reason="Firefox's driver cannot play an input method")
+def test_enter_during_a_korean_composition_does_not_send(page):
     devtools = page.context.new_cdp_session(page)
     page.focus("#message")
     for syllable in ("ㅎ", "하", "한"):
@@ -112,7 +111,7 @@ def test_a_reload_keeps_the_chat_and_the_draft(page):
 
 def test_a_long_chat_opens_at_its_end_and_only_its_last_turn_can_be_edited(tab, server):
     turns = [{"question": f"q{n}", "reasoning": "", "answer": "line\n" * 20, "note": ""} for n in range(33)]
-    tab.add_init_script(f"sessionStorage['exaone-mlx:turns'] = JSON.stringify({turns})")
+    tab.add_init_script(f"if (location.host) sessionStorage['exaone-mlx:turns'] = JSON.stringify({turns})")
     tab.goto(server.url)
     edit = tab.get_by_role("button", name="Edit")
     expect(edit).to_be_in_viewport()
@@ -206,6 +205,7 @@ def test_a_narrow_window_fits_and_reaches_the_panel(page):
     expect(page.locator(".note").last).to_have_text("Stopped")
 
 
+@pytest.mark.skipif(IN_FIREFOX, reason="Firefox's driver cannot play a touch screen")
 def test_on_a_phone_enter_adds_a_line(browser, server):
     with browser.new_context(has_touch=True) as context:
         phone = context.new_page()

@@ -89,8 +89,9 @@ def test_html_stays_text_and_an_image_is_only_a_link(page, server):
     expect(page.locator("#turns a")).to_have_attribute("rel", "noopener noreferrer")
 
 
-def test_the_browser_itself_refuses_to_parse_html(page):
-    with pytest.raises(Exception, match="TrustedHTML"):
+def test_the_browser_itself_refuses_to_parse_html(browser, server):
+    with browser.new_page() as page, pytest.raises(Exception, match="TrustedHTML|blocked by CSP"):
+        page.goto(server.url)
         page.evaluate("document.body.innerHTML = '<b>x</b>'")
 
 

@@ -19,7 +19,7 @@ export async function drawWaiting() {
     try {
       await view.draw();
     } catch {
-      waiting.push(view);
+      waiting.unshift(view); // behind the others, in case only this text is refused
       waiting.forEach((each) => each.showPlain());
       break;
     }
