@@ -48,5 +48,16 @@ def make_endless(page):
     page.evaluate("extra => { window.extra = extra }", endless)
 
 
+def double_click(button):
+    if not IN_FIREFOX:
+        return button.dblclick(delay=100)
+    # Firefox's driver counts every click as a first click, so the second is made here.
+    box = button.bounding_box()
+    button.click()
+    second_click = """({ x, y, width, height }) => document.elementFromPoint(x + width / 2, y + height / 2)
+      .dispatchEvent(new MouseEvent("click", { detail: 2, bubbles: true, cancelable: true }))"""
+    button.page.evaluate(second_click, box)
+
+
 def clipboard(page):
     return page.evaluate("navigator.clipboard.readText()")

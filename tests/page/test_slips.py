@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.driver import ANSWER, CHAT, QUESTION, ask, make_endless, script_reply, send
+from tests.page.driver import ANSWER, CHAT, QUESTION, ask, double_click, make_endless, script_reply, send
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def hold_in_prefill(page):
 
 def test_an_edit_can_be_cancelled(chat, maybe_reload):
     chat.fill("#message", "a draft")
-    chat.get_by_role("button", name="Edit").dblclick()
+    double_click(chat.get_by_role("button", name="Edit"))
     maybe_reload()
     expect(chat.locator("#message")).to_have_value(f"{QUESTION}\n\na draft")
     chat.click("text=Cancel edit")
@@ -95,9 +95,9 @@ def test_a_reload_during_prefill_gives_the_question_back(chat):
 def test_the_second_click_on_send_or_stop_does_nothing(page):
     make_endless(page)
     page.fill("#message", QUESTION)
-    page.dblclick("#send")
+    double_click(page.locator("#send"))
     expect(page.locator(".running .answer")).to_contain_text(ANSWER)
     page.fill("#message", "a draft")
-    page.dblclick("#stop", delay=100)
+    double_click(page.locator("#stop"))
     expect(page.locator(".note")).to_have_text("Stopped")
     expect(page.locator("#message")).to_have_value("a draft")
