@@ -85,15 +85,21 @@ def apply(model: Model, outcomes: dict[str, Outcome], gather: Gather | None = No
         own = outcomes.get(name, Outcome()).row_counts
         return _common(own, gather) if gather else own
 
-    sorted_wins = won_everywhere(SORTING)
+    # Unless every rank has timed sorting, the experts keep their own threshold for it.
+    timed = bool(outcomes.get(SORTING, Outcome()).timings)
+    if all(gather(int(timed)) if gather else [timed]):
+        _set_sorting_threshold(model, won_everywhere(SORTING))
+    for kind in KINDS:
+        install(model, kind, won_everywhere(kind.name))
+
+
+def _set_sorting_threshold(model: Model, sorted_wins: Collection[int]) -> None:
     for owner, attribute in sites(model, FusedExperts):
         experts = owner[attribute]
         # Down from the length that is sure to pay, for as long as sorting kept winning.
         experts.sort_from_rows = experts.sorting_surely_pays_from
         while (shorter := _power_of_two_below(experts.sort_from_rows)) in sorted_wins:
             experts.sort_from_rows = shorter
-    for kind in KINDS:
-        install(model, kind, won_everywhere(kind.name))
 
 
 def _common(row_counts: Iterable[int], gather: Gather) -> list[int]:

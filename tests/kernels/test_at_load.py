@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import convert, load
-from exaone_mlx.kernels import language, selection, trial
+from exaone_mlx.kernels import language, selection, trial, verdicts
 from exaone_mlx.kernels.experts import FusedExperts
 from exaone_mlx.kernels.fused import Fused
 from exaone_mlx.model.experts import StockExperts
@@ -165,8 +165,28 @@ def test_experts_are_sorted_from_where_that_keeps_winning(folder, stock_tokens, 
         monkeypatch, wins=lambda challenger, rows: isinstance(challenger, StockExperts) and rows in winners
     )
     with load(folder) as llm:
-        assert llm.worker.engine.model.blocks[1].mlp.experts.sort_from_rows == threshold
+        assert sorting_threshold(llm) == threshold
         assert llm.generate(tokens(5), **OPTIONS).tokens == stock_tokens
+
+
+@pytest.mark.parametrize("why", ["no verdict can be stored", "the trial died", "another rank has no verdict"])
+def test_with_no_trial_of_sorting_its_threshold_is_the_stock_one(folder, monkeypatch, tmp_path, why):
+    with load(folder, kernels="off") as llm:
+        untimed = sorting_threshold(llm)
+    device.fix_races(monkeypatch, wins=lambda *_: False)
+    if why == "no verdict can be stored":
+        (tmp_path / "cache").write_text("a file")
+    elif why == "the trial died":
+        monkeypatch.setattr(selection, "try_sorting", lambda *_: trial.Outcome(fault=verdicts.CRASHED))
+    else:
+        apply = selection.apply
+        monkeypatch.setattr(selection, "apply", lambda model, outcomes, _: apply(model, outcomes, lambda own: [own, 0]))
+    with load(folder) as llm:
+        assert sorting_threshold(llm) == untimed
+
+
+def sorting_threshold(llm):
+    return llm.worker.engine.model.blocks[1].mlp.experts.sort_from_rows
 
 
 @pytest.mark.parametrize(("how", "notices"), [("SIGKILL", 1), ("SIGINT", 0)])
