@@ -3,9 +3,10 @@ PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
 DEMO := build/K-EXAONE-demo
+GRANITE := build/granite
 PIP_INSTALL := $(if $(shell command -v uv),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/pip install) --quiet
 
-.PHONY: install demo test page kernels lint reference
+.PHONY: install demo test page kernels lint reference granite
 
 install: .venv/installed
 
@@ -42,7 +43,7 @@ page: .venv/page-installed
 	touch $@
 
 # On a GPU if there is one; otherwise under the emulator, which needs g++ and clang 19 or later.
-# MODEL=FOLDER also has that conversion answer a question with every kernel on.
+# MODEL=FOLDER also has that conversion answer a question with every kernel on. `make granite` makes one.
 kernels: .venv/kernels-installed
 	EXAONE_MLX_TEST_MODEL='$(MODEL)' $(BIN)/python -m pytest -q -o addopts= tests/kernels
 
@@ -59,3 +60,14 @@ lint: install
 
 reference: .venv-reference/installed
 	.venv-reference/bin/python -m pytest -q -o addopts= tests/reference
+
+# A trained 1.3B MoE in K-EXAONE's architecture: a download of 2.7 GB, rewritten in torch and then converted.
+# Calibration takes long on a CPU, and CONVERT_FLAGS=--no-calibration leaves it out.
+granite: $(GRANITE)/config.json
+
+$(GRANITE)-source/config.json: | .venv-reference/installed
+	rm -rf $(@D)
+	.venv-reference/bin/python -m tools.granite_as_exaone $(@D)
+
+$(GRANITE)/config.json: | $(GRANITE)-source/config.json .venv/installed
+	$(BIN)/python convert.py --hf-path $(GRANITE)-source --mlx-path $(@D) $(CONVERT_FLAGS)
