@@ -10,6 +10,7 @@ from exaone_mlx.kernels.trial import Timing
 
 REAL = language.backend()
 LANGUAGES = [REAL] if REAL else ["metal", "cuda"]
+KERNELS = {path.stem for path in language.SOURCE.glob("*.kernel")}
 
 
 def emulate(monkeypatch, name="metal"):

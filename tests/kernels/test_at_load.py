@@ -1,7 +1,6 @@
 """Kernels in the real engine: chosen at load, and giving the stock operations' tokens."""
 
 import json
-import os
 import signal
 from collections import Counter
 
@@ -14,15 +13,13 @@ from exaone_mlx.kernels.experts import FusedExperts
 from exaone_mlx.kernels.fused import Fused
 from exaone_mlx.model.experts import StockExperts
 from tests.kernels import device
+from tests.kernels.device import KERNELS
 from tests.pools import limit_for
 from tests.processes import ranks, run
-from tests.questions import ANSWER, QUESTION
 from tools import checkpoints
 from tools.checkpoints import TINY, tokens
-from tools.demo_conversations import user
 
 pytestmark = pytest.mark.usefixtures("gpu")
-KERNELS = {path.stem for path in language.SOURCE.glob("*.kernel")}
 OPTIONS = {"max_tokens": 10, "seed": 1, "num_draft_tokens": 2, "ignore_eos": True}
 
 # The start of a program that has the tests' GPU.
@@ -62,30 +59,6 @@ def kernels_used(folder, stock_tokens, monkeypatch):
         return set(launches)
 
     return load_and_generate
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_demo_answers_with_every_kernel_on(converted_demo, monkeypatch, dtype):
-    result = with_every_kernel(converted_demo.path, monkeypatch, dtype, num_draft_tokens=3)
-    assert result.text == ANSWER and result.stats.accepted > 10
-
-
-@pytest.mark.skipif(not os.environ.get("EXAONE_MLX_TEST_MODEL"), reason="make kernels MODEL=FOLDER names one")
-def test_a_given_model_answers_with_every_kernel_on(monkeypatch):
-    result = with_every_kernel(os.environ["EXAONE_MLX_TEST_MODEL"], monkeypatch, "float32", max_tokens=16)
-    print(result.reasoning, result.text)
-
-
-def with_every_kernel(model, monkeypatch, dtype, **options):
-    with load(model, dtype=dtype, kernels="off") as llm:
-        expected = llm.chat([user(QUESTION)], temperature=0, **options)
-    device.fix_races(monkeypatch)
-    launches = device.count_launches(monkeypatch)
-    with load(model, dtype=dtype) as llm:
-        launches.clear()
-        result = llm.chat([user(QUESTION)], temperature=0, **options)
-    assert result.tokens == expected.tokens and set(launches) == KERNELS
-    return result
 
 
 @pytest.mark.parametrize(("slots", "kernels"), [(6, KERNELS), (1, KERNELS - {"gate_up", "down"})])
