@@ -37,7 +37,7 @@ jobs:
       # First as a user runs it, with the kernels that win their trial. Then with every kernel on.
       - run: |
           .venv/bin/exaone-mlx generate --model build/granite --temp 0 --max-tokens 64 \
-            --system-prompt "Be brief." --prompt "What is the capital of Korea, and which river runs through it?" |
+            --system-prompt "Answer in one sentence." --prompt "What is the capital city of South Korea?" |
             tee answer.txt
           cat answer.txt >> "$GITHUB_STEP_SUMMARY"
           grep --quiet Seoul answer.txt

@@ -15,10 +15,11 @@ from tools.demo_conversations import user
 
 pytestmark = pytest.mark.usefixtures("gpu")
 GIVEN_MODEL = os.environ.get("EXAONE_MLX_TEST_MODEL")
-# Granite's default system message holds today's date. The answer repeats words of the question, which get drafted.
+# Granite's own system message holds today's date, so it is replaced. Granite's answer has no near tie,
+# and it repeats words of the question, which are drafted by copying.
 REAL_QUESTION = [
-    {"role": "system", "content": "Be brief."},
-    user("What is the capital of Korea, and which river runs through it?"),
+    {"role": "system", "content": "Answer in one sentence."},
+    user("What is the capital city of South Korea?"),
 ]
 ALTERNATIVES = 5  # the likeliest tokens at each place, whose log-probabilities are compared
 # The kernels' error may be this many times the stock operations' own. In float32 both are only noise.
