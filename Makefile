@@ -23,7 +23,7 @@ install: .venv/installed
 demo: install
 	rm -rf $(DEMO)
 	$(BIN)/python convert.py --mlx-path $(DEMO)
-	$(BIN)/python generate.py --model $(DEMO) --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?"
+	$(BIN)/python generate.py --model $(DEMO) --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?" < /dev/null
 
 # The tests start many processes, none of which should have to compile the package again.
 test: install
