@@ -12,23 +12,23 @@ _LAZY = {
     "ChatOptions": ".chat.options",
     "LLM": ".llm",
     "RequestOptions": ".chat.options",
-    "Score": ".perplexity",
-    "Stream": ".event_stream",
-    "add_mtp": ".quantize.mtp",
-    "convert": ".quantize.conversion",
+    "Score": ".runtime.perplexity",
+    "Stream": ".runtime.events",
+    "add_mtp": ".converter.mtp",
+    "convert": ".converter.conversion",
     "load": ".llm",
     "train_drafter": ".training.run",
-    "upload": ".quantize.upload",
+    "upload": ".converter.publish",
 }
 
 if TYPE_CHECKING:
     from .chat.options import ChatOptions, RequestOptions
-    from .event_stream import Stream
+    from .converter.conversion import convert
+    from .converter.mtp import add_mtp
+    from .converter.publish import upload
     from .llm import LLM, load
-    from .perplexity import Score
-    from .quantize.conversion import convert
-    from .quantize.mtp import add_mtp
-    from .quantize.upload import upload
+    from .runtime.events import Stream
+    from .runtime.perplexity import Score
     from .training.run import train_drafter
 else:
 

@@ -1,5 +1,8 @@
 """Errors that the user can act on. The command line prints them without a traceback."""
 
+import math
+from typing import Any
+
 
 class ExaoneError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -32,3 +35,10 @@ class CapacityError(ExaoneError):
 def require(condition: object, message: str, error: type[ExaoneError] = InputError) -> None:
     if not condition:
         raise error(message)
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
+    kind, types = ("an integer", (int,)) if whole else ("a number", (int, float))
+    bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+    valid = isinstance(value, types) and not isinstance(value, bool) and low <= value <= high
+    require(valid, f"{name} must be {kind} {bounds}, not {value!r}")

@@ -9,17 +9,17 @@ from typing import Any, ParamSpec, Protocol, Unpack
 
 import mlx.core as mx
 
-from . import perplexity
 from .chat.events import Result
 from .chat.messages import Tool
 from .chat.options import ChatOptions, RequestOptions, checked
 from .chat.prompter import Prepared, Prompt, is_conversation
 from .config import Json
 from .errors import InputError, require
-from .event_stream import Stream
-from .perplexity import Score
+from .runtime import perplexity
+from .runtime.events import Stream
+from .runtime.perplexity import Score
+from .runtime.startup import LoadedModel
 from .settings import Settings
-from .startup import LoadedModel
 
 SettingsKeywords = ParamSpec("SettingsKeywords")
 NOT_FOR_MESSAGES = "generate takes text or token ids; use chat for messages"

@@ -23,16 +23,14 @@ from .cli.main import add_version_flag
 from .config import Json
 from .engine.request import Logprob, Update
 from .errors import ExaoneError, require
-from .jobs import Job
 from .llm import LLM
-from .process import plain_errors
+from .runtime.events import Job
 from .server.access import Access, parse_body
-from .server.activity import Activity
-from .server.answer_formats import answer_formats
-from .server.app import model_card
-from .server.fields import common_options, refuse_other_adapter
+from .server.app import Health, model_card
+from .server.fields import answer_formats, common_options, refuse_other_adapter
+from .server.monitoring import Activity
 from .server.protocol import openai_message, status_of
-from .server.status import Health
+from .support.process import plain_errors
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
 TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}

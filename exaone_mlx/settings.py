@@ -4,14 +4,13 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from . import memory
 from .chat.options import require_known
 from .checkpoint.adapter import drafter_file
-from .checks import check_number
 from .config import Config
-from .errors import require
-from .memory_plan import CONCURRENCY, PREFILL_ROWS
-from .units import parse_bytes
+from .errors import check_number, require
+from .machine import memory
+from .machine.plan import CONCURRENCY, PREFILL_ROWS
+from .support.units import parse_bytes
 
 
 @dataclass(frozen=True)

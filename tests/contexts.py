@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DEMO, Folder
-from exaone_mlx.startup import Settings, outline_model
+from exaone_mlx.runtime.startup import Settings, outline_model
 from tools.demo_conversations import COMMON_WORDS, user
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from exaone_mlx import convert
-from exaone_mlx.quantize import corpus
+from exaone_mlx.converter import corpus
 from tests.processes import run
 
 

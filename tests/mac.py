@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import mlx.core as mx
 import psutil
 
-from exaone_mlx import holders, memory
-from exaone_mlx.units import GIB
+from exaone_mlx.machine import holders, memory
+from exaone_mlx.support.units import GIB
 
 
 @dataclass

@@ -2,10 +2,11 @@
 
 import math
 
-from exaone_mlx import load, memory
+from exaone_mlx import load
 from exaone_mlx.checkpoint.files import Folder
-from exaone_mlx.startup import Settings, outline_model
-from exaone_mlx.streaming.install import pool_of
+from exaone_mlx.machine import memory
+from exaone_mlx.runtime.startup import Settings, outline_model
+from exaone_mlx.streaming.experts import pool_of
 from exaone_mlx.streaming.plan import CACHE_SHARE
 
 

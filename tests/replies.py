@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from exaone_mlx.chat.reply import Reply
+from exaone_mlx.chat.parser import Reply
 from exaone_mlx.engine.constraint import Constraint
 from exaone_mlx.engine.request import Update
 

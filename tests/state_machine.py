@@ -11,9 +11,10 @@ from collections import Counter
 
 import mlx.core as mx
 
-from exaone_mlx import Done, load, startup
+from exaone_mlx import Done, load
 from exaone_mlx.engine.cache import manager as cache_manager
 from exaone_mlx.engine.engine import Engine
+from exaone_mlx.runtime import startup
 from tools.demo_conversations import COMMON_WORDS, user
 
 CONTEXT = 1024

@@ -13,15 +13,17 @@ import pytest
 from mlx_lm import fuse, lora
 from safetensors.numpy import load_file, save_file
 
-from exaone_mlx import convert, load, memory_plan, startup
+from exaone_mlx import convert, load
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.loader import weight_bytes
 from exaone_mlx.cli.main import main
 from exaone_mlx.errors import CheckpointError, ExaoneError
 from exaone_mlx.kernels import selection
 from exaone_mlx.kernels.trial import Outcome, Timing
+from exaone_mlx.machine import plan
 from exaone_mlx.model.linear import Adapted, Linear, Pairs
-from exaone_mlx.startup import Settings, outline_model
+from exaone_mlx.runtime import startup
+from exaone_mlx.runtime.startup import Settings, outline_model
 from tests.kernels import device
 from tests.pools import streamed
 from tests.processes import launch
@@ -184,7 +186,7 @@ def test_fused_kernels_keep_every_term(quantized, default_adapter, monkeypatch):
 
 
 def test_the_draft_heads_shortlist_has_the_heads_term(tiny_folder, adapter, monkeypatch):
-    monkeypatch.setattr(memory_plan, "DRAFT_VOCABULARY", 512)
+    monkeypatch.setattr(plan, "DRAFT_VOCABULARY", 512)
     with load(tiny_folder, adapter_path=adapter) as llm:
         llm.generate(PROMPT, max_tokens=30, num_draft_tokens=1, seed=1, ignore_eos=True)
         engine = llm.worker.engine

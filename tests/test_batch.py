@@ -8,13 +8,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from exaone_mlx import textfile
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli import flags
-from exaone_mlx.cli.batch_job.output import OutputFile
-from exaone_mlx.cli.batch_job.requests import Request
-from exaone_mlx.cli.batch_job.runner import Runner
+from exaone_mlx.cli.batch.output import OutputFile
+from exaone_mlx.cli.batch.requests import Request
+from exaone_mlx.cli.batch.runner import Runner
 from exaone_mlx.cli.main import main
+from exaone_mlx.support import textfile
 from tests.processes import run
 from tests.questions import DICE, ROLL, SCHEMA
 from tools.servers import ROOT, serving, wait_for

@@ -143,7 +143,7 @@ def test_a_schema_is_enforced_after_the_reasoning_with_drafts_on(demo, thinking)
 
 @pytest.mark.parametrize("depth", [0, 3])
 def test_a_schema_that_fails_midway_is_an_error_for_that_request_alone(demo, depth, monkeypatch):
-    monkeypatch.setattr("exaone_mlx.chat.dialects.endless", lambda *_: [])  # or it is refused beforehand
+    monkeypatch.setattr("exaone_mlx.chat.grammar.dialects.endless", lambda *_: [])  # or it is refused beforehand
     endless = {"$ref": "#/$defs/endless"}
     schema = {"type": "object", "properties": {"v": endless}, "required": ["v"], "$defs": {"endless": endless}}
     options = {"temperature": 0, "num_draft_tokens": depth, "max_tokens": 100}

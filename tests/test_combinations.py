@@ -10,18 +10,19 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from exaone_mlx import InputError, load, memory
+from exaone_mlx import InputError, load
 from exaone_mlx.checkpoint.files import DRAFTER_FILE, Folder
 from exaone_mlx.doctor.examine import examine
-from exaone_mlx.engine.disk import files
+from exaone_mlx.engine.cache import disk_files
 from exaone_mlx.kernels import language
-from exaone_mlx.startup import Settings, must_stream, outline_model
+from exaone_mlx.machine import memory
+from exaone_mlx.runtime.startup import Settings, must_stream, outline_model
 from exaone_mlx.training import collect
-from exaone_mlx.training.examples import Examples
+from exaone_mlx.training.layer import Subject
 from exaone_mlx.training.prompts import Task
 from exaone_mlx.training.run import train_drafter
-from exaone_mlx.training.subject import Subject
-from exaone_mlx.training.teacher import Teacher, parts_of
+from exaone_mlx.training.trainer import Teacher, parts_of
+from exaone_mlx.training.workspace import Examples
 from tests.pools import limit_for
 from tools import checkpoints
 from tools.checkpoints import TINY
@@ -128,7 +129,7 @@ def test_only_the_tables_and_the_layer_are_held_after_collecting(streams, tiny_f
     settings = {"adapter_path": tmp_path / "adapter"}
     if streams:
         settings |= {"stream_experts": True, "memory_limit": limit_for(tiny_folder, 6, **settings)}
-    monkeypatch.setattr("exaone_mlx.training.needs.require_memory", lambda *_: None)
+    monkeypatch.setattr("exaone_mlx.training.run.require_memory", lambda *_: None)
     sizes = {name: entry.nbytes for name, entry in Folder(tiny_folder).entries.items()}
     trunk = sum(size for name, size in sizes.items() if name.startswith("model.layers."))
     tables = sizes["model.embed_tokens.weight"] + sizes["lm_head.weight"]
@@ -186,14 +187,14 @@ def test_the_doctor_counts_a_drafter(tiny_folder, bare, drafter, monkeypatch):
 
 def test_a_stored_prefix_is_read_before_the_device_is_given_it(tiny_folder, tmp_path, monkeypatch):
     """Metal ends GPU work that waits for seconds, as it would for a disk that has gone to sleep."""
-    prompt, graphs, checksum = checkpoints.tokens(40), [], files._checksum
+    prompt, graphs, checksum = checkpoints.tokens(40), [], disk_files._checksum
 
     def note_graph(arrays):
         graphs.append(io.StringIO())
         mx.export_to_dot(graphs[-1], *arrays)
         return checksum(arrays)
 
-    monkeypatch.setattr(files, "_checksum", note_graph)
+    monkeypatch.setattr(disk_files, "_checksum", note_graph)
     for _ in range(2):
         with load(tiny_folder, prompt_cache_dir=tmp_path) as llm:
             result = llm.generate(prompt, max_tokens=1)

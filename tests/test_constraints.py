@@ -15,9 +15,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from exaone_mlx import InputError
-from exaone_mlx.chat.dialects import ZOD_EMAIL
+from exaone_mlx.chat.grammar.dialects import ZOD_EMAIL
 from exaone_mlx.chat.prompter import Prompter
-from exaone_mlx.checkpoint.hub import download
+from exaone_mlx.checkpoint.hub.download import download
 from exaone_mlx.engine import constraint
 from exaone_mlx.engine.request import Request
 from tests.replies import GO, allows, json_call, random_result, result_of, xml_call

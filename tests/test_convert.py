@@ -12,8 +12,8 @@ from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, conv
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.cli.main import main
+from exaone_mlx.converter import corpus, report, tensors
 from exaone_mlx.model.linear import Format, Linear
-from exaone_mlx.quantize import corpus, report, tensors
 from tests.conversions import contents, kill_while_writing, little_bundled_text, write_calibration_text
 from tools import checkpoints
 from tools.checkpoints import TINY, fused, tensors_of, tokens

@@ -7,9 +7,9 @@ import pytest
 from mlx_lm.convert import configure_parser
 
 from exaone_mlx import InputError, convert
-from exaone_mlx.cli.convert_progress import TimeLeft
+from exaone_mlx.cli.convert import TimeLeft
 from exaone_mlx.cli.main import main
-from exaone_mlx.quantize import corpus
+from exaone_mlx.converter import corpus
 from tools.servers import wait_for
 
 CHAT = [{"role": "user", "content": "안녕"}, {"role": "assistant", "content": "Hello"}]

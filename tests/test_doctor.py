@@ -5,11 +5,11 @@ import json
 import mlx.core as mx
 import pytest
 
-from exaone_mlx import memory
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli.main import main
 from exaone_mlx.doctor import agreement
 from exaone_mlx.kernels import language
+from exaone_mlx.machine import memory
 from exaone_mlx.streaming import probe
 from tests.mac import pretend_mac
 from tests.pools import limit_for

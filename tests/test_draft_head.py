@@ -3,8 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from exaone_mlx import load, memory_plan
+from exaone_mlx import load
 from exaone_mlx.engine.speculate.draft_head import PASSES_BETWEEN_LISTS, STATES_KEPT, STATES_NEEDED, DraftHead
+from exaone_mlx.machine import plan
 from exaone_mlx.model.linear import Format, Linear
 from tools.checkpoints import tokens
 
@@ -18,7 +19,7 @@ class Conversation:
 def test_replies_are_the_same_and_drafts_still_land(tiny_folder, tiny, monkeypatch, sampling):
     prompts = [tokens(20, seed) for seed in range(3)]
     options = sampling | {"max_tokens": 120, "num_draft_tokens": 2, "ignore_eos": True}
-    monkeypatch.setattr(memory_plan, "DRAFT_VOCABULARY", 1024)
+    monkeypatch.setattr(plan, "DRAFT_VOCABULARY", 1024)
     with load(tiny_folder) as llm:
         shortened = llm.generate_batch(prompts, **options)
     whole = tiny.generate_batch(prompts, **options)

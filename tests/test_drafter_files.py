@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 import exaone_mlx
 from exaone_mlx import CheckpointError
 from exaone_mlx.checkpoint.files import Folder
-from exaone_mlx.drafter.attach import how_to_get_one
 from exaone_mlx.model.synthetic import raw_config
+from exaone_mlx.runtime.drafter import how_to_get_one
 from tests.hub_mock import REPO, hub_here
 from tools import checkpoints
 from tools.checkpoints import TINY

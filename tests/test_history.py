@@ -7,7 +7,7 @@ import pytest
 from exaone_mlx import ContextError, InputError
 from exaone_mlx.chat.messages import left_out
 from exaone_mlx.chat.prompter import MAX_COUNTED_TOKENS, Prompter
-from exaone_mlx.checkpoint.hub import download
+from exaone_mlx.checkpoint.hub.download import download
 from tests.processes import run
 from tests.replies import GO
 from tools.checkpoints import SHORT_CONTEXT

@@ -10,20 +10,21 @@ from contextlib import ExitStack, contextmanager
 import mlx.core as mx
 import pytest
 
-from exaone_mlx import CapacityError, holders, load, memory
+from exaone_mlx import CapacityError, load
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.cli.main import main
-from exaone_mlx.startup import Settings, outline_model
-from exaone_mlx.units import GIB
+from exaone_mlx.machine import holders, memory
+from exaone_mlx.runtime.startup import Settings, outline_model
+from exaone_mlx.support.units import GIB
 from tests.mac import pretend_mac
 from tests.pools import limit_for, pool
 from tools.servers import ROOT
 
 STILL_LOADING = """
-import sys, pytest, exaone_mlx.startup
+import sys, pytest, exaone_mlx.runtime.startup
 from tests.mac import pretend_mac
 pretend_mac(pytest.MonkeyPatch(), {installed_gb})
-exaone_mlx.startup.build_model = lambda *_: (print(flush=True), sys.stdin.read())
+exaone_mlx.runtime.startup.build_model = lambda *_: (print(flush=True), sys.stdin.read())
 exaone_mlx.load()
 """
 IDLE = "import sys; print(flush=True); sys.stdin.read()"

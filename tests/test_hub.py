@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load, memory
-from exaone_mlx.checkpoint import remote, retries, spool
+from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
 from exaone_mlx.checkpoint.files import DEMO, MTP_FILE, Folder
-from exaone_mlx.checkpoint.hub import download, stream
-from exaone_mlx.quantize.mtp import mtp_tensors
+from exaone_mlx.checkpoint.hub import remote, retries, spool
+from exaone_mlx.checkpoint.hub.download import download, stream
+from exaone_mlx.converter.mtp import mtp_tensors
+from exaone_mlx.machine import memory
 from tests.conversions import contents, kill_while_writing, little_bundled_text, weights
 from tests.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
 from tools import checkpoints

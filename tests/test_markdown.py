@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from exaone_mlx.chat.markdown import State, parse
-from exaone_mlx.cli.terminal_chat.live import LiveMarkdown
+from exaone_mlx.cli.chat.drawing import LiveMarkdown
 from tools.servers import serving
 
 MARKS = [

@@ -5,12 +5,14 @@ import gc
 import mlx.core as mx
 import pytest
 
-from exaone_mlx import CapacityError, ExaoneError, load, memory, startup
+from exaone_mlx import CapacityError, ExaoneError, load
 from exaone_mlx.config import Config
-from exaone_mlx.memory_plan import MemoryPlan
+from exaone_mlx.machine import memory
+from exaone_mlx.machine.plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
-from exaone_mlx.units import GIB
+from exaone_mlx.runtime import startup
+from exaone_mlx.support.units import GIB
 from tests.mac import pretend_mac
 
 REAL = Config.parse(raw_config(REAL_WIDTH))

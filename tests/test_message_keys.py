@@ -5,7 +5,7 @@ import json
 import pytest
 
 from exaone_mlx import InputError
-from exaone_mlx.cli.terminal_chat import saved
+from exaone_mlx.cli.chat import saved
 
 ASK = {"role": "user", "content": "Well?"}
 CALL = {"name": "f", "arguments": {"a": "hello"}}

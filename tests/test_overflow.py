@@ -7,7 +7,7 @@ import pytest
 
 from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DEMO, Folder
-from exaone_mlx.startup import Settings, outline_model
+from exaone_mlx.runtime.startup import Settings, outline_model
 from tools.checkpoints import SHORT_CONTEXT
 from tools.servers import serving
 

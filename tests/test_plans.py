@@ -7,20 +7,21 @@ import re
 import mlx.core as mx
 import pytest
 
-from exaone_mlx import CapacityError, InputError, convert, memory
+from exaone_mlx import CapacityError, InputError, convert
 from exaone_mlx.checkpoint.files import TYPE_NAMES, Entry, Files, Folder
 from exaone_mlx.cli.main import main
+from exaone_mlx.converter.advice import advise
+from exaone_mlx.converter.options import Options
+from exaone_mlx.converter.publish import model_card
+from exaone_mlx.converter.recipe import Recipe
 from exaone_mlx.kernels import language
+from exaone_mlx.machine import memory
 from exaone_mlx.model.linear import Linear
 from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
-from exaone_mlx.quantize.advice import advise
-from exaone_mlx.quantize.card import model_card
-from exaone_mlx.quantize.options import Options
-from exaone_mlx.quantize.recipe import Recipe
-from exaone_mlx.startup import Settings, memory_limit, outline_model
-from exaone_mlx.streaming.projection import project
-from exaone_mlx.units import GIB
+from exaone_mlx.runtime.startup import Settings, memory_limit, outline_model
+from exaone_mlx.streaming.plan import project
+from exaone_mlx.support.units import GIB
 from tests.mac import pretend_mac
 from tests.processes import run
 from tools.servers import ROOT

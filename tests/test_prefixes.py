@@ -16,10 +16,10 @@ import pytest
 
 from exaone_mlx import Progress, load
 from exaone_mlx.engine.cache import manager as cache_manager
-from exaone_mlx.engine.disk.files import OnDisk
-from exaone_mlx.engine.disk.tree import DiskTree
+from exaone_mlx.engine.cache.disk import DiskTree
+from exaone_mlx.engine.cache.disk_files import OnDisk
 from exaone_mlx.engine.request import MAX_DRAFTS
-from exaone_mlx.memory_plan import ATTENTION_BUDGET
+from exaone_mlx.machine.plan import ATTENTION_BUDGET
 from tests.contexts import new_message_and_template, read_again, words
 from tests.questions import QUESTION, ROLL, roll_dice
 from tools import checkpoints
@@ -217,7 +217,7 @@ def test_a_whole_file_under_the_wrong_name_is_skipped(tiny_folder, tmp_path, cap
 
 
 def test_a_folder_that_is_locked_or_gone_does_not_stop_replies(tiny_folder, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("exaone_mlx.engine.disk.files.LOCK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("exaone_mlx.engine.cache.disk_files.LOCK_WAIT_SECONDS", 0.05)
     suspended_writer = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(suspended_writer, fcntl.LOCK_EX)
     with on_disk_only(tiny_folder, tmp_path) as llm:

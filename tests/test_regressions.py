@@ -16,7 +16,7 @@ from tools.servers import serving
 ENDLESS_LOAD = """
 import os, signal, threading, time
 import mlx.core as mx
-import exaone_mlx.startup
+import exaone_mlx.runtime.startup
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 def load_for_a_minute(*_):
@@ -26,7 +26,7 @@ def load_for_a_minute(*_):
         mx.eval(weights + 1)
     print("loaded")
 
-exaone_mlx.startup.start_engine = load_for_a_minute
+exaone_mlx.runtime.startup.start_engine = load_for_a_minute
 """
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from exaone_mlx import CheckpointError, InputError, convert
 from exaone_mlx.checkpoint.files import DEMO, Folder
-from exaone_mlx.quantize import pipeline, plan, recipe, tensors
-from exaone_mlx.quantize.replay import finished_shards
-from exaone_mlx.quantize.steps import conversion_steps
+from exaone_mlx.converter import pipeline, plan, recipe, tensors
+from exaone_mlx.converter.resume import finished_shards
+from exaone_mlx.converter.steps import conversion_steps
 from tests.conversions import contents, interrupt, little_bundled_text, weights, write_calibration_text
 from tests.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
 from tools import checkpoints

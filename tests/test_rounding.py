@@ -7,12 +7,19 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from exaone_mlx.converter.matrix import DAMPING, DOWN_DAMPING
+from exaone_mlx.converter.rounding import (
+    FullFeedback,
+    Inputs,
+    LowRankFeedback,
+    blocks,
+    fit_grid,
+    round_to_nearest,
+    round_with_feedback,
+)
+from exaone_mlx.converter.routed import Samples
+from exaone_mlx.converter.tensors import restored
 from exaone_mlx.model.linear import Format
-from exaone_mlx.quantize.feedback import FullFeedback, Inputs, LowRankFeedback, blocks
-from exaone_mlx.quantize.grid import fit_grid, round_to_nearest, round_with_feedback
-from exaone_mlx.quantize.matrix import DAMPING, DOWN_DAMPING
-from exaone_mlx.quantize.samples import Samples
-from exaone_mlx.quantize.tensors import restored
 
 
 def normal(*shape, seed=0):

@@ -13,25 +13,26 @@ import mlx_lm
 import numpy as np
 import pytest
 
-from exaone_mlx import CapacityError, CheckpointError, InputError, load, memory
+from exaone_mlx import CapacityError, CheckpointError, InputError, load
 from exaone_mlx.bench import streaming as benchmark
-from exaone_mlx.bench.report import markdown
+from exaone_mlx.bench.suite import markdown
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.config import Config
+from exaone_mlx.converter.options import Options
+from exaone_mlx.converter.recipe import Recipe
 from exaone_mlx.engine.speculate.costs import CostModel
-from exaone_mlx.memory_plan import MemoryPlan
+from exaone_mlx.machine import memory
+from exaone_mlx.machine.plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
-from exaone_mlx.quantize.options import Options
-from exaone_mlx.quantize.recipe import Recipe
-from exaone_mlx.startup import Settings, outline_model
+from exaone_mlx.runtime.startup import Settings, outline_model
 from exaone_mlx.streaming import reader as reading
 from exaone_mlx.streaming.eviction import Forecast, Residents
-from exaone_mlx.streaming.install import obstacle
+from exaone_mlx.streaming.experts import obstacle
 from exaone_mlx.streaming.plan import ExpertSizes, PoolPlan, notice
 from exaone_mlx.streaming.reader import Reader
 from exaone_mlx.streaming.slots import Slots
-from exaone_mlx.units import GIB
+from exaone_mlx.support.units import GIB
 from tests.mac import pretend_mac
 from tests.naive import Naive
 from tests.pools import limit_for, pool, streamed

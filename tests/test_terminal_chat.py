@@ -13,10 +13,10 @@ from rich.console import Console
 
 from exaone_mlx import InputError
 from exaone_mlx.cli import flags
+from exaone_mlx.cli.chat import saved
+from exaone_mlx.cli.chat.drawing import LiveMarkdown
+from exaone_mlx.cli.chat.saved import Transcript
 from exaone_mlx.cli.main import main
-from exaone_mlx.cli.terminal_chat import saved
-from exaone_mlx.cli.terminal_chat.live import LiveMarkdown
-from exaone_mlx.cli.terminal_chat.transcript import Transcript
 from tests.processes import Terminal, run
 from tests.questions import ANSWER, QUESTION
 from tools.servers import wait_for

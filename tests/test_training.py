@@ -17,16 +17,15 @@ import exaone_mlx
 from exaone_mlx import CapacityError, CheckpointError, InputError
 from exaone_mlx.chat.prompter import Prompter
 from exaone_mlx.checkpoint.files import DEMO, Folder
-from exaone_mlx.startup import Settings
+from exaone_mlx.runtime.startup import Settings
 from exaone_mlx.training import collect, layer, trainer
 from exaone_mlx.training.acceptance import Judge
-from exaone_mlx.training.examples import Examples
+from exaone_mlx.training.layer import Subject
 from exaone_mlx.training.prompts import Task, bundled_tasks, is_held_out, tasks_from_file
 from exaone_mlx.training.run import train_drafter
-from exaone_mlx.training.subject import Subject
-from exaone_mlx.training.teacher import Teacher, parts_of
+from exaone_mlx.training.trainer import Teacher, parts_of
 from exaone_mlx.training.unroll import unroll
-from exaone_mlx.training.workspace import folder_for
+from exaone_mlx.training.workspace import Examples, folder_for
 from tests.naive import Naive
 from tests.processes import run
 from tools import checkpoints
@@ -79,7 +78,7 @@ def test_collecting_keeps_within_its_room(tiny_folder, tmp_path):
 
 @pytest.mark.parametrize("model", ["tiny_folder", "second_folder"])  # the second's MTP layer has a window
 def test_the_unrolled_drafts_are_those_of_the_numpy_model(model, request, tmp_path, monkeypatch):
-    monkeypatch.setattr("exaone_mlx.training.teacher.PIECE_ROWS", 16)
+    monkeypatch.setattr("exaone_mlx.training.trainer.PIECE_ROWS", 16)
     folder = request.getfixturevalue(model)
     examples = collected(folder, tmp_path, [Task("Twelve more words, or about that many, for the layer to read. " * 2)])
     subject = Subject(Folder(folder), Settings())

@@ -24,7 +24,7 @@ from mlx_lm.utils import compute_bits_per_weight, dequantize_model, load_model
 from exaone_mlx.chat.template import Template
 from exaone_mlx.chat.tokenizer import Tokenizer
 from exaone_mlx.checkpoint.files import Folder
-from exaone_mlx.quantize import corpus
+from exaone_mlx.converter import corpus
 
 RUN_TOKENS = 32  # neighbouring tokens err together, so the standard error is taken over runs of them
 Prepare = Callable[[str, nn.Module], None]  # given each part of a model, with its path, just before it runs

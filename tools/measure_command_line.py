@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from exaone_mlx.cli.terminal_chat.live import LiveMarkdown
+from exaone_mlx.cli.chat.drawing import LiveMarkdown
 
 GENERATE_BATCH = """
 import json, sys

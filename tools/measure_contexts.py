@@ -15,11 +15,11 @@ from exaone_mlx import LLM, load
 from exaone_mlx.bench import scale
 from exaone_mlx.bench.timing import open_url, server
 from exaone_mlx.checkpoint.files import DEMO, Folder
+from exaone_mlx.converter import corpus
 from exaone_mlx.engine.scheduler import Scheduler
 from exaone_mlx.model.attention import causal_attention
 from exaone_mlx.model.synthetic import REAL_WIDTH
-from exaone_mlx.quantize import corpus
-from exaone_mlx.startup import Settings, outline_model
+from exaone_mlx.runtime.startup import Settings, outline_model
 from tools.demo_conversations import COMMON_WORDS, user
 
 NARROW = dict(zip(REAL_WIDTH, (32, 1, 1, 32, 32, 64, 2048), strict=True))

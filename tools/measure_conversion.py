@@ -19,8 +19,8 @@ from exaone_mlx import convert
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.checkpoint.writer import write_shard
 from exaone_mlx.config import Config
+from exaone_mlx.converter.plan import all_units
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
-from exaone_mlx.quantize.plan import all_units
 
 
 def write_source(folder: Path, experts: int) -> None:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from exaone_mlx.tables import table
+from exaone_mlx.support.units import table
 from tools.mock_hub import REPO, MockHub
 
 MOST_TIME, MOST_BYTES = 1.2, 1.01

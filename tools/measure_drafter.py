@@ -18,25 +18,24 @@ import mlx.core as mx
 import numpy as np
 
 import exaone_mlx
-from exaone_mlx import memory
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.checkpoint.loader import weight_bytes
 from exaone_mlx.config import Config
 from exaone_mlx.engine.sampling import noise_keys, noise_origin, sample
 from exaone_mlx.engine.speculate.draft_head import DraftHead
-from exaone_mlx.memory_plan import DRAFT_VOCABULARY
+from exaone_mlx.machine import memory
+from exaone_mlx.machine.plan import DRAFT_VOCABULARY
 from exaone_mlx.model.synthetic import REAL_WIDTH, RandomWeights, raw_config
-from exaone_mlx.startup import Settings
-from exaone_mlx.training import layer, needs
+from exaone_mlx.runtime.startup import Settings
+from exaone_mlx.support.units import format_bytes
+from exaone_mlx.training import layer, run
 from exaone_mlx.training.acceptance import Judge
 from exaone_mlx.training.collect import Collector
-from exaone_mlx.training.examples import STATE_TYPE, Example, Examples
+from exaone_mlx.training.layer import Subject
 from exaone_mlx.training.prompts import bundled_tasks
-from exaone_mlx.training.subject import Subject
-from exaone_mlx.training.teacher import Part, Teacher, parts_of
-from exaone_mlx.training.trainer import BATCH_CHAINS, FINE_TUNING, FROM_SCRATCH, Trainer
+from exaone_mlx.training.trainer import BATCH_CHAINS, FINE_TUNING, FROM_SCRATCH, Part, Teacher, Trainer, parts_of
 from exaone_mlx.training.unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS, unroll
-from exaone_mlx.units import format_bytes
+from exaone_mlx.training.workspace import STATE_TYPE, Example, Examples
 
 SHORTLIST = 4096  # about as many tokens as are likely somewhere in a batch of real text
 
@@ -46,7 +45,7 @@ def collect(args: argparse.Namespace) -> None:
     end = time.monotonic() + 60 * args.minutes
     with exaone_mlx.load(args.model, prompt_cache_bytes=0) as llm:
         collector = Collector(llm, Examples(args.states))
-        collector.run(bundled_tasks(), needs.MAX_STATE_BYTES, lambda: time.monotonic() > end)
+        collector.run(bundled_tasks(), run.MAX_STATE_BYTES, lambda: time.monotonic() > end)
     print(collector.tokens, "tokens")
 
 
@@ -142,7 +141,7 @@ def step(args: argparse.Namespace) -> None:
         started = time.process_time()
         trainer.step(0)
         seconds = time.process_time() - started
-    planned = needs.memory_bytes(config, sum(map(weight_bytes, tables)))
+    planned = run.memory_bytes(config, sum(map(weight_bytes, tables)))
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"{sum(sizes)} tokens in {seconds:.0f} CPU seconds; MLX's peak {format_bytes(mx.get_peak_memory())}")
     print(f"planned {format_bytes(planned)}; ru_maxrss {resident}")

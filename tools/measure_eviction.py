@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from exaone_mlx.streaming.eviction import Residents
-from exaone_mlx.tables import table
+from exaone_mlx.support.units import table
 
 SHARES = (0.25, 0.5, 0.75)
 

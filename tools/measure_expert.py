@@ -22,7 +22,7 @@ from exaone_mlx import convert
 from exaone_mlx.chat.template import Template
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.checkpoint.writer import Shard
-from exaone_mlx.quantize import corpus
+from exaone_mlx.converter import corpus
 
 EXPERTS = 4
 HIDDEN, WIDTH, HEAD = 6144, 2048, 128

@@ -13,13 +13,13 @@ import numpy as np
 from exaone_mlx.chat.template import Template
 from exaone_mlx.chat.tokenizer import Tokenizer
 from exaone_mlx.checkpoint.files import Folder
-from exaone_mlx.checkpoint.hub import download
+from exaone_mlx.checkpoint.hub.download import download
 from exaone_mlx.checkpoint.loader import StoredWeights, folder_layout
+from exaone_mlx.converter import corpus
 from exaone_mlx.model.cache import Cache, CacheLayout
 from exaone_mlx.model.moe import Router
 from exaone_mlx.model.network import Block, Residual
 from exaone_mlx.model.spans import Span, attend, positions_of
-from exaone_mlx.quantize import corpus
 
 TOKENS = 2500  # of each text, to the end of a conversation
 

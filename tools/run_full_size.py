@@ -18,18 +18,18 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from exaone_mlx import load, memory
+from exaone_mlx import load
 from exaone_mlx.bench.scale import write_tokenizer
 from exaone_mlx.checkpoint.files import MTP_FILE, TYPE_NAMES, Folder
 from exaone_mlx.checkpoint.loader import placeholder_layout
 from exaone_mlx.cli.display import figures
 from exaone_mlx.config import Config
+from exaone_mlx.machine import memory
 from exaone_mlx.model.linear import PARTS, Linear
 from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, default_format, raw_config
-from exaone_mlx.streaming.experts import Pool
-from exaone_mlx.streaming.install import pool_of
-from exaone_mlx.units import format_bytes
+from exaone_mlx.streaming.experts import Pool, pool_of
+from exaone_mlx.support.units import format_bytes
 
 REAL_IDS = 512
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")

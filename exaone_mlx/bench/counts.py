@@ -25,7 +25,7 @@ from ..model.linear import Format, Linear
 from ..model.network import Model
 from ..model.runner import Runner
 from ..model.synthetic import REAL_WIDTH, raw_config
-from ..startup import make_stepper
+from ..runtime.startup import make_stepper
 
 STOCK, FUSED = "plain, stock operations", "plain, fused kernels"
 CONTEXT = 1024

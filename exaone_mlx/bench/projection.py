@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..config import Json
 from ..engine.speculate.draft_head import PASSES_BETWEEN_LISTS
-from ..memory_plan import DRAFT_VOCABULARY
+from ..machine.plan import DRAFT_VOCABULARY
 from ..model.synthetic import REAL_WIDTH
 
 MLX_LM_6_BIT_TOKENS_PER_SECOND = 28.2  # published, in mlx-lm's pull request 719

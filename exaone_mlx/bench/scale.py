@@ -15,10 +15,10 @@ import mlx.core as mx
 from ..checkpoint.files import DEMO, MTP_FILE
 from ..checkpoint.writer import atomic, output_config, write_file
 from ..config import Config, Json
+from ..converter.conversion import convert
+from ..converter.plan import Unit, all_units, block_units, mtp_units
 from ..model.linear import Format, Linear
 from ..model.synthetic import RandomWeights, default_format, raw_config
-from ..quantize.conversion import convert
-from ..quantize.plan import Unit, all_units, block_units, mtp_units
 
 BRANCH_GAIN = 0.01
 LOGIT_SPREAD = 3.0

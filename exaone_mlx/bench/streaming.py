@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import memory
 from ..checkpoint.files import Folder
 from ..config import Json
 from ..llm import LLM, load
-from ..outline import outline_model
-from ..process import plain_errors
+from ..machine import memory
+from ..runtime.startup import outline_model
 from ..settings import Settings
 from ..streaming import probe
 from ..streaming.plan import PoolPlan
 from ..streaming.reader import Traffic
+from ..support.process import plain_errors
 from .scale import CONTROL_TOKENS
 from .timing import SAMPLING, WARM_UP_TOKENS
 

@@ -22,7 +22,7 @@ from ..config import Json
 from ..engine.request import Update
 from ..errors import ExaoneError, require
 from ..llm import LLM, load
-from ..process import plain_errors
+from ..support.process import plain_errors
 from .workloads import OURS, Run
 
 SAMPLING: Json = {"temperature": 1.0, "top_p": 0.95}

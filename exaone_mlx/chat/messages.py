@@ -1,16 +1,16 @@
 """Conversations and tools as people write them, put into the one form that templates read."""
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from ..config import Json
 from ..errors import InputError, require
 from .events import ToolCall
-from .signatures import describe_function
 from .tokenizer import END_THINK, THINK
 
 Tool = Json | Callable[..., Any]
@@ -40,6 +40,9 @@ MAX_MESSAGES = 50_000
 # Claude Code opens its system prompt with a line that differs in each request, which would defeat prefix reuse.
 # Its "name=value;" pairs are matched first, since a proxy may join the prompt on without a line break.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\s]*;?)+ *|.*)\r?\n?", re.MULTILINE)
+
+DOCSTRING_SECTION = re.compile(r"^(?:Args|Returns|Raises):", re.MULTILINE)
+DOCUMENTED_ARGUMENT = re.compile(r"^\s+(\w+)(?: \(.*?\))?: *(.+)", re.MULTILINE)  # name (type): description
 
 
 def left_out(kind: str) -> str:
@@ -225,3 +228,25 @@ def _function(given: Any, what: str) -> Json:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise InputError(f"{what} must be an object with a name")
     return function
+
+
+def describe_function(function: Callable[..., Any]) -> Json:
+    """A schema from the signature, and descriptions from the docstring and its `Args:` section."""
+    from pydantic import PydanticUserError, TypeAdapter
+
+    name = getattr(function, "__name__", repr(function))
+    try:
+        signature = TypeAdapter(cast(Any, function)).json_schema()
+    except (PydanticUserError, NameError) as error:
+        raise InputError(f"the parameters of {name} have no JSON schema: {str(error).splitlines()[0]}") from None
+    summary, *sections = DOCSTRING_SECTION.split(inspect.getdoc(function) or "")
+    descriptions = dict(DOCUMENTED_ARGUMENT.findall("".join(sections)))
+
+    properties = {}
+    for argument, field in signature.get("properties", {}).items():
+        properties[argument] = {key: value for key, value in field.items() if key != "title"}
+        if argument in descriptions:
+            properties[argument]["description"] = descriptions[argument]
+    schema = {"type": "object", "properties": properties}
+    schema |= {key: signature[key] for key in ("required", "$defs") if key in signature}
+    return {"name": name, "description": summary.strip() or None, "parameters": schema}

@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal, Protocol, TypedDict, cast, get_args, get_type_hints
 
-from ..checks import check_number
 from ..config import Json
 from ..engine.request import MAX_DRAFTS, MAX_TOP_LOGPROBS, Sampling
-from ..errors import InputError, require
+from ..errors import InputError, check_number, require
 from .messages import Tool
 
 DEFAULT_MAX_TOKENS = 32768  # room to reason for 16K tokens, and then to answer

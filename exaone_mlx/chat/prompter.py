@@ -8,13 +8,11 @@ from functools import partial
 from typing import Any
 
 from ..checkpoint.files import Files
-from ..checks import check_number
 from ..config import Json
 from ..engine.request import Request, Sampling, Thinking
-from ..errors import CheckpointError, ContextError, InputError, require
-from .conversation import Conversation
+from ..errors import CheckpointError, ContextError, InputError, check_number, require
 from .events import Result
-from .grammar import forces_call, has_answer_format, reply_grammar
+from .grammar.reply import forces_call, has_answer_format, reply_grammar
 from .options import (
     ANSWER_FORMATS,
     DEFAULT_MAX_TOKENS,
@@ -25,7 +23,7 @@ from .options import (
     stop_strings,
 )
 from .parser import Parser
-from .template import Template
+from .template import Conversation, Template
 from .tokenizer import AFTER_REASONING, CALL, END_CALL, END_THINK, Tokenizer, valid_unicode
 
 Prompt = str | Sequence[int] | Sequence[Json]

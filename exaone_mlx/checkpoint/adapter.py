@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..checks import check_number
 from ..config import Config
-from ..errors import CheckpointError, InputError, require
+from ..errors import CheckpointError, InputError, check_number, require
 from ..model.linear import Adapted, Linear, Matrix, Weights
 from ..model.network import Model
 from .files import DRAFTER_FILE, DTYPES, Folder, SingleFile

@@ -19,6 +19,9 @@ KNOWN_BITS = (2, 3, 4, 5, 6, 8)
 KNOWN_GROUP_SIZES = (16, 32, 64, 128)
 WORD_BITS = 32
 
+FINAL_NORM = "model.norm.weight"
+NORM_TOLERANCE = 0.01  # the same weights may be stored in another float type
+
 
 class StoredWeights:
     """The `Weights` of a layout. With `lazy`, nothing is read or allocated."""
@@ -146,3 +149,14 @@ def weight_bytes(module: nn.Module) -> int:
     """An array that two modules share, as a tied head does, counts once."""
     distinct = {id(array): array for _, array in tree_flatten(module.parameters())}
     return sum(array.nbytes for array in distinct.values())
+
+
+def final_norm(files: Files) -> mx.array:
+    """As it is stored. No other shard is opened."""
+    entries = files.entries_under(FINAL_NORM)
+    require(FINAL_NORM in entries, f"{files.name} lacks {FINAL_NORM}", CheckpointError)
+    return files.read_entry(entries[FINAL_NORM])
+
+
+def is_same_norm(first: mx.array, second: mx.array) -> bool:
+    return bool(mx.allclose(first.astype(mx.float32), second.astype(mx.float32), rtol=NORM_TOLERANCE))

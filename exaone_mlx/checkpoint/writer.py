@@ -15,7 +15,7 @@ import numpy as np
 from ..config import Config, Json
 from ..errors import CapacityError, require
 from ..model.linear import Format
-from ..units import format_bytes
+from ..support.units import format_bytes
 from .files import LENGTH_BYTES, TYPE_NAMES, Files
 
 PRIVATE, SHARED = 0o600, 0o666  # a new file's mode, before the umask

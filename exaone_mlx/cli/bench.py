@@ -6,14 +6,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ..bench import counts, projection, report, scale, suite, workloads
+from ..bench import counts, projection, scale, suite, workloads
 from ..checkpoint.files import DEMO, Folder
-from ..checkpoint.hub import download
-from ..checks import check_number
+from ..checkpoint.hub.download import download
 from ..config import Json
-from ..errors import require
+from ..errors import check_number, require
 from ..model.synthetic import REAL_WIDTH
-from ..startup import Settings, must_stream
+from ..runtime.startup import Settings, must_stream
 from .display import note
 from .flags import add_revision_flag
 
@@ -89,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
         "counted": counted,
         "projected": projected,
     }
-    print(json.dumps(figures, indent=1) if args.json else report.markdown(figures))
+    print(json.dumps(figures, indent=1) if args.json else suite.markdown(figures))
 
 
 def _measure_streaming(args: argparse.Namespace, root: Path) -> list[Json]:

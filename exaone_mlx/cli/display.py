@@ -9,9 +9,9 @@ from dataclasses import asdict
 from typing import Protocol, TextIO
 
 from ..chat.events import Done, Progress, Reasoning, Result, Text, ToolCall
-from ..event_stream import Stream
-from ..process import printable
-from ..units import format_bytes
+from ..runtime.events import Stream
+from ..support.process import printable
+from ..support.units import format_bytes
 
 LONG_PROMPT = 1024
 

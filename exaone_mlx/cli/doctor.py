@@ -6,8 +6,7 @@ import logging
 import sys
 from dataclasses import asdict
 
-from ..doctor.examine import examine
-from ..doctor.report import markdown
+from ..doctor.examine import examine, markdown
 from ..errors import require
 from ..kernels import selection
 from .display import note

@@ -2,19 +2,24 @@
 
 import argparse
 import json
+import logging
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from ..chat.options import OPTIONS, Option
 from ..config import Json
 from ..errors import InputError
 from ..llm import LLM, load
 from ..settings import Settings
-from ..textfile import read_text
-from . import mlx_lm_flags
+from ..support.process import launched_rank
+from ..support.textfile import read_text
 
+log = logging.getLogger(__name__)
 DEMO_NOTICE = "Using the bundled demo model, a toy that knows a few tricks. Give --model for the real K-EXAONE."
 NO_TOKEN_LIMIT = 2**31 - 1  # more than any context, which then sets the limit
+
+NEEDLESS = ("prompt-concurrency", "prompt-cache-size", "kv-group-size", "quantized-kv-start", "xtc-threshold")
+NEEDLESS_SWITCHES = ("trust-remote-code", "use-default-chat-template", "pipeline")
 
 
 def json_object(text: str) -> Json:
@@ -108,7 +113,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--mtp-window", type=int, help="the MTP layer's attention span; 0 is all (default: as in config.json)")
     add("--no-mtp-rope", dest="mtp_rope", action="store_false", help="run the MTP layer without RoPE")
-    mlx_lm_flags.add_arguments(parser)
+    add_arguments(parser)
 
 
 # How a flag's text is read, where the option's type does not say.
@@ -174,3 +179,51 @@ def settings(args: argparse.Namespace) -> Json:
 
 def load_model(args: argparse.Namespace, **overrides: Any) -> LLM:
     return load(args.model, **settings(args) | overrides)
+
+
+class Unsupported(NamedTuple):
+    advice: str
+    off: str | float = ""  # the value that asks for nothing, and so is accepted
+    nargs: str | None = None
+
+
+UNSUPPORTED = {
+    "draft-model": Unsupported("the model's own MTP layer drafts, or the one that --drafter names"),
+    "chat-template": Unsupported("save the template as chat_template.jinja in the model's folder"),
+    "prompt-cache-file": Unsupported("use --prompt-cache-dir, which keeps every prompt that has been read"),
+    "max-kv-size": Unsupported("the context is never dropped, so bound its memory with --memory-limit or --kv-bits"),
+    "extra-eos-token": Unsupported("the checkpoint's end tokens already apply; for other text use --stop", nargs="+"),
+    "image": Unsupported("this model reads only text, so give a document with --prompt-file", nargs="+"),
+    "xtc-probability": Unsupported("for more varied text, raise --temp and set --min-p", off=0.0),
+    "min-tokens-to-keep": Unsupported("--min-p keeps one token at least; lower it to keep more", off=1),
+}
+
+
+class Ignore(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        log.warning("mlx-lm's %s has no effect here.", flag)
+
+
+class Refuse(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        unsupported: Unsupported = self.const
+        if value != unsupported.off:
+            raise InputError(f"mlx-lm's {flag} is not supported; {unsupported.advice}")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Parsing may then raise an `InputError`."""
+    hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
+    for name in NEEDLESS:
+        parser.add_argument(f"--{name}", action=Ignore, **hidden)
+    for name in NEEDLESS_SWITCHES:
+        parser.add_argument(f"--{name}", action=Ignore, nargs=0, **hidden)
+    parser.add_argument("--quantize-activations", "-qa", action=Ignore, nargs=0, **hidden)
+    for name, flag in UNSUPPORTED.items():
+        parser.add_argument(f"--{name}", action=Refuse, const=flag, type=type(flag.off), nargs=flag.nargs, **hidden)
+
+
+def follow_rank_zero(args: argparse.Namespace) -> None:
+    """Only rank 0 returns, and runs the command. Any other loads its share of the model, and exits with rank 0."""
+    if launched_rank():
+        load_model(args)

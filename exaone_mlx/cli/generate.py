@@ -8,10 +8,11 @@ import sys
 
 from ..config import Json
 from ..errors import require
-from ..textfile import read_text, stdin_is_launchers
-from . import chat, flags
+from ..support.textfile import read_text, stdin_is_launchers
+from . import flags
+from .chat import command
 from .display import Printer, note, printable_json, show
-from .launching import follow_rank_zero
+from .flags import follow_rank_zero
 
 STDIN_NAMES = ("-", "/dev/stdin")
 PIPE_PEEK_BYTES = 4096
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the start of the answer, for the model to carry on from",
     )
     add("--json", action="store_true", help="print the whole result as one JSON object")
-    chat.add_arguments(parser)
+    command.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         "--continue-final-message takes a prompt and the chat template",
     )
     if interactive:
-        chat.run(args)
+        command.run(args)
     else:
         require(not args.load, "--load continues a chat, so it takes no prompt")
         _answer(args)

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from ..process import plain_errors
+from ..support.process import plain_errors
 
 # A command's module has its name, with underscores for hyphens, and defines `add_arguments` and `run`.
 COMMANDS = {

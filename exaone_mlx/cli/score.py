@@ -6,10 +6,10 @@ import math
 import time
 
 from ..errors import require
-from ..textfile import name_of, read_text
+from ..support.textfile import name_of, read_text
 from . import flags
 from .display import note, progress_bar
-from .launching import follow_rank_zero
+from .flags import follow_rank_zero
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from ..server.access import Access, parse_origins
 from ..streaming.reader import raise_open_file_limit
 from . import flags
 from .display import note
-from .launching import follow_rank_zero
+from .flags import follow_rank_zero
 
 
 class Serving(NamedTuple):

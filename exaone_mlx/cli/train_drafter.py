@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ..errors import require
-from ..process import launched_rank
+from ..support.process import launched_rank
 from ..training.run import DEFAULT_MINUTES, Watcher, train_drafter
 from . import flags
 from .display import note

@@ -9,27 +9,25 @@ from importlib.metadata import version
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import memory
-from ..checkpoint.hub import download
+from ..checkpoint.hub.download import download
 from ..config import Config, LayerSpec
+from ..converter.advice import advise
+from ..converter.options import Options
+from ..converter.recipe import Recipe
 from ..errors import ExaoneError
 from ..kernels import language, selection
+from ..kernels.selection import machine
 from ..kernels.trial import Outcome
-from ..kernels.verdicts import machine
 from ..llm import LLM
-from ..model.experts import StockExperts
-from ..model.moe import Router
-from ..model.norms import AddNorm, QKNorm
+from ..machine import memory
+from ..model.attention import AddNorm, QKNorm
+from ..model.moe import Router, StockExperts
 from ..model.synthetic import REAL_WIDTH, RandomWeights, raw_config
-from ..quantize.advice import advise
-from ..quantize.options import Options
-from ..quantize.recipe import Recipe
 from ..settings import Settings
 from ..streaming import probe
-from ..streaming.install import pool_of
-from ..streaming.plan import PoolPlan
-from ..streaming.projection import project
-from ..units import format_bytes
+from ..streaming.experts import pool_of
+from ..streaming.plan import PoolPlan, project
+from ..support.units import format_bytes, table
 from .agreement import Agreement, compare_with_cpu
 
 SAMPLE_EXPERTS = 32  # a layer of them is 0.8 GiB: larger than any cache, and small enough for any Mac
@@ -186,3 +184,37 @@ def _time_disk(findings: Findings, name: str, pool: PoolPlan, measure: Callable[
         return
     findings.system["disk"] = f"{rate / 1e9:.1f} GB/s in parallel reads"
     findings.system[name] = str(project(pool, rate))
+
+
+def markdown(findings: Findings) -> str:
+    sections = [table(["This machine", ""], list(findings.system.items()))]
+    if findings.agreement:
+        sections.append("The GPU against the CPU, on a small model with the real head size and formats:")
+        sections.append(table(["Type", "KV", "Worst error", ""], [_agreement_row(each) for each in findings.agreement]))
+    if findings.kernels:
+        sections.append(f"Kernels against the stock operations, on {findings.timed_on}:")
+        rows = [row for name, outcome in findings.kernels.items() for row in _kernel_rows(name, outcome)]
+        sections.append(table(["Kernel", "Rows", "Stock µs", "Ours µs", "Speed-up", "Used"], rows))
+    if to_do := findings.faults + findings.advice:
+        sections.append("To fix:")
+        sections.append("\n".join(f"- {line}" for line in to_do))
+    else:
+        sections.append("Nothing to fix.")
+    return "\n\n".join(sections)
+
+
+def _agreement_row(agreement: Agreement) -> list[str]:
+    kv = f"{agreement.kv_bits}-bit" if agreement.kv_bits else "unquantized"
+    error = f"{agreement.error:.3%} in a pass of {agreement.rows}"
+    return [agreement.dtype, kv, error, "agrees" if agreement.passed else "DIFFERS"]
+
+
+def _kernel_rows(name: str, outcome: Outcome) -> list[list[object]]:
+    if outcome.fault:
+        return [[name, "", "", "", "", "no: see below"]]
+    rows: list[list[object]] = []
+    for timing in outcome.timings:
+        microseconds = [f"{1e6 * seconds:.1f}" for seconds in (timing.stock, timing.challenger)]
+        speedup = f"{timing.stock / timing.challenger:.2f}x"
+        rows.append([name, timing.rows, *microseconds, speedup, "yes" if timing.won else "no"])
+    return rows

@@ -5,7 +5,7 @@ from enum import IntEnum
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..checks import check_number
+from ..errors import check_number
 
 MAX_DRAFTS = 31
 MAX_TOP_LOGPROBS = 20

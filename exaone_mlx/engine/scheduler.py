@@ -7,7 +7,7 @@ from collections import Counter
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..memory_plan import MIN_CHUNK, SHARED_CHUNK, MemoryPlan
+from ..machine.plan import MIN_CHUNK, SHARED_CHUNK, MemoryPlan
 from .cache.manager import CacheManager
 from .request import Priority
 from .sequence import Phase, Sequence

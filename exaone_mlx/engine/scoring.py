@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 import mlx.core as mx
 
-from ..memory_plan import MAX_SAMPLED_ROWS
+from ..machine.plan import MAX_SAMPLED_ROWS
 from ..model.linear import Matrix
 from .cache.prefixes import PrefixTree
 from .request import Fork, Logprob, Request

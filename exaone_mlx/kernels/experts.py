@@ -5,10 +5,9 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from ..model.experts import StockExperts
 from ..model.linear import Linear
-from .fused import Fused, random_rows
-from .language import LANES, Kernel, Output, number
+from ..model.moe import StockExperts
+from .language import LANES, Fused, Kernel, Output, number, random_rows
 
 GATE_UP, DOWN = Kernel("gate_up", ("experts.h",)), Kernel("down", ("experts.h",))
 GATE_UP_THREADS, DOWN_THREADS = 64, 128

@@ -3,9 +3,8 @@
 import mlx.core as mx
 import numpy as np
 
-from ..model.norms import AddNorm, QKNorm
-from .fused import Fused, random_rows
-from .language import LANES, Kernel, Output, number, threads_for
+from ..model.attention import AddNorm, QKNorm
+from .language import LANES, Fused, Kernel, Output, number, random_rows, threads_for
 
 ADD_NORM, QK_NORM = Kernel("add_norm"), Kernel("qk_norm")
 ADD_NORM_THREADS = 512

@@ -4,8 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..model.moe import Router
-from .fused import Fused, random_rows
-from .language import Kernel, Output, number, threads_for
+from .language import Fused, Kernel, Output, number, random_rows, threads_for
 
 LOGITS, SELECT = Kernel("router_logits"), Kernel("router_select")
 THREADS = 256

@@ -1,20 +1,29 @@
 """Puts kernels into a model, from outside, where this machine's trials say that they belong."""
 
+import atexit
+import hashlib
+import json
 import logging
 import operator
-from collections.abc import Callable, Collection, Iterable
+import platform
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial, reduce
+from pathlib import Path
 from typing import NamedTuple
 
+import mlx.core as mx
 import mlx.nn as nn
 
+from ..checkpoint.writer import write_file
 from ..model.network import Model
+from ..support.folders import cache_folder, locked
 from .experts import FusedExperts
-from .fused import ROW_COUNTS, Fused
+from .language import ROW_COUNTS, Fused
 from .norms import FusedAddNorm, FusedQKNorm
 from .router import FusedRouter
-from .trial import Outcome, try_kernel, try_sorting
-from .verdicts import Verdicts
+from .trial import Outcome, Timing, try_kernel, try_sorting
 
 log = logging.getLogger(__name__)
 KINDS: tuple[type[Fused], ...] = (FusedExperts, FusedRouter, FusedAddNorm, FusedQKNorm)
@@ -22,6 +31,8 @@ SORTING = "sorted experts"
 TIMED_ROW_COUNTS = sorted({*ROW_COUNTS, *(2**power for power in range(16))})  # all that a trial can try
 
 Gather = Callable[[int], list[int]]  # from this rank's number to every rank's
+
+CRASHED = "the process died while trying it"
 
 
 class Site(NamedTuple):
@@ -113,3 +124,69 @@ def _common(row_counts: Iterable[int], gather: Gather) -> list[int]:
 def _power_of_two_below(number: int) -> int:
     at_or_above = 1 << (number - 1).bit_length()
     return at_or_above // 2
+
+
+def machine() -> dict[str, str]:
+    """All that decides how a kernel is compiled, and how it rounds."""
+    device = mx.device_info()
+    macos = platform.mac_ver()[0]
+    return {
+        "chip": str(device.get("device_name", "")),
+        "system": f"macOS {macos}" if macos else platform.system(),
+        "mlx": f"MLX {mx.__version__}",
+    }
+
+
+class Verdicts:
+    """One file, for this machine, this version of the kernels and one shape of model."""
+
+    def __init__(self, shape: object) -> None:
+        digest = hashlib.sha256(repr((machine(), shape)).encode())
+        for source in sorted(Path(__file__).parent.rglob("*")):
+            if source.suffix in (".py", ".h", ".kernel"):
+                digest.update(source.read_bytes())
+        self.path = cache_folder("kernels") / f"{digest.hexdigest()[:24]}.json"
+        self.outcomes: dict[str, Outcome] = {}
+        self.fresh: list[str] = []  # those that no earlier load has known of
+
+    @contextmanager
+    def opened(self, forget: bool = False) -> Iterator[None]:
+        """One process at a time: another's trial would spoil the timing, and would look like a crash."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(self.path.parent):
+            self._read(forget)
+            yield
+
+    def decide(self, name: str, trial: Callable[[], Outcome]) -> None:
+        if name in self.outcomes:
+            return
+        # Only a process that dies leaves this mark: an orderly exit, as after Ctrl-C, takes it back.
+        self._write(trying=name)
+        atexit.register(self._write)
+        try:
+            self.outcomes[name] = trial()
+            self.fresh.append(name)
+        finally:
+            atexit.unregister(self._write)
+            self._write()
+
+    def _read(self, forget: bool) -> None:
+        try:
+            stored = json.loads(self.path.read_bytes())
+            trying = stored["trying"]
+            self.outcomes = {
+                name: Outcome([Timing(*timing) for timing in outcome["timings"]], outcome["fault"])
+                for name, outcome in stored["outcomes"].items()
+            }
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            return  # trying again costs only seconds
+        if forget:
+            self.outcomes = {}
+        if trying:
+            self.outcomes[trying] = Outcome(fault=CRASHED)
+            self.fresh.append(trying)
+            self._write()
+
+    def _write(self, trying: str | None = None) -> None:
+        outcomes = {name: asdict(outcome) for name, outcome in self.outcomes.items()}
+        write_file(self.path, {"machine": machine(), "trying": trying, "outcomes": outcomes})

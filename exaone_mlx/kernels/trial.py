@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..model.experts import StockExperts
+from ..model.moe import StockExperts
 from .experts import FusedExperts
-from .fused import ROW_COUNTS, Fused
+from .language import ROW_COUNTS, Fused
 
 # The largest error allowed in a row of output, over that row's largest value: a few roundings.
 TOLERANCE = {mx.float32: 1e-4, mx.float16: 3e-3, mx.bfloat16: 2e-2}

@@ -12,12 +12,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config import Config, LayerSpec
-from .attention import Attend, Attention
+from .attention import AddNorm, Attend, Attention
 from .cache import Arrays, CacheLayout
 from .linear import Weights
-from .mlp import MLP
-from .moe import MoE
-from .norms import AddNorm
+from .moe import MLP, MoE
 
 
 class Residual(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ..chat.signatures import describe_function
+from ..chat.messages import describe_function
 from ..config import Json
 from ..errors import require
 

@@ -2,14 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from pydantic import Field
 
 from ..chat.options import ANSWER_FORMATS, OPTIONS, logit_bias_from_json
 from ..config import Json
 from ..engine.request import Sampling
 from ..errors import require
-from .answer_formats import format_option
-from .thinking import THINKING_SWITCHES, thinking_options
+from .access import Fields, parse_json, validated
 
 # A field, and all the spellings that other servers have for it. The first that a request gives wins.
 SPELLINGS = {
@@ -76,6 +77,9 @@ PENALTY_WINDOWS = {
     "frequency_context_size": (0, ("frequency_penalty",)),
 }
 
+THINKING_BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192, "high": None, "xhigh": None, "max": None}
+THINKING_SWITCHES = ("enable_thinking", "think", "thinking", "reasoning", "reasoning_effort", "thinking_budget")
+
 
 def common_options(body: Json, chat: bool) -> Json:
     """Every option is a field of its own name on every protocol, and some have other spellings too.
@@ -133,3 +137,152 @@ def _refuse_unsupported(body: Json, chat: bool) -> None:
     else:
         for name in THINKING_SWITCHES:
             require(name not in body, f"{name} needs messages: a plain prompt does not go through the chat template")
+
+
+class ThinkingField(Fields):
+    """As Anthropic spells it."""
+
+    type: str | None = None  # "disabled", or one of a growing list of ways to think
+
+
+class ReasoningField(Fields):
+    """As the Responses API and OpenRouter spell it."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    enable: bool | None = None  # SGLang's
+
+
+class Spellings(Fields):
+    """Fields that clients bring from other servers and protocols."""
+
+    enable_thinking: bool | None = None
+    think: bool | str | None = None  # Ollama's: a switch or an effort
+    thinking: ThinkingField = ThinkingField()
+    reasoning: ReasoningField = ReasoningField()
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = Field(default=None, ge=0)
+    template_args: Json = {}
+
+
+def _spellings(body: Json) -> Spellings:
+    spelled_out = dict(body)
+    if isinstance(body.get("thinking"), bool):
+        spelled_out["thinking"] = {"type": "enabled" if body["thinking"] else "disabled"}
+    if isinstance(body.get("reasoning"), bool):
+        spelled_out["reasoning"] = {"enabled": body["reasoning"]}
+    return validated(Spellings, spelled_out)
+
+
+def thinking_options(body: Json) -> Json:
+    """Where fields disagree, off wins over on, and a budget in tokens over an effort."""
+    given = _spellings(body)
+    switches = [given.enable_thinking, given.reasoning.enabled, given.reasoning.enable]
+    efforts = [given.reasoning_effort, given.reasoning.effort]
+    budgets = [given.thinking_budget]
+    if given.template_args.get("enable_thinking") is False:
+        switches.append(False)
+    if given.thinking.type:
+        switches.append(given.thinking.type != "disabled")
+    if isinstance(given.think, str):
+        efforts.append(given.think)
+    else:
+        switches.append(given.think)
+    for effort in filter(None, efforts):
+        switches.append(effort != "none")
+        budgets.append(effort_budget(effort))
+
+    stated = [switch for switch in switches if switch is not None]
+    return {
+        "thinking": all(stated) if stated else None,
+        "thinking_budget": next((budget for budget in budgets if budget is not None), None),
+    }
+
+
+def effort_budget(effort: str) -> int | None:
+    require(effort in THINKING_BUDGETS, f"the reasoning effort must be one of {', '.join(THINKING_BUDGETS)}")
+    return THINKING_BUDGETS[effort]
+
+
+class Formats(Fields):
+    response_format: Json | None = None
+    output_format: Json | None = None
+    structured_outputs: Json = {}
+
+
+class AnswerFormat(NamedTuple):
+    field: str  # as the request spells it
+    option: str
+    value: Any
+
+
+def format_option(body: Json) -> Json:
+    formats = answer_formats(body)
+    if not formats:
+        return {}
+    first, *others = formats
+    for other in others:
+        agreed = (other.option, other.value) == (first.option, first.value)
+        require(agreed, f"{first.field} and {other.field} ask for different formats; give only one")
+    return {first.option: first.value}
+
+
+def answer_formats(body: Json) -> list[AnswerFormat]:
+    """What a request asks its answer to follow, in any spelling."""
+    given = validated(Formats, body)
+    structured = given.structured_outputs
+    for name, value in structured.items():
+        known = name in ("json", "json_object", "regex", "choice")
+        require(known or not value, f"structured_outputs.{name} is not supported")
+    schemas = {
+        "response_format": _format_schema(given.response_format),
+        "output_format": _format_schema(given.output_format),
+        "text.format": _format_schema(_inner_format(body, "text")),
+        "output_config.format": _format_schema(_inner_format(body, "output_config")),
+        "guided_json": body.get("guided_json"),
+        "json_schema": body.get("json_schema"),
+        "structured_outputs.json": structured.get("json"),
+        "structured_outputs.json_object": {"type": "object"} if structured.get("json_object") else None,
+    }
+    formats = [
+        AnswerFormat(field, "json_schema", _schema(schema, field))
+        for field, schema in schemas.items()
+        if schema is not None
+    ]
+    for option in ("regex", "choice"):
+        spellings = {
+            option: body.get(option),
+            f"guided_{option}": body.get(f"guided_{option}"),
+            f"structured_outputs.{option}": structured.get(option),
+        }
+        formats += [AnswerFormat(field, option, value) for field, value in spellings.items() if value is not None]
+    return formats
+
+
+def _inner_format(body: Json, field: str) -> Json | None:
+    outer = body.get(field)
+    format = outer.get("format") if isinstance(outer, dict) else None
+    require(isinstance(format, dict | None), f"{field}.format must be an object")
+    return format
+
+
+def _schema(given: Any, field: str) -> Json:
+    """vLLM also takes a schema as a string of JSON."""
+    schema = parse_json(given.encode(errors="replace"), field) if isinstance(given, str) else given
+    require(isinstance(schema, dict), f"{field} must be a JSON schema")
+    return dict(schema)
+
+
+def _format_schema(format: Json | None) -> Json | None:
+    """From `response_format` or `text.format`, which nest the schema differently."""
+    if not format:
+        return None
+    kind = format.get("type")
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return format.get("schema") or {"type": "object"}  # llama.cpp takes a schema here
+    require(kind == "json_schema", f"the output format {kind!r} is not supported")
+    inner = format.get("json_schema", format)
+    require(isinstance(inner, dict) and isinstance(inner.get("schema"), dict), "a json_schema format needs a schema")
+    return dict(inner["schema"])

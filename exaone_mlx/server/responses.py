@@ -11,10 +11,10 @@ from ..chat.prompter import Prepared, Prompt
 from ..config import Json
 from ..errors import ContextError, require
 from ..llm import LLM
+from .access import Fields, each_validated, validated
 from .client_tools import OPENAI_TOOLS, check_left_out
 from .protocol import BlockExchange, new_id, openai_message, progress_field, refuse_fields, sse
 from .responses_history import Store, conversation, input_parts, item_name, loaded_tools, qualified, response_name
-from .validation import Fields, each_validated, validated
 
 FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 # The fields of a request that its response repeats, and their values when they are absent.

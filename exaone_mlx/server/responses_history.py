@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from ..chat.messages import flatten, left_out, require_content
 from ..config import Json
 from ..errors import require
-from .access import MAX_BODY_BYTES, parse_json
+from .access import MAX_BODY_BYTES, Fields, each_validated, parse_json
 from .protocol import tool_result
-from .validation import Fields, each_validated
 
 STORE_BYTES = 64 * 2**20
 ENTRY_BYTES = 400  # what Python needs for an entry of the store, beside its part

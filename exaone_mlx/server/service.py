@@ -16,12 +16,11 @@ from ..chat.events import Progress
 from ..chat.options import with_defaults
 from ..chat.prompter import Prepared
 from ..config import Json
-from ..jobs import Delivery, JobGroup
 from ..llm import LLM
+from ..runtime.events import Delivery, JobGroup
 from . import responses
 from .access import MAX_QUEUE, Refusal, check_body_size, parse_body
-from .activity import Activity
-from .metrics import Metrics
+from .monitoring import Activity, Metrics
 from .protocol import Exchange, sse
 from .responses_history import Store
 

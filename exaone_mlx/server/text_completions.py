@@ -1,5 +1,6 @@
 """OpenAI's text completions, which can also echo a prompt with its log-probabilities."""
 
+import codecs
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,14 +9,13 @@ from typing import Any, cast
 from ..chat.events import Done, Event, Progress, Result, Text
 from ..chat.options import checked
 from ..chat.prompter import Prepared, Prompt
+from ..chat.tokenizer import Tokenizer
 from ..config import Json
 from ..engine.request import MAX_TOP_LOGPROBS, Logprob
 from ..errors import require
 from ..llm import LLM
-from .access import MAX_CHOICES
-from .choices import Choices, CommonFields
-from .text_logprobs import TextOffsets, columns
-from .validation import validated
+from .access import MAX_CHOICES, validated
+from .completions import Choices, CommonFields
 
 MAX_ECHOED_CHOICES = 128  # a benchmark sends many at once, and none of them runs for long
 MAX_ECHOED_LOGPROBS = 2**21
@@ -112,3 +112,38 @@ class Completion(Choices):
             spelled["text_offset"] = self._prompt_offsets[text]
         self._offsets[index].restart_at(len(text))
         return spelled
+
+
+class TextOffsets:
+    """Where each token begins in a choice's text. The tokens that make up one character all begin where it does."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = 0
+
+    def advance(self, token: int) -> int:
+        offset = self._characters
+        self._characters += len(self._utf8.decode(self._tokenizer.bytes_of(token)))
+        return offset
+
+    def restart_at(self, offset: int) -> None:
+        self._utf8.reset()
+        self._characters = offset
+
+
+def columns(logprobs: list[Logprob], tokenizer: Tokenizer, offsets: TextOffsets) -> Json:
+    return {
+        "tokens": [tokenizer.decode([entry.token]) for entry in logprobs],
+        "token_logprobs": [entry.logprob for entry in logprobs],
+        "top_logprobs": [_alternatives(entry, tokenizer) for entry in logprobs],
+        "text_offset": [offsets.advance(entry.token) for entry in logprobs],
+    }
+
+
+def _alternatives(entry: Logprob, tokenizer: Tokenizer) -> dict[str, float]:
+    """The likeliest tokens, and the one that was taken. Parts of characters all read U+FFFD: the likeliest stays."""
+    spelled: dict[str, float] = {}
+    for token, logprob in [*entry.top, (entry.token, entry.logprob)]:
+        spelled.setdefault(tokenizer.decode([token]), logprob)
+    return spelled

@@ -17,9 +17,9 @@ from ..engine.sequence import Sequence
 from ..engine.work import Work
 from ..errors import ContextError, InputError
 from ..llm import LLM
-from .examples import STATE_TYPE, Example, Examples
 from .prompts import Task, is_held_out
 from .unroll import CONTEXT_ROWS, DEPTH
+from .workspace import STATE_TYPE, Example, Examples
 
 log = logging.getLogger(__name__)
 REPLY_TOKENS = 1024  # many short replies teach more than a few long ones

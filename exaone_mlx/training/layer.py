@@ -1,18 +1,25 @@
-"""The MTP layer as a flat dictionary of float32 tensors, under a checkpoint's names."""
+"""The MTP layer as a flat dictionary of float32 tensors, and the model whose files it comes from."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..checkpoint.identity import FINAL_NORM
-from ..checkpoint.loader import StoredWeights
+from ..chat.prompter import Prompter
+from ..checkpoint.drafter import LAYER_NORM, Record, write_drafter
+from ..checkpoint.files import Folder
+from ..checkpoint.loader import FINAL_NORM, StoredWeights, final_norm, folder_layout, stored_dtype
 from ..config import Config
-from ..drafter.file import LAYER_NORM
-from ..model.linear import Format, Linear, Weights
+from ..converter.plan import fitted, mtp_units
+from ..converter.tensors import quantize, restored
+from ..engine.request import Sampling
+from ..model.linear import Format, Linear, Matrix, Weights
 from ..model.network import MTP
-from ..quantize.plan import fitted, mtp_units
-from ..quantize.tensors import quantize, restored
+from ..runtime.drafter import attach_drafter
+from ..runtime.startup import outline_model
+from ..settings import Settings
 
 Parameters = dict[str, mx.array]
 # Training moves a weight by less than a 4-bit step, so rounding to 4 bits again would undo much of it.
@@ -20,6 +27,8 @@ TRAINED_FORMAT = Format(6, 64)
 NEW_LAYER_WINDOW = 512  # a layer that has seen only short texts must not meet longer distances
 NEW_OUTPUT_GAIN = 0.1  # so that attention and the MLP start as small corrections
 MAX_MATRICES = 16  # in the layer; each new one gets a random key of its own
+
+TABLES = ("model.embed_tokens", "lm_head")
 
 
 class FromParameters:
@@ -90,3 +99,60 @@ def stored_tensors(config: Config, parameters: Parameters, dtype: mx.Dtype, quan
             packed = quantize(parameters[f"{path}.weight"], fitted(unit, TRAINED_FORMAT), dtype)
             tensors |= packed.tensors(path)
     return tensors
+
+
+class TableWeights(StoredWeights):
+    """Only the embedding and the head are read. The other tensors are placeholders, which are never evaluated."""
+
+    def read(self, name: str) -> mx.array:
+        if name.startswith(TABLES):
+            return super().read(name)
+        return mx.zeros(self.layout.shape(name), self.layout.dtype(name))
+
+    def settle(self, module: nn.Module) -> None:
+        pass
+
+
+class Subject:
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        self._checkpoint = folder
+        self.folder = attach_drafter(folder, settings.with_adapters_drafter().drafter)
+        self.sampling = Sampling(**Prompter(folder).sampling)
+        self._outline = outline_model(self.folder, settings)
+        self.adapter_fingerprint = self._outline.adapter_fingerprint
+        # A layer of zeros counts as none, since no gradient would flow through it.
+        self.has_layer = LAYER_NORM in self.folder.entries and bool(mx.any(self.folder.tensor(LAYER_NORM)))
+        config = self.folder.config
+        if not self.has_layer:
+            config = replace(config, mtp=replace(config.mtp, window=NEW_LAYER_WINDOW))
+        self.config = settings.configure(config)
+
+    @property
+    def table_bytes(self) -> int:
+        return sum(entry.nbytes for name, entry in self.folder.entries.items() if name.startswith(TABLES))
+
+    def tables(self) -> tuple[Matrix, Matrix]:
+        """The embedding and the head as `load` builds them, and so with any adapter's terms."""
+        outline = self._outline
+        model = outline.build(outline.config, TableWeights(folder_layout(self.folder), outline.dtype))
+        mx.synchronize(mx.cpu)  # the reads: the GPU's watchdog would not let it wait for the disk
+        return model.embedding, model.head
+
+    def starting_parameters(self) -> Parameters:
+        read = stored_parameters if self.has_layer else new_parameters
+        return read(self.config, _weights(self.folder))
+
+    def write(self, parameters: Parameters, path: Path) -> None:
+        """Quantized if the model is."""
+        quantized = any(name.endswith(".scales") for name in self._checkpoint.entries)
+        tensors = stored_tensors(self.config, parameters, _weights(self.folder).dtype, quantized)
+        write_drafter(path, tensors, Record.of(self.folder.name, self.config), final_norm(self._checkpoint))
+
+    def read(self, path: Path) -> Parameters:
+        """A drafter file, as `load` will see it."""
+        return stored_parameters(self.config, _weights(attach_drafter(self._checkpoint, path)))
+
+
+def _weights(folder: Folder) -> StoredWeights:
+    layout = folder_layout(folder)
+    return StoredWeights(layout, stored_dtype(layout))

@@ -14,9 +14,8 @@ from typing import Any
 
 from ..chat.messages import normalize_messages, normalize_tools
 from ..config import Json
-from ..datafile import values_in
 from ..errors import InputError, require
-from ..textfile import read_text
+from ..support.textfile import read_text, values_in
 
 BUNDLED = Path(__file__).with_name("prompts.toml")
 HOLD_OUT_EVERY = 10

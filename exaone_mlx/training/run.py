@@ -4,33 +4,34 @@ import hashlib
 import logging
 import math
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import memory
-from ..awake import kept_awake
 from ..checkpoint.adapter import drafter_file
+from ..checkpoint.drafter import DrafterFile
 from ..checkpoint.files import DEMO, DRAFTER_FILE
-from ..checkpoint.hub import download, local_path
+from ..checkpoint.hub.download import download, local_path
 from ..checkpoint.writer import PRIVATE
-from ..checks import check_number
-from ..drafter.file import DrafterFile
-from ..errors import InputError, require
+from ..config import Config
+from ..converter.plan import mtp_units
+from ..errors import CapacityError, InputError, check_number, require
 from ..llm import LLM
+from ..machine import memory
+from ..machine.memory import kept_awake
 from ..settings import Settings
-from . import layer, needs
-from .acceptance import ALL, Acceptance, Judge
+from ..support.units import GIB, format_bytes
+from . import layer
+from .acceptance import ALL, Acceptance, Judge, Report
 from .collect import Collector
-from .examples import Examples
+from .layer import Subject
 from .prompts import Task, bundled_tasks, tasks_from_file
-from .report import Report
-from .subject import Subject
-from .teacher import Part, Teacher, parts_of
-from .trainer import FINE_TUNING, FROM_SCRATCH, Trainer
-from .workspace import LONGEST_TICK, Workspace, open_workspace
+from .trainer import BATCH_CHAINS, FINE_TUNING, FROM_SCRATCH, Part, Teacher, Trainer, parts_of
+from .unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS
+from .workspace import LONGEST_TICK, Examples, Workspace, open_workspace
 
 log = logging.getLogger(__name__)
 DEFAULT_MINUTES, MIN_MINUTES, MAX_MINUTES = 60, 0.01, 7 * 24 * 60
@@ -45,6 +46,13 @@ MIN_GAIN = 1.01  # in tokens a pass. Less than this is within the noise of the h
 
 # Is told what the run is doing, the seconds that it has spent, and the seconds that it has.
 Watcher = Callable[[str, float, float], None]
+
+MAX_STATE_BYTES = 16 * GIB  # 1.4 million tokens of K-EXAONE
+MIN_STATE_BYTES = GIB // 16
+FLOAT_BYTES = 4
+PARAMETER_COPIES = 5  # the weights, their fused copies, the gradients, and Adam's two moments
+CHECKPOINT_COPIES = 7  # the weights and the moments, twice while a checkpoint is replaced, and the best drafter
+MLP_COPIES, HIDDEN_COPIES, SCORE_COPIES = 5, 24, 2  # of a row, kept for the backward pass
 
 
 def train_drafter(
@@ -65,7 +73,7 @@ def train_drafter(
         checked = replace(checked, drafter=destination)
     subject = Subject(download(model, checked.revision), checked)
     limit = checked.given_limit or memory.device_memory()
-    needs.require_memory(subject.config, subject.table_bytes, limit)
+    require_memory(subject.config, subject.table_bytes, limit)
     job = {
         "model or drafter": subject.folder.version(),
         "data file": _digest(tasks),
@@ -116,7 +124,7 @@ class Run:
 
     def collect(self, load_model: Callable[[], LLM], tasks: list[Task]) -> None:
         workspace, examples = self._workspace, self._examples
-        room = needs.room_for_states(self._subject.config, workspace.folder, examples.nbytes)
+        room = room_for_states(self._subject.config, workspace.folder, examples.nbytes)
 
         def should_stop() -> bool:
             self._tell(f"Collecting replies ({collector.tokens} tokens)")
@@ -212,3 +220,31 @@ class Run:
 
     def _tell(self, doing: str) -> None:
         self._watcher(doing, self._workspace.seconds, self._seconds)
+
+
+def parameter_bytes(config: Config) -> int:
+    return FLOAT_BYTES * sum(sum(unit.rows) * unit.columns for unit in mtp_units(config))
+
+
+def room_for_states(config: Config, folder: Path, collected: int) -> int:
+    """They take at most half of what the disk has free, beside training's checkpoints."""
+    checkpoints = CHECKPOINT_COPIES * parameter_bytes(config)
+    free = shutil.disk_usage(folder).free + collected
+    least = checkpoints + 2 * MIN_STATE_BYTES
+    message = f"training needs {format_bytes(least)} in {folder.parent}, which has {format_bytes(free)} free"
+    require(free >= least, message, CapacityError)
+    return min(MAX_STATE_BYTES, (free - checkpoints) // 2)
+
+
+def require_memory(config: Config, table_bytes: int, limit: int) -> None:
+    needed = memory_bytes(config, table_bytes)
+    message = f"training needs {format_bytes(needed)}, but the memory limit is {format_bytes(limit)}"
+    require(needed <= limit, message, CapacityError)
+
+
+def memory_bytes(config: Config, table_bytes: int) -> int:
+    """`table_bytes` is the size of the embedding and the head."""
+    scores = config.heads * (CONTEXT_ROWS + PIECE_ROWS)
+    row = MLP_COPIES * config.dense_width + HIDDEN_COPIES * config.hidden_size + SCORE_COPIES * scores
+    activations = DEPTH * (BATCH_CHAINS + PIECE_ROWS) * row * FLOAT_BYTES
+    return table_bytes + PARAMETER_COPIES * parameter_bytes(config) + activations

@@ -1,23 +1,174 @@
-"""The optimiser's loop, and its state."""
+"""Trains the MTP layer to follow the trunk: the teacher, the loss and the optimiser's loop."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
 
 from ..config import Config
-from .layer import Parameters
-from .objective import loss, make_batch, overlap
-from .teacher import Part, Teacher
-from .unroll import DEPTH
+from ..engine.sampling import largest
+from ..model.linear import Matrix
+from .layer import Parameters, build
+from .unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS, Piece, unroll
+from .workspace import Example, Examples
+
+LIKELY_TOKENS = 12
+
+DEPTH_DECAY = 0.5  # a deeper draft counts only if those before it were right
+STATE_WEIGHT = 2.0  # the next draft reads this state, and it teaches much more per token than the distribution
+SAMPLED_TOKENS = 512
 
 BATCH_CHAINS = 384  # at least; the last piece may add 255
 WARMUP_STEPS = 20
 MAX_GRADIENT_NORM = 1.0
 BETAS = [0.9, 0.95]
 MOMENTS = ("m", "v")  # what Adam keeps for each parameter
+
+
+class Part(NamedTuple):
+    """The rows of an example from which one piece's chains start."""
+
+    example: Example
+    first: int
+    chains: int
+
+    def is_within_text(self, depth: int) -> np.ndarray:
+        """For each chain: near the end, there is no state to compare a deep draft with."""
+        return self.first + 1 + depth + np.arange(self.chains) < self.example.rows
+
+
+def parts_of(examples: list[Example]) -> Iterator[Part]:
+    for example in examples:
+        count = math.ceil(example.drafted_rows / PIECE_ROWS)
+        for rows in np.array_split(np.arange(example.first, example.rows - 1), count):
+            yield Part(example, int(rows[0]), len(rows))
+
+
+class Teacher:
+    def __init__(self, embedding: Matrix, head: Matrix, examples: Examples) -> None:
+        self._embedding, self._head, self._examples = embedding, head, examples
+        self.vocab_size = head.outputs
+        self._likely: dict[Part, np.ndarray] = {}
+
+    def piece(self, part: Part) -> Piece:
+        start = max(0, part.first - CONTEXT_ROWS)
+        end = part.first + part.chains + DEPTH
+        tokens, states = self._examples.read(part.example, slice(start, min(end, part.example.rows)))
+        # Past the example's end its last row is repeated, and `is_within_text` leaves those drafts out.
+        padded = np.minimum(np.arange(end - start), len(tokens) - 1)
+        return Piece(
+            embedded=self._embedding.rows(mx.array(tokens[padded])).astype(mx.float32),
+            states=mx.array(states[padded]).astype(mx.float32),
+            position=part.example.position + start,
+            context=part.first - start,
+            chains=part.chains,
+        )
+
+    def logits(self, states: mx.array) -> mx.array:
+        return self._head(states).astype(mx.float32)
+
+    def head_rows(self, tokens: np.ndarray) -> mx.array:
+        return self._head.rows(mx.array(tokens)).astype(mx.float32)
+
+    def likely_tokens(self, part: Part, piece: Piece) -> np.ndarray:
+        """Those that the trunk ranks among its first few, at any row that the part's chains predict."""
+        if part not in self._likely:
+            logits = self.logits(piece.predicted_states)
+            self._likely[part] = np.unique(np.array(largest(logits, LIKELY_TOKENS)))
+        return self._likely[part]
+
+
+class Target(NamedTuple):
+    """What the trunk gives at one depth, with a row for each chain."""
+
+    states: mx.array
+    probabilities: mx.array  # over the shortlist
+    weights: mx.array
+
+
+class Batch(NamedTuple):
+    """The whole head would cost more than the layer, so distributions are compared over a shortlist.
+
+    It has every token that is likely somewhere in the batch, and a sample that stands for all the others.
+    """
+
+    pieces: list[Piece]
+    head: mx.array  # the shortlist's rows
+    log_counts: mx.array  # of how many tokens each stands for
+    weights: list[mx.array]  # of each chain at each depth. They sum to 1.
+
+    def log_probabilities(self, states: mx.array) -> mx.array:
+        logits = mx.addmm(self.log_counts, states, self.head.T)
+        return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+
+    def targets(self) -> list[Target]:
+        """At each depth."""
+        states = [piece.predicted_states for piece in self.pieces]
+        probabilities = [mx.exp(self.log_probabilities(rows)) for rows in states]
+        return [
+            Target(self._by_chain(states, depth), self._by_chain(probabilities, depth), weights)
+            for depth, weights in enumerate(self.weights)
+        ]
+
+    def _by_chain(self, arrays: list[mx.array], depth: int) -> mx.array:
+        """From each piece's array, the row that each of its chains predicts at `depth`."""
+        rows = [array[depth : depth + piece.chains] for array, piece in zip(arrays, self.pieces, strict=True)]
+        return mx.concatenate(rows)
+
+
+def make_batch(teacher: Teacher, parts: Sequence[Part], rng: np.random.Generator, depth: int = DEPTH) -> Batch:
+    pieces = [teacher.piece(part) for part in parts]
+
+    # 1. The shortlist.
+    likely_by_part = [teacher.likely_tokens(part, piece) for part, piece in zip(parts, pieces, strict=True)]
+    likely = np.unique(np.concatenate(likely_by_part))
+    others = np.setdiff1d(np.arange(teacher.vocab_size), likely, assume_unique=True)
+    sampled = rng.choice(others, min(SAMPLED_TOKENS, len(others)), replace=False)
+    log_counts = np.zeros(len(likely) + len(sampled), np.float32)
+    if len(sampled):
+        log_counts[len(likely) :] = math.log(len(others) / len(sampled))
+
+    # 2. How much each draft counts.
+    weights = []
+    for step in range(depth):
+        has_target = np.concatenate([part.is_within_text(step) for part in parts])
+        weights.append(np.where(has_target, DEPTH_DECAY**step, 0.0))
+    total = np.sum(weights)
+    return Batch(
+        pieces,
+        teacher.head_rows(np.concatenate([likely, sampled])),
+        mx.array(log_counts),
+        [mx.array(weight / total, mx.float32) for weight in weights],
+    )
+
+
+def loss(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
+    total = mx.array(0.0)
+    for output, target in _outputs_and_targets(parameters, config, batch):
+        cross_entropy = -(target.probabilities * batch.log_probabilities(output)).sum(axis=-1)
+        state_error = mx.abs(output - target.states).mean(axis=-1) / mx.abs(target.states).mean()
+        total = total + (target.weights * (cross_entropy + STATE_WEIGHT * state_error)).sum()
+    return total
+
+
+def overlap(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
+    """The probability mass that the two distributions share: close to the acceptance rate, and much cheaper."""
+    total = mx.array(0.0)
+    for output, target in _outputs_and_targets(parameters, config, batch):
+        shared = mx.minimum(target.probabilities, mx.exp(batch.log_probabilities(output))).sum(axis=-1)
+        total = total + (target.weights * shared).sum()
+    return total
+
+
+def _outputs_and_targets(parameters: Parameters, config: Config, batch: Batch) -> Iterator[tuple[mx.array, Target]]:
+    """At each depth."""
+    targets = batch.targets()
+    outputs = unroll(build(config, parameters), batch.pieces, config.mtp.window, depth=len(targets))
+    return zip(outputs, targets, strict=True)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import convert, load
-from exaone_mlx.kernels import language, selection, trial, verdicts
+from exaone_mlx.kernels import language, selection, trial
 from exaone_mlx.kernels.experts import FusedExperts
-from exaone_mlx.kernels.fused import Fused
-from exaone_mlx.model.experts import StockExperts
+from exaone_mlx.kernels.language import Fused
+from exaone_mlx.model.moe import StockExperts
 from tests.kernels import device
 from tests.kernels.device import KERNELS
 from tests.pools import limit_for
@@ -150,7 +150,7 @@ def test_with_no_trial_of_sorting_its_threshold_is_the_stock_one(folder, monkeyp
     if why == "no verdict can be stored":
         (tmp_path / "cache").write_text("a file")
     elif why == "the trial died":
-        monkeypatch.setattr(selection, "try_sorting", lambda *_: trial.Outcome(fault=verdicts.CRASHED))
+        monkeypatch.setattr(selection, "try_sorting", lambda *_: trial.Outcome(fault=selection.CRASHED))
     else:
         apply = selection.apply
         monkeypatch.setattr(selection, "apply", lambda model, outcomes, _: apply(model, outcomes, lambda own: [own, 0]))

@@ -5,17 +5,16 @@ import numpy as np
 import pytest
 
 from exaone_mlx.config import Config, LayerSpec
+from exaone_mlx.converter.plan import BITS, GROUP_ERROR
 from exaone_mlx.kernels.experts import FusedExperts
-from exaone_mlx.kernels.fused import ROW_COUNTS
+from exaone_mlx.kernels.language import ROW_COUNTS
 from exaone_mlx.kernels.norms import FusedAddNorm, FusedQKNorm
 from exaone_mlx.kernels.router import FusedRouter
 from exaone_mlx.kernels.trial import try_kernel
-from exaone_mlx.model.experts import StockExperts
+from exaone_mlx.model.attention import AddNorm, QKNorm
 from exaone_mlx.model.linear import Format
-from exaone_mlx.model.moe import Router
-from exaone_mlx.model.norms import AddNorm, QKNorm
+from exaone_mlx.model.moe import Router, StockExperts
 from exaone_mlx.model.synthetic import RandomWeights, raw_config
-from exaone_mlx.quantize.plan import BITS, GROUP_ERROR
 from tests.kernels import device
 
 pytestmark = pytest.mark.usefixtures("gpu")

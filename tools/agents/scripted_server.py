@@ -15,8 +15,8 @@ from typing import Any
 from exaone_mlx.chat.prompter import Prepared, Prompt
 from exaone_mlx.cli.main import main
 from exaone_mlx.errors import ContextError
-from exaone_mlx.jobs import Job
 from exaone_mlx.llm import LLM
+from exaone_mlx.runtime.events import Job
 from exaone_mlx.server import service
 
 REASONING = "The next step is clear.\n</think>\n\n"

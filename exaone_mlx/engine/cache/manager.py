@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from ...memory_plan import MemoryPlan
+from ...machine.plan import MemoryPlan
 from ...model.cache import Arrays, Cache
-from ..disk.tier import DiskTier
 from ..sequence import Phase, Sequence
+from .disk import DiskTier
 from .prefixes import PrefixTree
 
 MIN_GROWTH = 256  # tokens

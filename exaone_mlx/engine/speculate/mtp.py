@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
-from ... import memory_plan
+from ...machine import plan
 from ...model.cache import LayerCache
 from ...model.linear import Matrix
 from ...model.network import pick
@@ -129,7 +129,7 @@ class MTPDrafter(Drafter):
         self.policy = DepthPolicy()
         self.first_drafts: WeakKeyDictionary[Sequence, FirstDraft] = WeakKeyDictionary()
         self._runner = runner
-        self._head = DraftHead(head, memory_plan.DRAFT_VOCABULARY)
+        self._head = DraftHead(head, plan.DRAFT_VOCABULARY)
         # The first drafts that the last pass left on the device: all rows' samples and states, and a work's first row.
         self._unread: dict[Work, tuple[Samples, mx.array, int]] = {}
         self._misses_in_a_row = 0

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from ...memory_plan import MAX_SAMPLED_ROWS
+from ...machine.plan import MAX_SAMPLED_ROWS
 from ..request import MAX_DRAFTS
 from ..sequence import Sequence
 from ..work import NO_DRAFT, Draft, Pass, Work

@@ -1,1 +1,0 @@
-"""A file of requests, answered into a file of results."""

@@ -1,1 +1,0 @@
-"""The chat in the terminal."""

@@ -1,0 +1,218 @@
+"""Runs text through the model one layer at a time, quantizing each layer with what it sees.
+
+Two streams of hidden states go through: all the text through the original weights, and the
+held-out text through the quantized ones, for the report.
+"""
+
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from ..checkpoint.writer import Shard
+from ..config import Config, LayerSpec
+from ..model.attention import AddNorm, causal_attention, swap_rows_and_time
+from ..model.cache import Arrays
+from ..model.linear import Linear
+from ..model.moe import MLP, MoE
+from ..model.network import MTP, Block, Residual
+from .corpus import Documents
+from .matrix import Moments, Quantizer, Sample, Sublayer, needs_probe, probe_error, record_sensitivity
+from .plan import Plan, Unit, block_units, mtp_units, table_units
+from .report import Report, compare
+from .rounding import Streams, evaluated, split_by_document
+from .routed import DeferredExperts, ExpertsCalibration, ExpertUnits
+from .tensors import Source, convert_without_data, pieces, quantize, restored
+
+PROBE_DOCUMENTS = 8
+
+
+class Calibrator:
+    """Each public method writes one shard. Between them, all that it has learnt is in `streams` and the plan."""
+
+    def __init__(self, config: Config, source: Source, plan: Plan, calibration: Documents, held_out: Documents) -> None:
+        self.config = config
+        self.source = source
+        self.plan = plan
+        self.documents = calibration + held_out
+        self.held_out = held_out
+        self.streams: dict[str, Streams] = {}  # "trunk" is before the final norm; "mtp" is after its own
+
+    def embedding(self, shard: Shard) -> None:
+        unit, _ = table_units(self.config)
+        convert_without_data(self.source, shard, unit, self.plan.decide(unit))
+        self.streams["trunk"] = self._embed(shift=0)
+
+    def layer(self, shard: Shard, index: int) -> None:
+        path = f"model.layers.{index}"
+        spec = self.config.layers[index]
+        block = Block(self.config, spec, self.source, path)
+        units = block_units(self.config, spec, path)
+        quantizer = self._quantizer(shard)
+        BlockCalibration(self.config, spec, block, units, quantizer).run(self.streams["trunk"])
+
+    def mtp(self, shard: Shard) -> None:
+        mtp = MTP(self.config, self.source)
+        fc_unit, *units = mtp_units(self.config)
+        quantizer = self._quantizer(shard)
+        streams = self._combine(mtp, fc_unit, quantizer)
+        BlockCalibration(self.config, self.config.mtp, mtp.block, units, quantizer).run(streams)
+        self.streams["mtp"] = _normed(mtp.norm, streams)
+
+    def head(self, shard: Shard, end_of_thinking: int | None) -> Report:
+        _, unit = table_units(self.config)
+        hidden = self._trunk_output()
+        original = evaluated(self.source.unit(unit))
+        if self.config.tied_head:  # it was written as the embedding
+            rounded = quantize(original, self.plan.decide(unit), self.source.dtype)
+        else:
+            inputs = Moments(hidden.calibration).inputs(unit)
+            rounded = self._quantizer(shard).write(unit, original, inputs)
+
+        heads = (Linear([original[0]]), rounded.map(lambda array: array[0]))
+        outputs = [hidden]
+        if "mtp" in self.streams:
+            outputs.append(self.streams["mtp"])
+        pairs = [(streams.held_out, streams.quantized) for streams in outputs]
+        return compare(self.held_out, heads, pairs, end_of_thinking)
+
+    def _quantizer(self, shard: Shard) -> Quantizer:
+        return Quantizer(self.source, self.plan, shard)
+
+    def _trunk_output(self) -> Streams:
+        return _normed(AddNorm(self.config, self.source, "model.norm"), self.streams["trunk"])
+
+    def _combine(self, mtp: MTP, fc_unit: Unit, quantizer: Quantizer) -> Streams:
+        """Write the MTP layer's projection, and return the input of its block."""
+        embedded = self._embed(shift=1)
+        streams = self._trunk_output()
+        mtp.fc = fc = quantizer.matrix(fc_unit)
+        for i, hidden in enumerate(streams.original):
+            streams.original[i] = evaluated(mtp.combine(embedded.original[i], hidden))
+            if i < streams.calibration_count:
+                fc.observe()
+        quantizer.round(fc)
+        for i, hidden in enumerate(streams.quantized):
+            streams.quantized[i] = evaluated(mtp.combine(embedded.quantized[i], hidden))
+        return streams
+
+    def _embed(self, shift: int) -> Streams:
+        """For each position, the embedding of the token `shift` places later."""
+        unit, _ = table_units(self.config)
+        tokens = np.concatenate([np.roll(document, -shift) for document in self.documents])
+        distinct, places = np.unique(tokens, return_inverse=True)
+        table = self._read_rows(unit, distinct)
+        rounded = restored(quantize(table, self.plan.decide(unit), self.source.dtype))
+
+        documents = split_by_document(mx.array(places), self.documents)
+        held_out = documents[-len(self.held_out) :]
+        return Streams(
+            original=[evaluated(table[rows].astype(mx.float32)) for rows in documents],
+            quantized=[evaluated(rounded[rows]) for rows in held_out],
+        )
+
+    def _read_rows(self, unit: Unit, tokens: np.ndarray) -> mx.array:
+        """The table's rows for `tokens`, which are sorted. The whole table is never held."""
+        found = []
+        for piece in pieces(self.config.vocab_size, unit.columns):
+            rows = tokens[(tokens >= piece.start) & (tokens < piece.stop)] - piece.start
+            if rows.size:
+                band = self.source.read(f"{unit.name}.weight", piece)
+                found.append(evaluated(band[mx.array(rows)]))
+        return mx.concatenate(found)
+
+
+def _normed(norm: AddNorm, streams: Streams) -> Streams:
+    def normalize(x: mx.array) -> mx.array:
+        _, normed = norm(x, None)
+        return normed
+
+    return streams.map(normalize)
+
+
+class BlockCalibration:
+    """`block` comes with placeholders for its matrices. `units` are in the order of `plan.block_units`."""
+
+    def __init__(self, config: Config, spec: LayerSpec, block: Block, units: list[Unit], quantizer: Quantizer) -> None:
+        self.config = config
+        self.spec = spec
+        self.block = block
+        self.quantizer = quantizer
+        # Not a method: a sublayer holds it, and a reference cycle would keep the weights alive into the next layer.
+        self.attend = partial(_attend_within_document, spec.window)
+        self.expert_units = [unit for unit in units if unit.stack]
+        self.experts = DeferredExperts()
+
+        qkv, out, *mlp_matrices = (quantizer.matrix(unit) for unit in units if not unit.stack)
+        self.attention = Sublayer.of_attention(block.attention, self.attend, qkv, out)
+        self.sublayers = [self.attention]
+
+        mlp: object = block.mlp
+        if isinstance(mlp, MoE):
+            mlp.experts = self.experts
+            mlp = mlp.shared
+        if isinstance(mlp, MLP):  # the dense network, or the shared expert if there is one
+            self.sublayers.append(Sublayer.of_mlp(mlp, *mlp_matrices))
+
+        # Only the sublayers whose formats are still to be chosen are probed.
+        self.samples: dict[Sublayer, list[Sample]] = {
+            sublayer: [] for sublayer in self.sublayers if needs_probe(quantizer.plan, sublayer.units)
+        }
+
+    def run(self, streams: Streams) -> None:
+        """Write the block's matrices, and replace each document of `streams` with the block's output."""
+        # 1. All the text goes through the original weights.
+        self._run_original(streams)
+
+        # 2. A sublayer is probed just before its formats are decided, so each decision knows only what came before.
+        for sublayer in self.sublayers:
+            if sublayer in self.samples:
+                self._probe(sublayer, self.samples.pop(sublayer))
+            for matrix in sublayer.matrices:
+                self.quantizer.round(matrix)
+
+        # 3. The held-out text goes through the rounded weights.
+        for i, x in enumerate(streams.quantized):
+            streams.quantized[i] = _total(self._forward(x))
+
+        # 4. The routed experts, which were left out so far, do the same for themselves.
+        if self.spec.sparse:
+            units = ExpertUnits(*self.expert_units)
+            ExpertsCalibration(self.config, self.quantizer, units, self.spec.clamp, streams, self.experts).run()
+
+    def _run_original(self, streams: Streams) -> None:
+        stride = max(1, streams.calibration_count // PROBE_DOCUMENTS)
+        for i, x in enumerate(streams.original):
+            output = self._forward(x)
+            streams.original[i] = _total(output)
+            if i >= streams.calibration_count:
+                continue  # the held-out text must not affect rounding
+            # A matrix's input is up to three times as wide as a stream, so only its moments are kept.
+            for sublayer in self.sublayers:
+                for matrix in sublayer.matrices:
+                    matrix.observe()
+            if i % stride == 0:
+                self._keep_samples(x, output)
+
+    def _keep_samples(self, x: mx.array, output: Residual) -> None:
+        for sublayer, samples in self.samples.items():
+            residual = x if sublayer is self.attention else output.stream
+            samples.append(Sample(sublayer.first.last_input, sublayer.second.last_output, residual))
+
+    def _probe(self, sublayer: Sublayer, samples: list[Sample]) -> None:
+        tokens = sum(len(sample.input) for sample in samples)
+        for matrix in sublayer.matrices:
+            record_sensitivity(self.quantizer.plan, matrix.unit, probe_error(sublayer, matrix, samples) / tokens)
+
+    def _forward(self, x: mx.array) -> Residual:
+        return self.block(Residual(x), mx.arange(len(x)), self.attend)
+
+
+def _attend_within_document(window: int | None, qkv: Arrays) -> mx.array:
+    """The rows are one whole document, so there is no cache."""
+    queries, keys, values = map(swap_rows_and_time, qkv)
+    return swap_rows_and_time(causal_attention(queries, [keys, values], window))
+
+
+def _total(x: Residual) -> mx.array:
+    return evaluated(x.stream + x.update)

@@ -1,0 +1,180 @@
+"""`convert`: plans a conversion, runs it, and uploads it if asked to."""
+
+import glob
+import logging
+import sys
+from dataclasses import asdict, dataclass, replace
+from os.path import expanduser
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..checkpoint.files import Files, Folder, RemoteFiles
+from ..checkpoint.hub.download import stream
+from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
+from ..config import Json
+from ..errors import CheckpointError, require
+from ..machine.memory import kept_awake, physical_memory
+from . import corpus, publish
+from .advice import advise, choice_on_mac
+from .corpus import OwnText
+from .options import Options
+from .pipeline import Conversion, OnProgress
+from .publish import check_name, copied_files, create_repository, send
+from .recipe import Recipe, Summary
+from .report import Report
+from .resume import Journal, unfinished_job
+from .steps import Downloads, conversion_steps
+from .tensors import is_quantized
+
+log = logging.getLogger(__name__)
+BUNDLED_TOKENS = 20000  # at most
+JOURNAL_COPIES = 4  # of the hidden states: the trunk's and the MTP layer's, twice while the journal is being replaced
+
+
+@dataclass(frozen=True)
+class Converted:
+    path: Path
+    summary: Summary
+    disk_needed: int
+    report: Report | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def convert(
+    hf_path: str | Path | None = None,
+    mlx_path: str | Path | None = None,
+    *,
+    revision: str | None = None,
+    upload_repo: str | None = None,
+    public: bool = False,
+    dry_run: bool = False,
+    progress: OnProgress = lambda done, total: None,
+    **keywords: Any,
+) -> Converted:
+    """Convert a folder or a Hugging Face id; with neither, the bundled toy model. See `Options`."""
+    # 1. Read what was asked, and find the conversion that the same command began.
+    options = Options.from_keywords(keywords)
+    require(upload_repo or not public, "--public needs --upload-repo")
+    own_text = corpus.read_own_text(options.calibration_data) if options.calibration_data else None
+    recorded = recorded_options(options, own_text)
+    files = stream(hf_path, revision)
+    output = Path(expanduser(mlx_path)) if mlx_path else None
+    budget = None
+    if begun := find_unfinished(files, revision, recorded, output):
+        files, output, budget = begun.files, begun.output, begun.budget
+    if upload_repo:
+        check_name(files, upload_repo, public)
+
+    # 2. Plan, from the config and the headers.
+    if dry_run and not files.has_weights:
+        mtp = bool(files.raw_config.get("num_nextn_predict_layers"))
+        dtype = float_type(options.dtype or files.raw_config.get("dtype") or "bfloat16")
+    else:
+        mtp, dtype = _check_source(files, options.dtype)
+    recipe = Recipe(files.config, mtp, dtype.size, options, budget)
+    summary = recipe.summary()
+    if budget:
+        summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
+    elif sys.platform == "darwin" and options.default_size:
+        summary = _with_choice_on_this_mac(recipe, summary)
+    output = output or Path(publish.model_name(files, summary))
+    disk = _disk_needed(files, recipe, summary)
+    if dry_run:
+        return Converted(output, summary, disk)
+
+    # 3. Check all that can be checked before hours of work.
+    job = {"source": files.version(), "size": recipe.plan.budget} | recorded
+    conversion = Conversion(files, recipe, dtype, Journal(output, job, revision), own_text)
+    conversion.check_disk(disk)
+    if upload_repo:
+        upload_repo = create_repository(upload_repo, [step.file for step in conversion.steps], public)
+    for warning in [*_licence_warnings(files, upload_repo or str(output), summary), *summary.warnings]:
+        log.warning(warning)
+
+    with kept_awake():
+        report = conversion.run(progress)
+    if upload_repo:
+        send(Folder(output), upload_repo, public)
+    return Converted(output, recipe.summary(), disk, report)
+
+
+def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
+    """Whether it has an MTP layer, and the type to store."""
+    headers = placeholder_layout(files)
+    if is_quantized(headers):
+        raise CheckpointError(f"{files.name} is already quantized; convert from the original weights")
+    model = build_model(files.config, StoredWeights(headers, stored_dtype(headers), lazy=True))
+    return model.mtp is not None, float_type(dtype) if dtype else stored_dtype(headers)
+
+
+def _with_choice_on_this_mac(recipe: Recipe, summary: Summary) -> Summary:
+    installed = physical_memory()
+    advice = advise(recipe.config, installed, recipe.mtp, recipe.itemsize, recipe.options)
+    return summary if advice.default_fits else replace(summary, note=choice_on_mac(summary, advice, installed))
+
+
+def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
+    options = recipe.options
+    needed = summary.size + sum(files.sizes[file] for file in copied_files(files))
+    if options.calibrated:
+        tokens = corpus.MAX_TOKENS if options.calibration_data else BUNDLED_TOKENS
+        needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
+    if files.has_weights:
+        steps = conversion_steps(files.config, recipe.mtp, end_of_thinking=None)
+        needed += Downloads(files, options.calibrated).disk_needed(steps)
+    return needed
+
+
+def _licence_warnings(files: Files, destination: str, summary: Summary) -> list[str]:
+    if not publish.allows_name(files, Path(destination).name):
+        return [f"If you share this model, its licence requires a name like {publish.model_name(files, summary)}."]
+    if isinstance(files, RemoteFiles) and files.offline and not publish.files_of(files):
+        return [f"The cached copy of {files.name} has no licence file. Add the original's before you share this model."]
+    return []
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    output: Path
+    files: Files  # the source, as it was when the conversion began
+    budget: int | None  # None if it has other options, for which the journal will refuse it
+
+
+def recorded_options(options: Options, own_text: OwnText | None) -> Json:
+    """The calibration text counts by its content, wherever the file is."""
+    recorded = asdict(options)
+    if options.context is None:  # the default may have changed since, and the size that it led to is recorded
+        del recorded["context"]
+    recorded["calibration_data"] = own_text.digest if own_text else None
+    return recorded
+
+
+def find_unfinished(files: Files, revision: str | None, options: Json, output: Path | None) -> Unfinished | None:
+    """The conversion that this command began, in `output` or else under a default name.
+
+    A default name has the size in it, which may have been planned differently then, so every size is tried.
+    """
+    folders = [output] if output else sorted(Path().glob(f"*{glob.escape(publish.name_stem(files))}*"))
+    for folder in folders:
+        job = unfinished_job(folder)
+        if job is None:
+            continue
+        same_options = all(job.get(name) == value for name, value in options.items())
+        if not same_options and not output:
+            continue
+        # A branch may have moved since. Another --revision than then must still name the commit that was begun.
+        other_revision = revision is not None and revision != job.get("revision")
+        if other_revision and files.version() != job["source"]:
+            continue
+        try:
+            source = files.at(job["source"])
+        except CheckpointError as error:
+            remedy = "If that revision is gone for good, delete the folder to start again"
+            raise CheckpointError(f"{folder} cannot resume: {error}. {remedy}") from None
+        if source:
+            return Unfinished(folder, source, job["size"] if same_options else None)
+    return None

@@ -1,0 +1,169 @@
+"""Matrices under calibration: each sees its inputs, and measures the error that rounding it adds to its sublayer."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..checkpoint.writer import Shard
+from ..model.attention import Attend, Attention
+from ..model.linear import Linear
+from ..model.moe import MLP
+from .plan import PROBE, Plan, Unit, fitted
+from .rounding import Inputs, evaluated
+from .tensors import Source, quantize, restored, write_unit
+
+# The share of the median importance that every input is given. Without it, rounding suits only the calibration text.
+DAMPING = 0.25
+DOWN_DAMPING = 0.75  # a network's hidden units are sparse, so some text says less about them
+
+TINY = 1e-30  # keeps a divisor above zero
+
+
+def damping(unit: Unit) -> float:
+    return DOWN_DAMPING if unit.name.endswith("down_proj") else DAMPING
+
+
+class Moments:
+    """The mean of x x^T over the rows of the documents added."""
+
+    def __init__(self, documents: Iterable[mx.array] = ()) -> None:
+        self.mean = mx.zeros(())
+        self.count = 0
+        for x in documents:
+            self.add(x)
+
+    def add(self, x: mx.array) -> None:
+        count = self.count + len(x)
+        self.mean = (self.count * self.mean + x.T @ x) / count
+        self.count = count
+        mx.eval(self.mean)
+
+    def inputs(self, unit: Unit) -> Inputs:
+        return Inputs.from_moments(self.mean, self.count, damping(unit))
+
+
+class Matrix(Linear):
+    """A float32 `Linear` whose weights can be swapped, and that keeps its last input and output for the calibrator."""
+
+    last_input: mx.array
+    last_output: mx.array
+
+    def __init__(self, unit: Unit, weights: mx.array) -> None:
+        super().__init__([weights])
+        self.unit = unit
+        self.moments = Moments()
+
+    def __call__(self, x: mx.array) -> mx.array:
+        self.last_input = x
+        self.last_output = super().__call__(x)
+        return self.last_output
+
+    @property
+    def weights(self) -> mx.array:
+        return self.arrays[0]
+
+    def swap(self, weights: mx.array) -> None:
+        self.arrays = [weights]
+
+    def observe(self) -> None:
+        """Count the last input among those that rounding must suit."""
+        self.moments.add(self.last_input)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """Reads units from the source, and writes them to one shard in the formats that the plan decides."""
+
+    source: Source
+    plan: Plan
+    shard: Shard
+
+    def matrix(self, unit: Unit, expert: int | None = None) -> Matrix:
+        """In float32. Evaluated, because GPU work that waits for a disk can time out."""
+        experts = slice(None) if expert is None else slice(expert, expert + 1)
+        return Matrix(unit, evaluated(self.source.unit(unit, experts)[0].astype(mx.float32)))
+
+    def write(self, unit: Unit, weights: mx.array, inputs: Inputs) -> Linear:
+        packed = quantize(weights, self.plan.decide(unit), self.source.dtype, inputs)
+        write_unit(self.shard, unit, packed)
+        return packed
+
+    def round(self, matrix: Matrix) -> None:
+        """Round it to suit the inputs that it has observed."""
+        inputs = matrix.moments.inputs(matrix.unit)
+        matrix.moments = Moments()  # frees up to 1.4 GB
+        self.round_for(matrix, inputs)
+
+    def round_for(self, matrix: Matrix, inputs: Inputs) -> None:
+        """Write the matrix, and give it the weights that were written."""
+        packed = self.write(matrix.unit, matrix.weights[None], inputs)
+        matrix.swap(evaluated(restored(packed))[0])
+
+
+@dataclass(eq=False)
+class Sublayer:
+    forward: Callable[[mx.array], mx.array]  # from the normed input to the update of the residual stream
+    first: Matrix
+    second: Matrix
+
+    @property
+    def matrices(self) -> tuple[Matrix, Matrix]:
+        return self.first, self.second
+
+    @property
+    def units(self) -> tuple[Unit, Unit]:
+        return self.first.unit, self.second.unit
+
+    @classmethod
+    def of_attention(cls, attention: Attention, attend: Attend, qkv: Matrix, out: Matrix) -> "Sublayer":
+        """Put the matrices into `attention`."""
+        attention.qkv = qkv
+        attention.out = out
+
+        def forward(x: mx.array) -> mx.array:
+            return attention.output(attend(attention.project(x, mx.arange(len(x)))))
+
+        return cls(forward, qkv, out)
+
+    @classmethod
+    def of_mlp(cls, mlp: MLP, gate_up: Matrix, down: Matrix) -> "Sublayer":
+        """Put the matrices into `mlp`."""
+        mlp.gate_up = gate_up
+        mlp.down = down
+        return cls(mlp, gate_up, down)
+
+
+class Sample(NamedTuple):
+    """Some tokens' way through a sublayer that has its original weights."""
+
+    input: mx.array
+    output: mx.array
+    residual: mx.array  # what the output is added to
+
+
+def needs_probe(plan: Plan, units: Iterable[Unit]) -> bool:
+    return any(plan.is_open(unit) for unit in units)
+
+
+def probe_error(sublayer: Sublayer, matrix: Matrix, samples: list[Sample]) -> float:
+    """With only `matrix` rounded, each token's squared error relative to its hidden state, summed over the tokens."""
+    original = matrix.weights
+    matrix.swap(restored(quantize(original, fitted(matrix.unit, PROBE), mx.float32)))
+    total = 0.0
+    for sample in samples:
+        error = sublayer.forward(sample.input) - sample.output
+        hidden_energy = _energy(sample.residual) + _energy(sample.output)
+        total += float((_energy(error) / hidden_energy).sum())
+    matrix.swap(original)
+    return total
+
+
+def record_sensitivity(plan: Plan, unit: Unit, error_per_token: float) -> None:
+    # Four digits, so that noise in the last bits of a sum seldom reaches the plan.
+    plan.measured[unit.name] = float(f"{error_per_token:.4g}")
+
+
+def _energy(x: mx.array) -> mx.array:
+    return mx.maximum(mx.square(x).sum(axis=-1), TINY)

@@ -1,0 +1,114 @@
+"""A conversion's way in and way out, by units."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..checkpoint.layout import ALL, Layout
+from ..checkpoint.writer import Shard
+from ..errors import CheckpointError
+from ..model.linear import Format, Linear
+from .plan import Unit
+from .rounding import Inputs, round_to_nearest, round_with_feedback
+
+PIECE_WEIGHTS = 2**25  # how much is quantized at once
+
+
+def pieces(length: int, weights_each: int) -> Iterator[slice]:
+    step = max(1, PIECE_WEIGHTS // weights_each)
+    return (slice(start, min(length, start + step)) for start in range(0, length, step))
+
+
+def is_quantized(layout: Layout) -> bool:
+    return any(name.endswith(".scales") for name in layout.names)
+
+
+class Source:
+    """Checked tensors. As the `Weights` of a module it gives float32, and leaves matrices to be filled in."""
+
+    def __init__(self, layout: Layout, dtype: mx.Dtype) -> None:
+        self.layout, self.dtype = layout, dtype
+
+    def read(self, name: str, rows: slice = ALL) -> mx.array:
+        values = self.layout.read(name, rows)
+        largest = mx.abs(values).reshape(values.shape[0], -1).max(axis=1)  # of each row, or each expert
+        fits = largest.astype(mx.float32) <= mx.finfo(self.dtype).max  # a NaN does not
+        if fits.all():
+            return values
+        index = int(mx.argmin(fits).item())
+        stored_name = self.layout.stored_name(name, (rows.start or 0) + index)
+        if mx.isfinite(values[index]).all():
+            raise CheckpointError(f"{stored_name} has values too large for {self.dtype}")
+        raise CheckpointError(f"{stored_name} has NaN or infinite values")
+
+    def unit(self, unit: Unit, experts: slice = ALL) -> mx.array:
+        """[experts or 1, out, in], with the unit's matrices one above the other."""
+        values = mx.concatenate([self.read(f"{path}.weight", experts) for path in unit.paths], axis=-2)
+        return values if unit.stack else values[None]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.layout.names
+
+    def array(self, name: str, *shape: int, dtype: mx.Dtype | None = None) -> mx.array:
+        return self.read(name).astype(mx.float32)
+
+    def linear(self, path: str, *shape: int) -> Linear:
+        return Linear([mx.zeros(shape)])
+
+    def settle(self, module: nn.Module) -> None:
+        pass
+
+    def copy_unquantized(self, shard: Shard, prefix: str, units: list[Unit]) -> None:
+        """Norms, and routers. Those are stored in float32 so that mlx-lm too routes in float32."""
+        matrices = {f"{path}.weight" for unit in units for path in unit.paths}
+        for name in sorted(self.layout.names - matrices):
+            if name.startswith(prefix):
+                shard.append(name, self.read(name).astype(mx.float32 if ".mlp.gate." in name else self.dtype))
+
+
+def quantize(weights: mx.array, format: Format | None, dtype: mx.Dtype, inputs: Inputs | None = None) -> Linear:
+    if format is None:
+        return Linear([weights.astype(dtype)])
+    if inputs is None:
+        return round_to_nearest(weights, format, dtype)
+    # Rows are independent, so a large matrix goes through in bands.
+    batch, rows, columns = weights.shape
+    bands = [
+        round_with_feedback(weights[:, band], inputs, format, dtype).arrays
+        for band in pieces(rows, batch * columns // 2)
+    ]
+    return Linear([mx.concatenate(list(arrays), axis=1) for arrays in zip(*bands, strict=True)], format)
+
+
+def restored(packed: Linear, rows: slice = ALL) -> mx.array:
+    """The float32 values that a quantized matrix stands for."""
+    return packed.map(lambda array: floats_as(array[rows], mx.float32)).rows(ALL)
+
+
+def floats_as(array: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Packed integers stay as they are."""
+    return array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
+
+
+def write_matrix(shard: Shard, path: str, packed: Linear, length: int) -> None:
+    for name, array in packed.tensors(path).items():
+        shard.append(name, array, length)
+
+
+def write_unit(shard: Shard, unit: Unit, packed: Linear) -> None:
+    """The inverse of `Source.unit`."""
+    start = 0
+    for path, rows in zip(unit.paths, unit.rows, strict=True):
+        index = (ALL if unit.stack else 0, slice(start, start + rows))
+        write_matrix(shard, path, Linear([array[index] for array in packed.arrays]), unit.stack or rows)
+        start += rows
+
+
+def convert_without_data(source: Source, shard: Shard, unit: Unit, format: Format | None) -> None:
+    for path, rows in zip(unit.paths, unit.rows, strict=True):
+        length = unit.stack or rows
+        weights_each = rows * unit.columns if unit.stack else unit.columns  # in an expert, or in a row
+        for piece in pieces(length, weights_each):
+            # Pass the piece straight on: a local variable would keep it alive while the next is read.
+            write_matrix(shard, path, quantize(source.read(f"{path}.weight", piece), format, source.dtype), length)

@@ -1,1 +1,0 @@
-"""An MTP layer that is kept apart from its checkpoint."""

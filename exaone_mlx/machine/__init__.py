@@ -1,0 +1,1 @@
+"""What a model needs of memory, and what this machine gives."""

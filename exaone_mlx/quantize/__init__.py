@@ -1,1 +1,0 @@
-"""Converting a checkpoint: the plan, the calibrated pass, and its report."""

@@ -1,0 +1,295 @@
+"""From a checkpoint and settings to a running engine. A model of placeholders finds any problem first."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from os.path import expanduser
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import mlx.core as mx
+
+from ..chat.prompter import Prompter
+from ..chat.tokenizer import Tokenizer
+from ..checkpoint.adapter import Adapter
+from ..checkpoint.files import DEMO, Files, Folder
+from ..checkpoint.hub.download import download, local_path
+from ..checkpoint.loader import (
+    StoredWeights,
+    build_model,
+    compute_dtype,
+    folder_layout,
+    placeholder_layout,
+    weight_bytes,
+)
+from ..config import Config
+from ..engine.cache.disk import DiskTier, DiskTree
+from ..engine.cache.manager import CacheManager
+from ..engine.engine import Engine
+from ..engine.scheduler import Scheduler
+from ..engine.scoring import Scorer
+from ..engine.speculate.copying import CopyDrafter
+from ..engine.speculate.mtp import MTPDrafter
+from ..engine.speculate.speculator import Drafter, Speculator
+from ..engine.step import Observer, Stepper
+from ..errors import CapacityError, ExaoneError, require
+from ..kernels import language, selection
+from ..kernels.selection import machine
+from ..machine import memory
+from ..machine.holders import Claim
+from ..machine.plan import MemoryPlan, draft_head_bytes
+from ..model.network import MTP, Model
+from ..model.runner import Runner
+from ..model.sharding import group_counts, sharded_model
+from ..settings import Settings
+from ..streaming.experts import obstacle, stream_experts, traffic_of
+from ..streaming.plan import ExpertSizes, PoolPlan, notice
+from ..streaming.reader import Reader
+from ..streaming.slots import SlotWeights
+from ..support.process import launched_rank
+from ..support.units import format_bytes, parse_bytes
+from .drafter import attach_drafter, how_to_get_one
+from .ranks import Ranks
+from .worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class Outline(NamedTuple):
+    """How a model will be built, and what it will need."""
+
+    config: Config
+    dtype: mx.Dtype
+    build: Callable[..., Model]
+    plan: MemoryPlan  # with every expert in memory
+    adapter: Adapter | None
+    experts: ExpertSizes
+
+    @property
+    def adapter_fingerprint(self) -> str | None:
+        return self.adapter.fingerprint if self.adapter else None
+
+
+def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) -> Outline:
+    config, headers = settings.configure(files.config), placeholder_layout(files)
+    dtype = compute_dtype(headers, settings.dtype)
+    placeholders = partial(StoredWeights, headers, dtype, lazy=True)
+
+    # The checkpoint is checked as it is stored. Sharding and an adapter then each wrap the way that it is built.
+    build: Callable[..., Model] = Model
+    model = build_model(config, placeholders())
+    if ranks:
+        build = partial(sharded_model, group=ranks.group, groups=group_counts(model))
+        model = build(config, placeholders())
+    adapter = None if settings.adapter_path is None else Adapter(settings.adapter_path)
+    if adapter:
+        build = partial(adapter.build, build)
+        model = build(config, placeholders())
+
+    plan = MemoryPlan(
+        model.cache_layout(settings.kv_bits),
+        _resident_bytes(model),
+        settings.prefill_step_size,
+        settings.decode_concurrency,
+        on_gpu=language.backend() is not None,
+        uses_disk=bool(settings.prompt_cache_dir),
+        adapted_experts=adapter is not None and adapter.adapts_experts,
+    )
+    return Outline(config, dtype, build, plan, adapter, ExpertSizes.of(model))
+
+
+def _resident_bytes(model: Model) -> int:
+    draft_head = draft_head_bytes(model.config, weight_bytes(model.head)) if model.mtp else 0
+    return weight_bytes(model) + draft_head
+
+
+class LoadedModel:
+    """A checkpoint whose engine is running. The engine stops when this is closed, or is no longer referred to."""
+
+    def __init__(self, model: str | Path | None, settings: Settings) -> None:
+        must_fit = launched_rank() is None  # several Macs may hold what one cannot
+        folder = download(model, settings.revision, must_fit)
+        self.is_demo = folder.path == DEMO
+        self.name = _name_of(model, folder.path)
+        self.config, self.settings = folder.config, settings
+        self.prompter = Prompter(folder)
+        self.tokenizer = self.prompter.tokenizer
+        self.worker = Worker(partial(start_engine, folder, self.tokenizer, settings.with_adapters_drafter()))
+        if self.worker.ranks and self.worker.ranks.rank:
+            # Only rank 0 runs the caller's program; the others serve it until it ends.
+            self.worker.thread.join()
+            raise SystemExit(0)
+        # What this machine can hold: the model's context, or less if memory is short.
+        self.context_length = self.worker.engine.context_length
+        self.prompter.context = self.context_length
+        self.expert_traffic = traffic_of(self.worker.engine.model)  # None unless experts are streamed
+        self.close = weakref.finalize(self, self.worker.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def running_sequences(self) -> int:
+        return len(self.worker.engine.running)
+
+    def wait_until_idle(self) -> None:
+        """Block until every request, and all prefetching, has finished."""
+        self.worker.wait_until_idle()
+
+
+def _name_of(model: str | Path | None, path: Path) -> str:
+    if path == DEMO:
+        return "demo"
+    if local_path(model):
+        return path.resolve().name
+    return str(model)  # a Hugging Face id
+
+
+def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None, claim: Claim) -> Engine:
+    # 1. Plan, from the headers alone.
+    folder = attach_drafter(folder, settings.drafter)
+    if ranks:
+        _require_alike(ranks, folder, settings)
+    outline = outline_model(folder, settings, ranks)
+    if ranks:
+        ranks.require_same(outline.adapter_fingerprint or "", "adapters")
+    pool, limit = _share_memory(claim, folder, outline, settings, ranks)
+    plan = pool.memory if pool else outline.plan
+
+    # 2. Load.
+    memory.limit_freed_buffers(plan.working_bytes)
+    model = _load_model(folder, outline, pool)
+    memory.wire_loaded_model(claim)  # before the trials, which unwired weights would slow
+    if settings.kernels == "auto" and language.backend():
+        selection.apply(model, selection.judge(model), ranks.gather if ranks else None)
+    mx.clear_cache()
+
+    # 3. Give the rest of the memory to the caches.
+    plan = replace(plan, layout=model.cache_layout(settings.kv_bits))  # it may have lost its MTP layer
+    disk = _open_disk(folder, settings, plan, outline)
+    caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
+    scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
+    stepper = make_stepper(model, [Scorer(model.head, caches.tree)])
+    return Engine(stepper, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
+
+
+def make_stepper(model: Model, observers: list[Observer]) -> Stepper:
+    runner = Runner(model)
+    drafters: list[Drafter] = [MTPDrafter(runner, model.head)] if model.mtp else []
+    traffic = traffic_of(model)
+    speculator = Speculator([*drafters, CopyDrafter()], lambda: traffic.seconds_waited if traffic else 0.0)
+    return Stepper(model, runner, speculator, observers)
+
+
+def memory_limit(plan: MemoryPlan, settings: Settings, ranks: Ranks | None = None) -> int:
+    limit = settings.given_limit or memory.load_limit(plan)
+    return min(ranks.gather(limit)) if ranks else limit
+
+
+def must_stream(folder: Folder, settings: Settings) -> bool:
+    """Whether the model is too large for this machine's memory."""
+    plan = outline_model(attach_drafter(folder, settings.drafter), settings).plan
+    return not memory.fits(plan, memory_limit(plan, settings))
+
+
+def _plan_memory(
+    files: Files, outline: Outline, settings: Settings, ranks: Ranks | None
+) -> tuple[PoolPlan | None, int]:
+    """The pool, if experts are to be streamed, and the memory limit. Raises if the model fits neither way."""
+    resident, is_given = outline.plan, bool(settings.memory_limit)
+    cannot_stream = obstacle(files, is_sharded=ranks is not None)
+    if settings.stream_experts is True:
+        require(not cannot_stream, str(cannot_stream))
+    else:
+        limit = memory_limit(resident, settings, ranks)
+        if settings.stream_experts is False or cannot_stream or memory.fits(resident, limit):
+            hint = "Or leave --stream-experts at auto" if cannot_stream is None else ""
+            memory.require_room(resident, limit, is_given, hint)
+            return None, limit
+
+    limit = settings.given_limit or memory.device_memory()
+    pool = PoolPlan.within(resident, outline.experts, limit)
+    memory.require_room(pool.memory, limit, is_given, hint="That is with its experts left on the disk")
+    return pool, limit
+
+
+def _share_memory(
+    claim: Claim, folder: Folder, outline: Outline, settings: Settings, ranks: Ranks | None
+) -> tuple[PoolPlan | None, int]:
+    """`_plan_memory`, within what others leave of the memory now. Raises if that is too little."""
+    pool, limit = _plan_memory(folder, outline, settings, ranks)
+    alone, is_given = pool.memory if pool else outline.plan, bool(settings.memory_limit)
+    room = claim.take(folder.name, alone, limit, is_given)
+    left = min(ranks.gather(room.limit)) if ranks else room.limit
+    if pool:
+        pool = PoolPlan.within(outline.plan, outline.experts, left)
+    plan = pool.memory if pool else outline.plan
+
+    needed = memory.least_needed(plan)
+    if pool and settings.stream_experts == "auto":  # or a second copy would crawl along in the last few gigabytes
+        needed = max(needed, limit // 2)
+    message = (
+        f"the model needs {format_bytes(needed)}, but only {format_bytes(left)} is free now: {room.reason()}. "
+        "Stop that program or close its model first. If it is a server, send your requests to it instead."
+    )
+    require(needed <= left, message, CapacityError)
+    if plan.weights < alone.weights or plan.context(left) < alone.context(limit):
+        log.warning("The model gets only %s of memory, because %s.", format_bytes(left), room.reason())
+    if pool:
+        log.warning("%s", notice(pool, outline.plan, left, is_given))
+    return pool, left
+
+
+def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
+    require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
+    ranks.require_same(folder.fingerprint(), "checkpoints")
+    # Only rank 0 decides to read ahead. Drafters and adapters are compared by content, so their paths may differ.
+    shared = replace(settings, read_ahead=True, drafter=None, adapter_path=None)
+    ranks.require_same(repr(shared), "settings")
+    # Ranks stay in step only while they round alike, and so sample the same tokens.
+    this = ", ".join(machine().values())
+    ranks.require_same(this, f"chips, systems or MLX versions (this is {this})")
+
+
+def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Model:
+    layout = folder_layout(folder)
+    if pool:
+        reader = Reader(folder.path, folder.shards)  # first, so that it notices a file that changes during the load
+        model = build_model(outline.config, SlotWeights(layout, outline.dtype, pool.slots), outline.build)
+        stream_experts(model, layout, reader, pool)
+    else:
+        model = build_model(outline.config, StoredWeights(layout, outline.dtype), outline.build)
+    mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed
+    if model.mtp is None:
+        log.warning(
+            "%s has no MTP layer to draft with, so it drafts only by copying. %s", folder.name, how_to_get_one(folder)
+        )
+    elif _is_blank(model.mtp):
+        log.warning("The MTP weights of %s are all zero, so it will not draft with them.", folder.name)
+        model.mtp = None
+    return model
+
+
+def _is_blank(mtp: MTP) -> bool:
+    """Either of these at zero makes the layer's output zero."""
+    return not mx.any(mtp.norm.weight) or not mx.any(mtp.fc.rows(slice(None)))
+
+
+def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, outline: Outline) -> DiskTier | None:
+    if not settings.prompt_cache_dir:
+        return None
+    directory = Path(expanduser(settings.prompt_cache_dir))
+    capacity = parse_bytes(settings.prompt_cache_dir_bytes)
+    require(not directory.is_file(), f"cannot use {directory} as a prompt cache: it is not a folder", ExaoneError)
+    identity = f"{folder.version()}/{outline.dtype}"
+    if outline.adapter:
+        identity += f"/{outline.adapter.fingerprint}"
+    try:
+        return DiskTier(DiskTree(directory, plan.layout, capacity, identity), plan)
+    except OSError as error:
+        raise ExaoneError(f"cannot use {directory} as a prompt cache: {error.strerror}") from None
