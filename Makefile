@@ -67,7 +67,7 @@ granite: $(GRANITE)/config.json
 
 $(GRANITE)-source/config.json: | .venv-reference/installed
 	rm -rf $(@D)
-	.venv-reference/bin/python -m tools.granite_as_exaone $(@D)
+	.venv-reference/bin/python -m tools.models.granite_as_exaone $(@D)
 
 $(GRANITE)/config.json: | $(GRANITE)-source/config.json .venv/installed
 	$(BIN)/python convert.py --hf-path $(GRANITE)-source --mlx-path $(@D) $(CONVERT_FLAGS)

@@ -9,12 +9,12 @@ from filelock import FileLock
 from threadpoolctl import threadpool_limits
 
 import exaone_mlx
-from tests import cpu_compiler
-from tests.conversions import a_quarter_of_the_bundled_text
-from tests.naive import Naive
-from tools import checkpoints
+from tests.support import cpu_compiler
+from tests.support.conversions import a_quarter_of_the_bundled_text
+from tests.support.naive import Naive
+from tools.models import checkpoints
 
-pytest.register_assert_rewrite("tests.clients", "tests.contexts")
+pytest.register_assert_rewrite("tests.support.clients", "tests.support.contexts")
 
 # Equal tokens need true float32; MLX would otherwise use TF32 on GPUs that have it.
 os.environ["MLX_ENABLE_TF32"] = "0"
@@ -54,7 +54,7 @@ def demo():
 
 @pytest.fixture
 def scripted(demo, monkeypatch):
-    from tests.scripted import Scripted  # here, since the API clients are slow to import
+    from tests.support.scripted import Scripted
 
     server = Scripted(demo)
     monkeypatch.setattr(demo, "prepare", server.prepare)

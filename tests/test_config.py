@@ -6,8 +6,8 @@ from exaone_mlx.checkpoint.files import Entry, Files
 from exaone_mlx.checkpoint.loader import StoredWeights, build_model, placeholder_layout, weight_bytes
 from exaone_mlx.config import Config, LayerSpec
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
-from tests.real_models import CONFIG_2_0, CONFIG_236B, CONFIG_236B_AT_FIRST, FIRST_GENERATION, SECOND_GENERATION
-from tools.checkpoints import TINY, tensor_shapes
+from tests.support.real_models import CONFIG_2_0, CONFIG_236B, CONFIG_236B_AT_FIRST, FIRST_GENERATION, SECOND_GENERATION
+from tools.models.checkpoints import TINY, tensor_shapes
 
 
 def without(*names):

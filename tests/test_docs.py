@@ -2,9 +2,9 @@
 
 import re
 
-from tests.processes import run
-from tests.questions import ANSWER
-from tools.servers import ROOT, serving
+from tests.support.processes import run
+from tests.support.questions import ANSWER
+from tools.rigs.servers import ROOT, serving
 
 
 def example(page):

@@ -9,11 +9,11 @@ import pytest
 from mlx_lm import server as mlx_lm_server
 
 from exaone_mlx.bench.timing import server as plain_server
-from tests.clients import CHAT, ENDLESS, TEXT, chat_dice_loop, nothing_is_fetched, post
-from tests.processes import run
-from tests.questions import ANSWER, QUESTION
-from tools.demo_conversations import user
-from tools.servers import serving
+from tests.support.clients import CHAT, ENDLESS, TEXT, chat_dice_loop, nothing_is_fetched, post
+from tests.support.processes import run
+from tests.support.questions import ANSWER, QUESTION
+from tools.demo.conversations import user
+from tools.rigs.servers import serving
 
 
 def client_of(url):

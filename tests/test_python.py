@@ -14,10 +14,10 @@ import pytest
 from exaone_mlx import ContextError, Done, InputError, Text, load
 from exaone_mlx.engine.scheduler import Scheduler
 from exaone_mlx.server.fields import common_options
-from tests.processes import run
-from tools.checkpoints import tokens
-from tools.demo_conversations import user
-from tools.servers import ROOT
+from tests.support.processes import run
+from tools.demo.conversations import user
+from tools.models.checkpoints import tokens
+from tools.rigs.servers import ROOT
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}

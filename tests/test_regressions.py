@@ -10,8 +10,8 @@ from exaone_mlx import CheckpointError, ExaoneError, convert, load, upload
 from exaone_mlx.chat.prompter import Prompter
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.cli.main import main
-from tests.processes import run
-from tools.servers import serving
+from tests.support.processes import run
+from tools.rigs.servers import serving
 
 ENDLESS_LOAD = """
 import os, signal, threading, time

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-# Tuned on a trained MoE's routing, with tools.measure_eviction.
+# Tuned on a trained MoE's routing, with tools.measure.eviction.
 PASSES_KEPT = 1024
 RECENCY_WEIGHT, RECENCY_DECAY = 0.07, 0.93  # the latest pass's weight, and what is left of it after each pass
 SHARPNESS = 20  # how strongly the passes that are most like the latest are preferred, as its precedents

@@ -14,10 +14,10 @@ from exaone_mlx.kernels.language import Fused
 from exaone_mlx.model.moe import StockExperts
 from tests.kernels import device
 from tests.kernels.device import KERNELS
-from tests.pools import limit_for
-from tests.processes import ranks, run
-from tools import checkpoints
-from tools.checkpoints import TINY, tokens
+from tests.support.pools import limit_for
+from tests.support.processes import ranks, run
+from tools.models import checkpoints
+from tools.models.checkpoints import TINY, tokens
 
 pytestmark = pytest.mark.usefixtures("gpu")
 OPTIONS = {"max_tokens": 10, "seed": 1, "num_draft_tokens": 2, "ignore_eos": True}

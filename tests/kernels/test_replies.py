@@ -10,8 +10,8 @@ import pytest
 from exaone_mlx import Result, load
 from exaone_mlx.kernels import selection, trial
 from tests.kernels import device
-from tests.questions import ANSWER, QUESTION
-from tools.demo_conversations import user
+from tests.support.questions import ANSWER, QUESTION
+from tools.demo.conversations import user
 
 pytestmark = pytest.mark.usefixtures("gpu")
 GIVEN_MODEL = os.environ.get("EXAONE_MLX_TEST_MODEL")

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.page.driver import IN_FIREFOX, KEY, WATCH_REQUESTS
-from tools.browser import chromium, firefox
-from tools.servers import serving
+from tools.rigs.browser import chromium, firefox
+from tools.rigs.servers import serving
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.page.driver import ANSWER, CHAT, IN_FIREFOX, KEY, QUESTION, ask, clipboard, make_endless, script_reply, send
-from tools.servers import serving, wait_for
+from tools.rigs.servers import serving, wait_for
 
 
 def test_a_reply_has_its_reasoning_folded_and_nothing_comes_from_elsewhere(tab, server):

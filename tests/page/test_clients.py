@@ -5,8 +5,8 @@ import shlex
 import tomllib
 
 from tests.page.driver import ANSWER, KEY, clipboard
-from tests.processes import run
-from tools.servers import ROOT
+from tests.support.processes import run
+from tools.rigs.servers import ROOT
 
 MANUAL = (ROOT / "docs/serving.md").read_text()
 

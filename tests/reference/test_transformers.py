@@ -14,8 +14,8 @@ from exaone_mlx.checkpoint.loader import StoredWeights, build_model, folder_layo
 from exaone_mlx.model.cache import Cache
 from exaone_mlx.model.runner import Runner
 from exaone_mlx.model.spans import Span
-from tools import checkpoints
-from tools.torch_reference import Reference
+from tools.models import checkpoints
+from tools.models.torch_reference import Reference
 
 TOKENS = checkpoints.tokens(300)
 

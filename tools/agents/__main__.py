@@ -19,7 +19,7 @@ from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
-from tools.servers import Server, serving
+from tools.rigs.servers import Server, serving
 
 from . import task, vercel
 from .clients import AGENTS, Agent

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer, pre_tokenizers, trainers
 
-from tools import checkpoints
+from tools.models import checkpoints
 
 CONTEXT = 65536
 VOCABULARY = 8192

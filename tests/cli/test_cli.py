@@ -1,0 +1,314 @@
+import argparse
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tomllib
+import unicodedata
+from contextlib import nullcontext
+from importlib import import_module
+from unittest import mock
+
+import pytest
+
+from exaone_mlx import InputError
+from exaone_mlx.bench import scale
+from exaone_mlx.checkpoint.files import DEMO
+from exaone_mlx.cli import flags
+from exaone_mlx.cli.main import main
+from tests.support.processes import run
+from tests.support.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
+from tools.rigs.servers import ROOT, serving
+
+
+def generate(*arguments, **options):
+    return run("generate.py", "--temp", 0, *arguments, **options)
+
+
+def test_the_answer_goes_to_stdout_and_the_rest_to_stderr():
+    done = generate("-p", QUESTION)
+    assert done.stdout == f"{ANSWER}\n"
+    assert all(part in done.stderr for part in ("toy", "compare the decimals", "drafts accepted", "peak memory"))
+
+
+def test_json_and_stdin():
+    result = json.loads(generate("-p", "-", "--json", "--no-think", "--stop", "than", input=QUESTION.encode()).stdout)
+    assert (result["text"], result["reasoning"], result["finish_reason"]) == ("3.9 is bigger ", "", "stop")
+    assert result["stats"]["generated_tokens"] == len(result["tokens"])
+
+
+def test_tools_and_schemas_from_files(tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps([DICE], indent=1).replace("\n", "\r\n"), encoding="utf-8-sig")
+    lines = generate("-p", ROLL, "--tools", tmp_path / "tools.json").stdout.splitlines()
+    assert [json.loads(line)["arguments"] for line in lines] == [{"max_num": 20}] * 2
+    assert "sure" in json.loads(generate("-p", QUESTION, "--json-schema", json.dumps(SCHEMA)).stdout)
+
+
+def test_prompt_files_as_people_save_them(tmp_path):
+    text, file, results = "안녕하세요!\n7.5와 7.25 중 어느 것이 더 큰가요?", tmp_path / "prompt.txt", []
+    for data in (
+        text.encode(),
+        unicodedata.normalize("NFD", f"\n{text}\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    ):
+        file.write_bytes(data)
+        result = json.loads(generate("--prompt-file", file, "--json", "-m", 20).stdout)
+        results.append((result["tokens"], result["stats"]["prompt_tokens"]))
+    assert results[0] == results[1]
+    file.write_bytes(text.encode("euc-kr"))
+    assert "prompt.txt is not UTF-8" in generate("--prompt-file", file).stderr
+
+
+DOCUMENT, ASK = "The code word is walrus.", "What is the code word?"
+# Prints the prompt that reaches the model.
+SHOW_PROMPT = """
+import sys
+from exaone_mlx import LLM, textfile
+from exaone_mlx.cli import main
+
+textfile.QUIET_WAIT_SECONDS = 0.2
+stream = LLM.stream
+def shown(llm, prompt, **options):
+    print(repr(prompt if isinstance(prompt, str) else prompt[-1]["content"]), flush=True)
+    return stream(llm, prompt, **options)
+LLM.stream = shown
+main.main(["generate", "-m", "1", *sys.argv[1:]])
+"""
+
+
+def test_a_piped_document_and_a_question():
+    assert generate("-p", ASK, input=DOCUMENT.encode()).stdout == f"{DOCUMENT}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--prompt-file", "FILE", "-p", "asked"], "piped\n\nsaved\n\nasked"),
+        (["--prompt-file", "FILE", "-p", "-"], "piped\n\nsaved"),
+        (["--prompt-file", "-", "-p", "asked"], "piped\n\nasked"),
+        (["--ignore-chat-template", "-p", "asked"], "piped\nasked"),
+    ],
+)
+def test_every_source_of_the_prompt_is_read(tmp_path, arguments, expected):
+    file = tmp_path / "document.txt"
+    file.write_text("saved\n")
+    arguments = [file if argument == "FILE" else argument for argument in arguments]
+    assert run("-c", SHOW_PROMPT, *arguments, input=b"piped\r\n").stdout.splitlines()[0] == repr(expected)
+
+
+@pytest.mark.parametrize(("early", "blocking"), [("", True), ("The start. ", False)])
+def test_a_slow_pipe_is_waited_for(early, blocking):
+    theirs, ours = os.pipe()
+    os.set_blocking(theirs, blocking)
+    os.write(ours, early.encode())
+    command = [sys.executable, "-c", SHOW_PROMPT, "-p", ASK]
+    pipes = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process, open(ours, "w") as writer:
+        os.close(theirs)
+        assert "Waiting for standard input" in process.stderr.readline()
+        writer.write(DOCUMENT)
+        writer.close()
+        assert process.stdout.readline() == repr(f"{early}{DOCUMENT}\n\n{ASK}") + "\n" and process.wait(120) == 0
+
+
+@pytest.mark.parametrize("connect", [os.pipe, lambda: os.openpty()[::-1]], ids=["on this Mac", "through ssh"])
+def test_mlx_launch_never_ends_its_input(answer, demo, monkeypatch, tmp_path, connect):
+    theirs, ours = connect()
+    monkeypatch.setenv("MLX_RANK", "0")
+    with open(theirs) as stdin, open(ours, "w") as launcher:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert answer("-p", QUESTION, "--no-think").out == f"{ANSWER}\n"
+        for command in (["generate", "-p", "-"], ["score", "-"], ["batch", "-", "-o", str(tmp_path / "out.jsonl")]):
+            with pytest.raises(SystemExit, match="mlx.launch never ends"):
+                main(command)
+
+        def send_document():
+            print(DOCUMENT, file=launcher, flush=True)
+            select.select([stdin], [], [])
+            return mock.DEFAULT
+
+        # Text that has come by then stops the answer. Text that comes later still fails the command.
+        with mock.patch.object(demo, "stream", wraps=demo.stream) as stream:
+            send_document()
+            with pytest.raises(SystemExit, match="use --prompt-file"):
+                answer("-p", ASK)
+            assert not stream.called
+            stream.side_effect = lambda *_, **__: send_document()
+            with pytest.raises(SystemExit, match="use --prompt-file"):
+                answer("-p", ASK, "-m", "1")
+            assert stream.called
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["generate", "-p", "a", "--model", "/no/such"], "/no/such"),
+        (["generate", "-p", "a", "--top-p", "7"], "top_p"),
+        (["generate", "-p", "a", "--tools", "{oops"], "not valid JSON"),
+        (["generate"], "prompt is empty"),
+        (["generate", "-p", "a", "--prompt-file", os.devnull], f"{os.devnull} is empty"),
+        (["convert", "--q-bits", "7"], "--q-bits"),
+        (["serve", "--host", "0.0.0.0"], "--api-key"),
+        (["serve", "--draft-model", "x"], "--draft-model"),
+        (["bench", "--only", "nothing"], "--only"),
+    ],
+)
+def test_errors_are_one_line(arguments, named):
+    done = run("-m", "exaone_mlx", *arguments)
+    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: ") and named in done.stderr
+
+
+def test_the_version_needs_no_mlx():
+    shown = run("-X", "importtime", "-m", "exaone_mlx", "--version")
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert shown.stdout.startswith(f"exaone-mlx {version} (MLX ") and "mlx.core" not in shown.stderr
+
+
+INTERRUPT_AN_IMPORT = """
+import os, runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "numpy" and os.kill(os.getpid(), signal.SIGINT))
+runpy.run_path("generate.py", run_name="__main__")
+"""
+
+
+def test_ctrl_c_during_the_imports_is_quiet():
+    done = run("-c", INTERRUPT_AN_IMPORT)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
+
+
+def test_korean_in_the_c_locale():
+    c_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    answer = generate("-p", "7.5와 7.25 중 어느 것이 더 큰가요?", "--no-think", **c_locale).stdout
+    assert answer.startswith("7.5") and "큽니다" in answer
+
+
+@pytest.fixture
+def answer(demo, monkeypatch, capsys):
+    """Runs `generate` in this process, on the model that is already loaded."""
+    monkeypatch.setattr(flags, "load_model", lambda *_, **__: nullcontext(demo))
+    monkeypatch.setattr(sys, "stdin", None)
+
+    def answer(*arguments):
+        main(["generate", "--temp", "0", *arguments])
+        return capsys.readouterr()
+
+    return answer
+
+
+def test_a_cut_answer_gets_a_notice(answer):
+    assert "cut short at 3 tokens; raise --max-tokens" in answer("-p", QUESTION, "--no-think", "-m", "3").err
+    assert "before the reasoning ended" in answer("-p", QUESTION, "-m", "3").err
+
+
+def test_mlx_lms_way_of_asking(answer):
+    out, err = answer("-p", QUESTION, "--max-tokens", "-1", "--verbose", "False", "--trust-remote-code")
+    assert out == f"{ANSWER}\n" and not re.search("compare the decimals|peak memory|cut short", err)
+
+
+@pytest.mark.parametrize("text", [r"\theta \neq \nu", r"C:\new\table.txt", r'print("a\n") \\t \u00e9'])
+def test_text_in_a_flag_stays_as_typed(answer, demo, text):
+    with mock.patch.object(demo, "stream", wraps=demo.stream) as stream:
+        answer("-p", text, "--system-prompt", text, "--continue-final-message", text, "--stop", text, "-m", "1")
+    [messages], options = stream.call_args
+    assert [message["content"] for message in messages] == [text] * 3 and options["stop"] == [text]
+
+
+def test_json_has_no_raw_control_character(answer):
+    reply = "a\x1b[2J\x85\x9b31m\u2028한"
+    out = answer("-p", "a", "--no-think", "--json", "--choice", reply).out
+    assert json.loads(out)["text"] == reply and out.removesuffix("\n").isprintable() and "한" in out
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-16", "utf-32-le"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["generate", "--prompt-file"],
+        ["generate", "-p", "a", "--json-schema"],
+        ["score"],
+        ["chat", "--load"],
+        ["batch", "--output", "out.jsonl"],
+    ],
+)
+def test_wide_encodings_are_refused_in_every_input(answer, monkeypatch, tmp_path, command, encoding):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wide.txt").write_text('{"prompt": "a"}\n', encoding)
+    with pytest.raises(SystemExit, match="wide.txt.* has NUL bytes.*save it as UTF-8"):
+        main([*command, "wide.txt"])
+
+
+def mlx_lm_command_lines():
+    """Each flag of mlx-lm's three commands, with its default or some other value."""
+    theirs = {"generate": import_module("mlx_lm.generate"), "chat": import_module("mlx_lm.chat")}
+    parsers = {command: module.setup_arg_parser() for command, module in theirs.items()}
+    stop_at_parsing = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit)
+    with stop_at_parsing as parse, pytest.raises(SystemExit):
+        import_module("mlx_lm.server").main()
+    parsers["serve"] = parse.call_args.args[0]
+    for command, parser in parsers.items():
+        for action in parser._actions[1:]:  # after --help
+            other = "{}" if action.dest == "chat_template_config" else "8"
+            value = other if action.default in (None, ()) else str(action.default)
+            for flag in action.option_strings:
+                yield command, [flag] if action.nargs == 0 else [flag, value]
+
+
+def test_every_flag_of_mlx_lm_is_taken_or_refused_with_advice():
+    parsers = {command: argparse.ArgumentParser(allow_abbrev=False) for command in ("generate", "chat", "serve")}
+    for command, parser in parsers.items():
+        import_module(f"exaone_mlx.cli.{command}").add_arguments(parser)
+    refused = set()
+    for command, arguments in mlx_lm_command_lines():
+        try:
+            parsers[command].parse_args(arguments)
+        except InputError as error:
+            assert re.fullmatch(rf"mlx-lm's {arguments[0]} is not supported; .+", str(error))
+            refused.add(arguments[0])
+    assert {"--draft-model", "--image", "--max-kv-size"} <= refused
+    assert not {"--xtc-probability", "--min-tokens-to-keep", "--chat-template"} & refused  # their defaults ask nothing
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "batch", "serve"])
+def test_mlx_lms_flags_are_alike_in_every_command(command, caplog):
+    with pytest.raises(SystemExit, match="--xtc-probability is not supported; .*--temp"):
+        main([command, "--verbose", "F", "--trust-remote-code", "--xtc-probability", "0.5"])
+    assert "--trust-remote-code has no effect" in caplog.text
+
+
+def test_a_servers_name_and_seed(demo):
+    with serving("--served-model-name", "my/model", "--seed", 1, "--temp", 50, "--max-tokens", 8) as server:
+        assert [card["id"] for card in server.call("/v1/models")[1]["data"]] == ["my/model"]
+        for own in ({}, {"seed": 2}):
+            reply = server.call("/v1/completions", {"prompt": "a"} | own)[1]
+            expected = demo.generate("a", temperature=50, max_tokens=8, seed=own.get("seed", 1))
+            assert (reply["model"], reply["choices"][0]["text"]) == ("my/model", expected.text)
+
+
+def test_bench_runs_both_engines(monkeypatch, capsys):
+    monkeypatch.setitem(scale.SCALE_WIDTH, "vocab_size", 2048)  # the head is most of a model of two layers
+    only = ["quantized, auto at 0.8", "depth 1, acceptance 0.8", "counts"]
+    arguments = ["--layers", 2, "--repeats", 1, "--max-tokens", 24, "--json", "--only", *only]
+    main(["bench", *map(str, arguments)])
+    report = json.loads(capsys.readouterr().out)
+    assert [row["name"] for row in report["measured"]] == only[:2]
+    assert all(row["baseline"]["engine"] == "mlx-lm" and row["speedup"] > 0 for row in report["measured"])
+    assert report["measured"][1]["acceptance_by_position"][0] > 0.4
+
+    theirs, stock, fused, *_ = report["counted"].values()
+    assert 500 < stock["operations"] < 0.75 * theirs["operations"]
+    assert 48 * 10 < fused["kernels"] <= 800 < stock["kernels"]
+    # Without kernels, a step's 17.65 GB at 726 GB/s, and about 5.9 ms more.
+    assert 1000 / report["projected"][-1]["tokens_per_second"]["plain"] == pytest.approx(30.2, abs=0.2)
+
+
+def test_bench_on_a_model_with_real_prompts():
+    only = ["auto, Korean", "start to end", "MTP window"]
+    arguments = ["--model", DEMO, "--mtp-variants", "--repeats", 1, "--max-tokens", 12, "--only", *only]
+    rows = [line.split("|")[1:-1] for line in run("-m", "exaone_mlx", "bench", *arguments).stdout.splitlines()]
+    command, korean, variant = ([cell.strip() for cell in row] for row in rows[4:])
+    assert command[0] == "command, start to end" and command[3].endswith("x mlx-lm")
+    assert korean[0] == "auto, Korean" and korean[3].endswith("x mlx-lm")
+    assert variant[0] == "depth 3, MTP window 128, RoPE" and len(variant[5].split()) == 3

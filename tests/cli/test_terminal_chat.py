@@ -1,0 +1,275 @@
+import io
+import json
+import random
+import re
+import signal
+import stat
+import sys
+import unicodedata
+from contextlib import closing, nullcontext
+
+import pytest
+from rich.console import Console
+
+from exaone_mlx import InputError
+from exaone_mlx.cli import flags
+from exaone_mlx.cli.chat import saved
+from exaone_mlx.cli.chat.drawing import LiveMarkdown
+from exaone_mlx.cli.chat.saved import Transcript
+from exaone_mlx.cli.main import main
+from tests.support.processes import Terminal, run
+from tests.support.questions import ANSWER, QUESTION
+from tools.rigs.servers import wait_for
+
+CHAT = ("-m", "exaone_mlx", "chat", "--temp", 0)
+# As version 1 of the format has it. Never change this: users have such files.
+SAVED = """{"format": "exaone-mlx chat", "version": 1, "model": "demo", "thinking": false, "messages": [
+ {"role": "system", "content": "Be brief."}, {"role": "user", "content": "안녕"},
+ {"role": "assistant", "content": "Hello", "reasoning_content": "Hm."}]}"""
+
+
+def contents(file):
+    return [message["content"] for message in json.loads(file.read_text())["messages"]]
+
+
+def is_private(path):
+    return not stat.S_IMODE(path.stat().st_mode) & 0o077
+
+
+def test_typing_pasting_and_history(tmp_path):
+    file, history = tmp_path / "chat.json", tmp_path / "exaone-mlx/history"
+    with closing(Terminal(tmp_path, "generate.py", "-m", 1)) as terminal:
+        for unknown in ("/처음", "/hlep me", "/help?", "/sytem two\nlines"):
+            assert "Unknown command" in terminal.say(unknown)
+        assert "/attach FILE" in terminal.say("/help")
+        terminal.enter("never mind\x03")
+        for keys in ("\x1b[200~one\rtwo\r\r넷\rfive\x1b[201~", "a\nb\x1b\rc", "/usr/bin is what?", " /tmp"):
+            terminal.say(keys)
+        terminal.say(f"/save {file}")
+        terminal.leave("/exit\r")
+    assert contents(file)[::2] == ["one\ntwo\n\n넷\nfive", "a\nb\nc", "/usr/bin is what?", " /tmp"]
+    assert all(map(is_private, (file, history, history.parent))) and "+넷" in history.read_text()
+
+    with closing(Terminal(tmp_path, *CHAT)) as terminal:
+        start = terminal.enter("")
+        wait_for(lambda: terminal.press("\x1b[A") or "처음" in terminal.screen[start:])  # Up, to the oldest line
+
+
+def test_the_commands(tmp_path):
+    file, notes = tmp_path / "chat.json", tmp_path / "my notes.txt"
+    notes.write_bytes("\nThe code word is walrus.\r\n끝\r\n".encode("utf-8-sig"))
+    (tmp_path / "long.txt").write_text("word 1 " * 200_000)
+    with closing(Terminal(tmp_path, *CHAT, "--no-history", "-m", 40)) as terminal:
+        assert re.search(f"compare the decimals.*{ANSWER}", terminal.say(QUESTION), re.DOTALL)
+        assert "Thinking is off" in terminal.say("/think")
+        again = terminal.say("/retry")
+        assert ANSWER in again and "compare the decimals" not in again
+        terminal.say("/system Be brief.")
+        folder = tmp_path / unicodedata.normalize("NFD", "문서")
+        folder.mkdir()
+        for name in ("회의록 1.txt", "회의록 2.txt"):
+            (folder / unicodedata.normalize("NFD", name)).write_text("Minutes")
+        start = terminal.enter(f"/attach {tmp_path}/문서/회의\t")
+        wait_for(lambda: "록" in terminal.screen[start:])
+        terminal.press("2.txt\r")
+        wait_for(lambda: "2.txt will go with" in terminal.screen[start:])
+        terminal.say("/undo")
+        assert "does not exist" in terminal.say("/attach nothing.txt")
+        assert "the context holds" in terminal.say(f"/attach {tmp_path}/long.txt")
+        terminal.say(f"/attach {tmp_path}/my\\ notes.txt")
+        for line in ("What is it?", "Dropped", "/undo", "Kept", f"/save {file}"):
+            terminal.say(line)
+        attached = '<file name="my notes.txt">\nThe code word is walrus.\n끝\n</file>\n\nWhat is it?'
+        before = contents(file)
+        assert before[:4] == ["Be brief.", QUESTION, ANSWER, attached] and before[5:-1] == ["Kept"]
+
+        terminal.say("/clear")
+        assert "is not this chat's file" in terminal.say(f"/save {file}")
+        assert "Loaded 6 messages" in terminal.say(f"/load {file}")
+        terminal.say("/undo")
+        terminal.say("/save")
+        assert contents(file) == before[:-2]
+        terminal.leave("\x04")
+    assert not (tmp_path / "exaone-mlx").exists()
+
+
+def test_ctrl_c_stops_a_reply_and_keeps_the_chat(tiny_folder, tmp_path):
+    with closing(Terminal(tmp_path, *CHAT, "--model", tiny_folder, "--no-think")) as terminal:
+        for _ in range(2):
+            start = terminal.enter("hello\r")
+            wait_for(lambda start=start: len(terminal.screen[start:].partition(Terminal.LINE_TAKEN)[2]) > 100)
+            terminal.process.send_signal(signal.SIGINT)
+        terminal.say(f"/save {tmp_path}/chat.json")
+        terminal.leave("\x04")
+        assert terminal.screen.count("Stopped.") == 2 and terminal.screen.count("(0 cached)") == 1
+    assert [bool(text) for text in contents(tmp_path / "chat.json")] == [True] * 4
+
+
+def test_the_user_plays_the_tools_even_across_a_save(tmp_path):
+    parameters = {"type": "object", "properties": {"max_num": {"type": "integer"}}, "required": ["max_num"]}
+    tools = json.dumps([{"type": "function", "function": {"name": "roll_dice", "parameters": parameters}}])
+    file = tmp_path / "chat.json"
+    lines = ["Roll a D20 twice and sum the results.", "/help", "7", f"/save {file}", "/clear", f"/load {file}", "12"]
+    done = run(*CHAT, "--tools", tools, input="\r\n".join(lines).encode())
+    assert done.stdout.endswith("I rolled 7 and 12. The sum is 19.\n") and "result of roll_dice> " in done.stderr
+
+
+@pytest.fixture
+def piped(demo, monkeypatch, tmp_path):
+    """Runs a chat in this process and in `tmp_path`, with the given lines as its standard input."""
+    monkeypatch.setattr(flags, "load_model", lambda *_, **__: nullcontext(demo))
+    monkeypatch.chdir(tmp_path)
+
+    def piped(*lines):
+        (tmp_path / "script").write_text("\n".join(lines))
+        with open(tmp_path / "script") as script:
+            monkeypatch.setattr(sys, "stdin", script)
+            main(["chat", "--temp", "0", "-m", "60"])
+
+    return piped
+
+
+@pytest.mark.parametrize(
+    "line", ["/save no/folder.json", "/save script", "/load none", "/attach none", "/retry", "/hlep", "a\0b\0"]
+)
+def test_a_piped_chat_fails_if_any_line_did(piped, tmp_path, line):
+    with pytest.raises(SystemExit, match="error: 1 of the chat's lines failed"):
+        piped("/system Be brief.", line, "/save chat.json", "/exit")
+    assert contents(tmp_path / "chat.json") == ["Be brief."]
+
+
+def test_a_chat_is_saved_as_markdown_beside_its_own_file(piped, tmp_path):
+    (tmp_path / "chat.json").write_text(SAVED)
+    piped("/load chat.json", "/save chat.md", "/system off", "/save chat.md", "/save")
+    markdown = "# A chat with demo\n\n## User\n\n안녕\n\n## Assistant\n\n> Hm.\n\nHello\n"
+    assert (tmp_path / "chat.md").read_text() == markdown and is_private(tmp_path / "chat.md")
+    assert contents(tmp_path / "chat.json") == ["안녕", "Hello"]
+    for line, said in {"/load chat.md": "is Markdown", "/save chat.md": "is not this chat's file"}.items():
+        with pytest.raises(SystemExit, match=said):
+            piped("/load chat.json", line)
+
+
+def test_json_under_a_markdown_name_stays_json(piped, tmp_path):
+    (tmp_path / "old.md").write_text(SAVED)
+    piped("/load old.md", "/system off", "/save")
+    assert contents(tmp_path / "old.md") == ["안녕", "Hello"]
+
+
+def test_a_reply_cannot_drive_the_terminal(tmp_path):
+    reply = "\x1b]0;title\x07\x1b[2J\x9b31m [red]x[/red] [/oops] [link=http://a]b[/link] &#27;[5m"
+    with closing(Terminal(tmp_path, *CHAT, "--no-think", "--choice", reply)) as terminal:
+        assert "]0;title[2J31m [red]x[/red] [/oops] [link=http://a]b[/link] &#27;[5m" in terminal.say("Hello")
+        assert not re.search("\x1b]|\x1b\\[2J|\x1b\\[5m|\x07|\x9b", terminal.screen)
+
+
+def test_a_saved_chat_opens_however_it_was_stored(tmp_path):
+    file = tmp_path / "chat.json"
+    file.write_text(SAVED.replace("\n", "\r\n"), encoding="utf-8-sig")
+    transcript, own = saved.load(file)
+    assert (transcript.system, transcript.thinking) == ("Be brief.", False)
+    assert [turn["content"] for turn in transcript.turns] == ["안녕", "Hello"]
+    assert transcript.turns[1]["reasoning_content"] == "Hm."
+    saved.save(transcript, "demo", file, own)
+    assert json.loads(file.read_text())["version"] == 1 and saved.load(file)[0] == transcript
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (SAVED.replace('"version": 1', '"version": 2'), "is version 2"),
+        (SAVED[:-9], "not valid JSON"),
+        (SAVED.replace('"user"', '"me"'), r"messages\[1\] has role 'me'"),
+        ('{"a": 1}', "not a saved chat"),
+    ],
+)
+def test_a_bad_saved_chat_is_refused(tmp_path, text, named):
+    (tmp_path / "chat.json").write_text(text)
+    with pytest.raises(InputError, match=named):
+        saved.load(tmp_path / "chat.json")
+
+
+def test_saving_destroys_no_other_file(tmp_path):
+    ours, theirs, link = (tmp_path / name for name in ("ours.json", "theirs.json", "link.json"))
+    theirs.write_text('[{"role": "user", "content": "Hi", "rating": 5}]')
+    link.symlink_to(theirs)
+    transcript, not_owned = saved.load(theirs)
+    own = saved.save(transcript, "demo", ours, None)
+    ours.write_text(SAVED)  # as another chat that had loaded it would
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for target, owned in ((theirs, not_owned), (link, own), (ours, own), (tmp_path / "no/folder.json", own)):
+        with pytest.raises(InputError, match=target.name):
+            saved.save(Transcript("Other"), "demo", target, owned)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def rendered(text, piece=3, width=40, colour=False):
+    """What stays on the screen."""
+    console = Console(file=io.StringIO(), width=width, force_terminal=False, record=True, color_system="standard")
+    answer = LiveMarkdown(console)
+    for start in range(0, len(text), piece):
+        answer.write(text[start : start + piece])
+    answer.finish()
+    return "\n".join(line.rstrip() for line in console.export_text(styles=colour).strip("\n").splitlines())
+
+
+@pytest.mark.parametrize("piece", [1, 1000])
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ('## A **b** *c* `**d**` **"강조"**는', 'A b c **d** "강조"는'),
+        ("List<int> 2*3*4 2**3+4**5 __init__", None),
+        (r"\(a\) *.py *.md [a](http://b) :smile:", None),
+        ("- one two three four five six seven eight", "• one two three four five six seven\n  eight"),
+        ("````md\n# **a**\n```\n" + "x " * 30 + "y\n````", None),
+        ("| a | b |\n|---|--:|\n| `x|y` | [b]1 |\nend", " a        b\n────────────\n x|y   [b]1\nend"),
+        ("|x| is **not** a table", None),
+    ],
+)
+def test_markdown_loses_only_its_marks(text, shown, piece):
+    assert rendered(text, piece) == (shown or text)
+
+
+def test_no_mix_of_marks_hides_a_word():
+    marks = [
+        "*",
+        "**",
+        "`",
+        "\n```",
+        "~~",
+        "\n|",
+        "|",
+        "\n|-|-|\n",
+        "\n",
+        " ",
+        "\t",
+        "\\",
+        "\n> ",
+        "\n- ",
+        "\n# ",
+        "<",
+        "[/",
+    ]
+    rng = random.Random(0)
+    for _ in range(100):
+        text = "".join(rng.choices([*marks, *"xx한한"], k=60))
+        shown = rendered(text, width=rng.choice([10, 20, 80]))
+        assert (shown.count("x"), shown.count("한")) == (text.count("x"), text.count("한")), text
+
+
+def test_styles_and_a_string_over_several_lines():
+    assert rendered("**a**", colour=True) == "\x1b[1ma\x1b[0m"
+    _, _, inside, _, outside = rendered('```python\n"""\nreturn\n"""\nreturn', colour=True).splitlines()
+    assert "\x1b[" in inside and "\x1b[" in outside and inside != outside
+
+
+@pytest.mark.parametrize(
+    ("opening", "unit"), [("", "x "), ("", "x"), ("", "- x\n"), ("```\n", "x\n"), ("|a|\n|-|\n", "|x|\n")]
+)
+def test_a_redraw_does_not_grow_with_the_reply(opening, unit):
+    console = Console(file=io.StringIO(), width=80, height=1000, force_terminal=False)
+    answer, count = LiveMarkdown(console), 5000 if "\n" not in unit else 250
+    answer.write(opening + unit * count)
+    redrawn = "".join(segment.text for segment in console.render(answer._live.get_renderable()))
+    printed = console.file.getvalue()
+    answer.finish()
+    assert redrawn.count("x") < count / 2 < printed.count("x") and console.file.getvalue().count("x") == count

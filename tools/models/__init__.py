@@ -1,0 +1,1 @@
+"""Stand-ins for K-EXAONE, and a reference in torch."""

@@ -1,0 +1,1 @@
+"""What the tests and the other tools run against."""
