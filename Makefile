@@ -51,6 +51,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # torch is large and is no dependency, so the comparison with transformers has its own environment.
 .venv-reference/installed: pyproject.toml

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from ..config import Json
 from .events import ToolCall
-from .grammar.schema import has_type, properties, schema_types
+from .schema import has_type, properties, schema_types
 from .tokenizer import CALL, END_CALL
 
 # Only control tokens are tags. In "marked" text they are lone surrogates, which decoded text never holds.

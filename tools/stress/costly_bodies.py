@@ -13,8 +13,8 @@ from urllib.request import Request
 from exaone_mlx.bench.timing import open_url
 from exaone_mlx.chat.grammar.lark import MAX_PATTERN_CHARACTERS
 from exaone_mlx.chat.grammar.reply import MAX_CHOICES, MAX_ENFORCED_TOOLS
-from exaone_mlx.chat.grammar.schema import MAX_PROPERTIES, MAX_REFERENCES, MAX_VALUES
 from exaone_mlx.chat.messages import MAX_MESSAGES
+from exaone_mlx.chat.schema import MAX_PROPERTIES, MAX_REFERENCES, MAX_VALUES
 from exaone_mlx.server.access import MAX_BODY_BYTES, MAX_MARKS
 from tools.rigs.servers import Server, serving
 

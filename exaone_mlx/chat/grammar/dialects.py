@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...config import Json
-from .schema import FORMATS, constants, listed, properties, referenced, schema_types
+from ..schema import FORMATS, constants, listed, properties, referenced, schema_types
 
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 SCHEMA_HOLDERS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from ...config import Json
 from ...engine.constraint import compile_matcher, first_problem
 from ...errors import InputError, require
+from ..schema import check_limits
 from .dialects import rewritten, subschemas
-from .schema import check_limits
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

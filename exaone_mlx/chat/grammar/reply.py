@@ -7,10 +7,10 @@ from ...config import Json
 from ...engine.constraint import Grammar, first_problem
 from ...errors import InputError, require
 from ..options import ANSWER_FORMATS, RequestOptions, answer_schema
+from ..schema import listed, properties, referenced
 from ..template import Template
 from ..tokenizer import AFTER_REASONING, CALL, END_CALL, END_THINK, Tokenizer
 from . import lark
-from .schema import listed, properties, referenced
 from .xml_calls import SHARED_RULES, XmlArguments
 
 # llguidance would tokenize text that the grammar dictates, and take a "<think>" in it for the control token.

@@ -6,8 +6,8 @@ from typing import Any
 from ...config import Json
 from ...errors import require
 from ..calls import CLOSING_TAG, OPENING_TAG, typed
+from ..schema import FORMATS, constants, has_type, listed, properties, referenced, schema_types
 from . import lark
-from .schema import FORMATS, constants, has_type, listed, properties, referenced, schema_types
 
 VALUE_END = f"\n{CLOSING_TAG}"
 # A value that held one of the tags could be read in two ways.

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
-from ...config import Json
-from ...errors import require
+from ..config import Json
+from ..errors import require
 
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 MAX_DEPTH = 64  # objects and arrays inside one another
