@@ -27,8 +27,8 @@ WEB_LINK = re.compile(r"\[[^\[\]]*\]\(https?://\S+\)")
 CELL = re.compile(r"((?:\\.|[^|])*+)\|")
 CELL_WITH_BARS = re.compile(r"((?:`[^`]*`|\$[^$]*\$|\\\(.*?\\\)|\\.|[^|])*+)\|")
 
-FORMULA_OPENER = re.compile(r"\\\(|\\\[(?![\w-]+\\\])|(?<!\$)\$\$(?!\$)|\\begin\{[A-Za-z]+\*?\}")
-CLOSERS = {"\\(": "\\)", "\\[": "\\]", "$$": "$$"}
+FORMULA_OPENER = re.compile(r"\\\(|\\\[(?![\w-]+\\\])|(?<!\$)\$\$(?!\$)|^\$(?!.)|\\begin\{[A-Za-z]+\*?\}")
+CLOSERS = {"\\(": "\\)", "\\[": "\\]", "$$": "$$", "$": "$"}
 DOLLAR_FORMULA = re.compile(
     r"""(?<![A-Za-z0-9$]) \$ (?P<tex>
         (?!\s) (?:\\.|[^$`\\])++ (?<!\s)  # no space inside either sign, unlike "$5 and $10"

@@ -19,6 +19,7 @@ MARKS = [
 AS_WRITTEN = [
     "\\[\nf(x) = x^2\n- 3x\n+ 2\n\\]",
     "So $$\nf(x) = x^2\n- 3x\n> 2\n$$ holds",
+    "$\na\n- b\n$",
     "$$\na\n\n- b *c* d\n$$",
     "\\begin{align}\na\n- b\n\\end{align}",
     "\\[\nan unfinished *x* y\n- 3x",
