@@ -48,7 +48,7 @@ CLOSES_BOLD = re.compile(r"(?<=[^\sA-Za-z0-9/\\(])\*|(?<=[A-Za-z0-9])\*++(?![A-Z
 
 
 @dataclass(frozen=True)
-class Span:
+class Inline:
     text: str  # of a formula: its source, delimiters included
     styles: tuple[str, ...] = ()  # HTML's names: strong, em, s and code
     link: str = ""
@@ -60,8 +60,8 @@ class Span:
 class Line:
     kind: Literal["text", "heading", "rule", "fence", "code", "fence_end", "header", "row"]
     text: str = ""  # of a fence, or of a line of code
-    spans: list[Span] = field(default_factory=list)
-    cells: list[list[Span]] = field(default_factory=list)
+    spans: list[Inline] = field(default_factory=list)
+    cells: list[list[Inline]] = field(default_factory=list)
     alignments: list[Alignment] = field(default_factory=list)
     level: int = 0  # of a heading
     parents: tuple[str, ...] = ()  # the quotations and list items around the line: QUOTE, BULLET, or such as "3."
@@ -242,7 +242,7 @@ def _paragraph(state: StateBlock, start: int, last: int, silent: bool) -> bool:
 
     whole = "\n".join(line for line, _ in lines)
     if len(whole) > MAX_LINE or start < state.env["first"]:
-        literal = [Line("text", spans=[Span(line)], joined=joined) for line, joined in lines]
+        literal = [Line("text", spans=[Inline(line)], joined=joined) for line, joined in lines]
         placed = _push(state, dict(enumerate(literal, start)), end, opener=_text_at(state, start))
         if not closer:
             placed[-1].reopener = ""
@@ -305,13 +305,13 @@ def _alignment(dashes: str) -> Alignment:
     return "center" if dashes.startswith(":") else "right"
 
 
-def _cells(row: str, columns: int) -> list[list[Span]]:
+def _cells(row: str, columns: int) -> list[list[Inline]]:
     row = re.sub(r"^\||(?<!\\)\|$", "", row.strip()) + " |"
     cells = CELL.findall(row)
     if len(cells) > columns:
         cells = CELL_WITH_BARS.findall(row)
 
-    def unescaped(span: Span) -> Span:
+    def unescaped(span: Inline) -> Inline:
         return span if span.tex else replace(span, text=span.text.replace("\\|", "|"))
 
     return [[unescaped(span) for span in _spans(cell.strip())] for cell in cells]
@@ -383,24 +383,24 @@ def _inline(text: str) -> list[Token]:
     return PARSER.inline.parse(text, PARSER, {}, [])
 
 
-def _spans(text: str) -> list[Span]:
-    spans: list[Span] = []
+def _spans(text: str) -> list[Inline]:
+    spans: list[Inline] = []
     styles: list[str] = []
     link = ""
     for token in _inline(text):
         shown = tuple(dict.fromkeys(styles))
         if token.tag == "a":
             if link and not (spans and spans[-1].link):
-                spans.append(Span(link, shown, link))  # the link has no label
+                spans.append(Inline(link, shown, link))  # the link has no label
             link = str(token.attrs.get("href", ""))
         elif token.nesting > 0:
             styles.append(token.tag)
         elif token.nesting < 0:
             styles.remove(token.tag)
         elif token.type == "formula":
-            spans.append(Span(token.meta["text"], shown, link, token.meta["tex"], token.meta["display"]))
+            spans.append(Inline(token.meta["text"], shown, link, token.meta["tex"], token.meta["display"]))
         elif token.content:
-            spans.append(Span(token.content, (*shown, "code") if token.tag == "code" else shown, link))
+            spans.append(Inline(token.content, (*shown, "code") if token.tag == "code" else shown, link))
     return spans
 
 

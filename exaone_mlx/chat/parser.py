@@ -207,7 +207,7 @@ class Reply:
         return events
 
     def _take_tokens(self, update: Update) -> list[Piece]:
-        """Those after a stop string are no part of the reply, though the engine has made them."""
+        """Tokens after a stop string are no part of the reply, though the engine has made them."""
         result, stats, parser = self.result, self.result.stats, self.parser
         pieces: list[Piece] = []
         taken = 0

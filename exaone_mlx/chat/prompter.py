@@ -9,7 +9,7 @@ from typing import Any
 
 from ..checkpoint.files import Files
 from ..config import Json
-from ..engine.request import Request, Sampling, Thinking
+from ..engine.request import OpenReasoning, Request, Sampling
 from ..errors import CheckpointError, ContextError, InputError, check_number, require
 from .events import Result
 from .grammar.reply import forces_call, has_answer_format, reply_grammar
@@ -197,10 +197,10 @@ class Prompter:
             )
         return ContextError(message, count, self.context)
 
-    def _thinking(self, budget: int | None, tools: list[Json]) -> Thinking:
+    def _thinking(self, budget: int | None, tools: list[Json]) -> OpenReasoning:
         control = self.tokenizer.control
         closing = self.tokenizer.encode(f"\n{END_THINK}{AFTER_REASONING}")
-        return Thinking(budget or None, control[END_THINK], closing, control.get(END_CALL) if tools else None)
+        return OpenReasoning(budget or None, control[END_THINK], closing, control.get(END_CALL) if tools else None)
 
     def _logit_bias(self, given: Any) -> dict[int, float]:
         require(isinstance(given, dict), "logit_bias must map token ids to numbers")

@@ -24,7 +24,7 @@ _stack_size_lock = threading.Lock()
 
 
 def compile_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
-    """Other threads run meanwhile. A grammar that is invalid gives a matcher in its error state."""
+    """Other threads run while llguidance compiles. A grammar that is invalid gives a matcher in its error state."""
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)

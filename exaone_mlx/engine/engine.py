@@ -1,4 +1,4 @@
-"""The one loop. A step schedules a pass, launches it, and settles what was sampled."""
+"""The one loop. A step schedules a pass, launches it, and reads back what was sampled."""
 
 import math
 import time
@@ -27,7 +27,7 @@ class Engine:
         self.stepper, self.model, self.speculator = stepper, stepper.model, stepper.speculator
         self.scheduler, self.caches = scheduler, scheduler.caches
         self.context_length, self._grammar_vocabulary = context_length, grammar_vocabulary
-        self._sequences: dict[int, Sequence] = {}  # those that are waiting or running, by id
+        self._sequences: dict[int, Sequence] = {}  # every sequence that is waiting or running, by id
         self._in_flight: Pass | None = None
 
     @property
@@ -69,25 +69,26 @@ class Engine:
         earlier, self._in_flight = self._in_flight, None
         if not works:
             if earlier:
-                self._settle(earlier)
+                self._read_back(earlier)
             else:
-                time.sleep(DISK_POLL_SECONDS)  # all that is left to do is the disk's
+                time.sleep(DISK_POLL_SECONDS)  # only the disk's thread has work
             return
 
         # 2. Launch.
         current = self.stepper.launch(works)
 
-        # 3. Settle. With nothing to verify, the next pass is built while the device is still sampling its token.
+        # 3. Read back. A pass with nothing to verify stays in flight, and the next is built while the device samples.
         if earlier:
-            self._settle(earlier)
+            self._read_back(earlier)
         for work in works:
             if work.is_prefill:
                 self.caches.after_prefill(work.sequence, work.span.position)
         if current.only_decodes and all(map(self._can_run_ahead, works)):
             self._in_flight = current
         else:
-            self._settle(current)
+            self._read_back(current)
 
+        # The speculator learns its costs only from steps whose time is that of one decoding pass.
         waited_for_one_pass = bool(earlier) == bool(self._in_flight)
         all_go_on = all(work.sequence.phase is Phase.DECODE for work in works)
         if current.only_decodes and waited_for_one_pass and all_go_on and not rearranged:
@@ -120,12 +121,12 @@ class Engine:
         for sequence in list(self.running):
             if sequence.phase is Phase.LOADING and self.caches.has_loaded(sequence):
                 self.caches.begin_prefill(sequence)
-                self._begin(sequence)
+                self._start_prefill(sequence)
         if not scheduler.must_rearrange():
             return False
         if earlier := self._in_flight:
             self._in_flight = None
-            self._settle(earlier)
+            self._read_back(earlier)
         scheduler.make_room_to_grow()
         while admitted := scheduler.next_to_admit():
             self._admit(admitted)
@@ -138,16 +139,16 @@ class Engine:
         if not sequence.is_prepared:
             try:
                 sequence.prepare(self.model.config.vocab_size, self._grammar_vocabulary)
-            except Exception as error:  # it fails alone
+            except Exception as error:  # such as a grammar that does not compile: only this request fails
                 self._fail(sequence, error)
                 return
         limits = [observer.reusable_tokens(sequence) for observer in self.stepper.observers]
         self.scheduler.admit(sequence, reusable=min(limits, default=len(sequence.tokens)))
         if sequence.phase is Phase.PREFILL:
-            self._begin(sequence)
+            self._start_prefill(sequence)
 
-    def _begin(self, sequence: Sequence) -> None:
-        if sequence.cached is None:
+    def _start_prefill(self, sequence: Sequence) -> None:
+        if sequence.cached is None:  # it is set once: a preempted sequence finds its own tokens in the cache
             sequence.cached = sequence.cache.length
         self._after_chunk(sequence)
 
@@ -161,8 +162,8 @@ class Engine:
     def _can_run_ahead(self, work: Work) -> bool:
         return not work.draft.length and work.sequence.can_run_ahead and not self.speculator.will_draft(work)
 
-    def _settle(self, done: Pass) -> None:
-        """The step's one read-back. Observers come after it, when the pass has given its memory back."""
+    def _read_back(self, done: Pass) -> None:
+        """The step's one wait for the device. Observers come after the wait, when the pass has freed its memory."""
         mx.eval(done.results)
         if done.hidden is not None:
             for observer in self.stepper.observers:
@@ -176,7 +177,7 @@ class Engine:
             if sequence.phase is Phase.FINISHED:
                 continue
             if work.sampled and work.end != len(sequence.tokens):
-                continue  # it ran ahead on an end of turn, in whose place the reasoning was then closed
+                continue  # this pass ran ahead on an end-of-turn token, which was replaced to close the reasoning
             if not work.sampled:
                 self._after_chunk(sequence)
                 continue
@@ -195,6 +196,7 @@ class Engine:
             raise ExaoneError(NOT_A_NUMBER)
 
         added, kept, reason = sequence.extend(sampled)
+        # Forget the rows of rejected drafts. A later pass that is in flight stays, unless its input token was dropped.
         is_next_in_flight = sequence.cache.length > work.end
         if not is_next_in_flight or kept < len(sampled):
             sequence.cache.length, sequence.pending = work.end + min(accepted, kept), None
@@ -225,5 +227,5 @@ def _logprobs(work: Work, added: list[int], sampled: int) -> list[Logprob]:
     if not work.logprobs:
         return []
     drawn = read_logprobs(work.logprobs)[: min(sampled, len(added))]
-    certain = [Logprob(token, 0.0, []) for token in added[sampled:]]  # these were written for the model
+    certain = [Logprob(token, 0.0, []) for token in added[sampled:]]  # the engine wrote these tokens
     return drawn + certain

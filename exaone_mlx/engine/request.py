@@ -36,12 +36,12 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
-class Thinking(NamedTuple):
-    """For a reply that starts inside its reasoning. That is closed for the model if it is too long or ends the turn."""
+class OpenReasoning(NamedTuple):
+    """A reply starts inside its reasoning, which the engine closes at the budget, or if the turn would end there."""
 
     budget: int | None  # in tokens
     end: int  # the token that ends reasoning
-    closing: list[int]  # what is written for the model
+    closing: list[int]  # the tokens that the engine writes to close the reasoning
     call_end: int | None  # the token that ends a tool call, after which the turn may end without an answer
 
 
@@ -63,12 +63,12 @@ class Request:
     max_tokens: int  # with 0, the request ends with its prefill
     sampling: Sampling = Sampling()
     seed: int = 0
-    depth: int | None = None  # None chooses at each step
+    depth: int | None = None  # of drafts; with None, the speculator chooses at each step
     stop_tokens: frozenset[int] = frozenset()
     logit_bias: dict[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
     scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
-    thinking: Thinking | None = None
+    thinking: OpenReasoning | None = None
     grammar: str | None = None
     priority: Priority = Priority.NORMAL
     client: int = 0  # requests that were submitted together have the same client, and share its turn
@@ -91,13 +91,13 @@ class Request:
             "snapshots": tuple(data["snapshots"]),
             "stop_tokens": frozenset(data["stop_tokens"]),
             "logit_bias": {int(token): bias for token, bias in data["logit_bias"].items()},
-            "thinking": data["thinking"] and Thinking(*data["thinking"]),
+            "thinking": data["thinking"] and OpenReasoning(*data["thinking"]),
         }
         return cls(**data | typed)
 
 
 class Logprob(NamedTuple):
-    """Of the model's own distribution, before temperature, penalties and filters."""
+    """A token's log-probability in the model's own distribution, before temperature, penalties and filters."""
 
     token: int
     logprob: float
@@ -112,7 +112,7 @@ class Update:
     cached: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # the next ones; the first token has none
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # those that are new; a prompt's first token has none
     drafted: int = 0
     accepted: int = 0
     finish_reason: str | None = None  # "stop", "length" or "cancelled"

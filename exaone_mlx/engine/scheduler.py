@@ -1,4 +1,4 @@
-"""Owns the queues: which sequences run, and which of their tokens a pass serves. It touches no array."""
+"""Decides which sequences run, and which of their tokens a pass computes. The scheduler touches no array."""
 
 import bisect
 import itertools
@@ -13,7 +13,7 @@ from .request import Priority
 from .sequence import Phase, Sequence
 from .work import Draft, Work
 
-STEPS_BETWEEN_CHUNKS = 8  # of a long prompt, while replies are streaming
+STEPS_BETWEEN_CHUNKS = 8  # decoding steps between two chunks of a long prompt
 BACKGROUND_CHUNK = 128  # short, because a new request waits for the pass to end
 ARRIVAL = attrgetter("id")
 
@@ -60,7 +60,7 @@ class Scheduler:
         if client not in self.waiting and not self._running_by_client()[client]:
             del self._places[client]
 
-    # Who runs. A preemption needs the host to know every token, so the engine first settles any pass in flight.
+    # Who runs. A preemption needs the host to know every token, so the engine first reads back any pass in flight.
 
     def must_rearrange(self) -> bool:
         if any(self.caches.needs_to_grow(sequence) for sequence in self._computing()):
@@ -69,7 +69,7 @@ class Scheduler:
         return bool(sequence and (self._fits(sequence) or self._yielding_to(sequence)))
 
     def make_room_to_grow(self) -> None:
-        """Oldest first. Prefixes give way, and then the newest sequence is preempted, so the oldest always finishes."""
+        """Grow the oldest cache first. Prefixes are evicted, and then the newest sequences are preempted."""
         for sequence in sorted(self._computing(), key=ARRIVAL):
             while sequence.phase is not Phase.WAITING and self.caches.needs_to_grow(sequence):
                 if not self.caches.grow(sequence):

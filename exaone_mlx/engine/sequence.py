@@ -16,10 +16,10 @@ Listener = Callable[[Update | Exception], None]
 
 
 class Phase(Enum):
-    WAITING = auto()  # for a slot and memory, at first or after a preemption. It has no cache.
-    LOADING = auto()  # the disk's thread is filling its cache
+    WAITING = auto()  # for a slot and memory, at first or after a preemption. The sequence has no cache.
+    LOADING = auto()  # the disk's thread is filling the cache
     PREFILL = auto()
-    DECODE = auto()  # its cache holds every token but the last, in the trunk and the MTP layer alike
+    DECODE = auto()  # the cache holds every token but the last, in every layer
     FINISHED = auto()
 
 
@@ -27,30 +27,30 @@ class Extension(NamedTuple):
     """What a step added to a sequence."""
 
     tokens: list[int]
-    sampled: int  # how many of them the model chose; the rest were written for it
+    sampled: int  # how many of the tokens the model chose; the engine wrote the rest
     finish_reason: str | None
 
 
 class Sequence:
-    cache: Cache  # from its admission on
+    cache: Cache  # exists once the sequence has been admitted
 
     def __init__(self, id: int, request: Request, listener: Listener) -> None:
-        self.id = id  # they rise in the order of arrival
+        self.id = id  # ids rise in the order of arrival
         self.request, self.listener = request, listener
         self.phase = Phase.WAITING
         self.tokens = list(request.prompt)
         self.pending: mx.array | None = None  # a sampled token that has not been read back yet
         self.noise = noise_origin(request.seed)
         self.thinking = request.thinking  # None once reasoning has ended
-        self.leader: Sequence | None = None  # of its request's `fork`, if that one has not finished
-        self.cached: int | None = None  # prompt tokens that it did not have to compute
+        self.leader: Sequence | None = None  # the sequence that `request.fork` names
+        self.cached: int | None = None  # prompt tokens that came from the prefix cache
         self.prompt_logprobs: list[Logprob] = []  # from the second token on, as far as they are known
         self._logprobs_reported = 0
 
-        # Made by `prepare`, so that a long queue costs little. They outlast a preemption.
+        # Made by `prepare`, so that a long queue costs little memory. A preemption keeps them.
         self.is_prepared = False
         self.constraint: Constraint | None = None
-        self._counts: np.ndarray | None = None
+        self._counts: np.ndarray | None = None  # how often the reply has used each token, for the penalties
         self._bias: mx.array | None = None
 
     def prepare(self, vocab_size: int, grammar_vocabulary: Callable[[], Any]) -> None:
@@ -77,12 +77,12 @@ class Sequence:
         if self.pending is not None:
             known += 1
         if not self.request.max_tokens:
-            known -= 1  # nothing is sampled after its last token, which is left for a request that continues it
+            known -= 1  # nothing is sampled after the last token, so that token needs no row
         return known - self.cache.length
 
     @property
     def computed(self) -> int:
-        """The last position at which its state can be kept: the host must know the token there."""
+        """The last position at which the cache can be kept as a prefix: the host must know the token there."""
         return min(self.cache.length, len(self.tokens) - 1)
 
     @property
@@ -91,12 +91,12 @@ class Sequence:
 
     @property
     def next_length(self) -> int:
-        """The most that its cache may hold after the next pass: its tokens, one in flight, and any drafts."""
+        """The most that the cache may hold after the next pass: the known tokens, one in flight, and any drafts."""
         return min(len(self.tokens) + 1 + MAX_DRAFTS, self.max_length)
 
     @property
     def room(self) -> int:
-        """How many more tokens can be sampled before the host must step in."""
+        """How many more tokens can be sampled before the reply is cut, or its reasoning is closed."""
         limit = self.request.max_tokens
         if self.thinking and self.thinking.budget:
             limit = min(limit, self.thinking.budget)
@@ -112,7 +112,7 @@ class Sequence:
         return not (self.constraint is None and self._counts is None and self._bias is None)
 
     def adjust(self, logits: mx.array, drafts: mx.array | None, drafting: bool) -> mx.array:
-        """Bias, penalties and grammar. Row i follows the first i drafts."""
+        """Apply the bias, penalties and grammar to logits whose row i follows the first i drafts."""
         logits = logits.astype(mx.float32)
         if self._bias is not None:
             logits = logits + self._bias
@@ -169,7 +169,7 @@ class Sequence:
     def report(self, **changes: Any) -> None:
         prefilled = 0 if self.phase in (Phase.WAITING, Phase.LOADING) else self.cache.length
         if not self.request.max_tokens and prefilled:
-            prefilled += 1  # its last token needs no row
+            prefilled += 1  # the last token needs no row
         unreported = self.prompt_logprobs[self._logprobs_reported :]
         self._logprobs_reported += len(unreported)
         prefilled = min(prefilled, len(self.request.prompt))

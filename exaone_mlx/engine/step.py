@@ -30,7 +30,7 @@ class Stepper:
         self.model, self.runner, self.speculator, self.observers = model, runner, speculator, observers
 
     def launch(self, works: list[Work]) -> Pass:
-        """Submit a pass without waiting for it. Caches commit the known tokens; drafts wait for the verdict."""
+        """Submit a pass without waiting for it. A cache's length covers the known tokens, and no draft yet."""
         current = Pass(works)
 
         # 1. Complete the drafts.
@@ -56,7 +56,7 @@ class Stepper:
         # 4. Let the drafters catch up.
         self.speculator.commit(current, hidden)
 
-        # 5. Nothing else depends on the last layer's entries, and an unevaluated graph would grow.
+        # 5. Submit. No result depends on the last layer's cache entries, whose graph would grow if left unevaluated.
         last_entries = [array for span in current.spans for array in span.caches[-1].arrays]
         finished = self.runner.submit([*current.results, *last_entries], current.spans)
         if not current.results:

@@ -20,7 +20,7 @@ class Draft(NamedTuple):
     known: list[int]
     on_device: int = 0
     speed: float = 1.0  # the tokens that the step is expected to yield in the time of a plain step
-    drafter: object = None
+    drafter: object = None  # that made the offer
 
     @property
     def length(self) -> int:
@@ -38,7 +38,7 @@ class Work:
         self.is_prefill = sequence.phase is Phase.PREFILL
         self.span = Span(sequence.cache.layers, sequence.cache.length, count + draft.length)
         self.end = self.span.position + count  # the position of the first token to be sampled
-        self.sampled = 0  # how many of its last rows are
+        self.sampled = 0  # how many of the last rows are sampled
         if count == sequence.uncomputed and sequence.request.max_tokens:
             self.sampled = 1 + draft.length
         self.logprobs: list[mx.array] = []
@@ -49,13 +49,13 @@ class Work:
         return mx.array(self.draft.known, mx.uint32)
 
     def inputs(self) -> list[Tokens]:
-        """The tokens of its rows."""
+        """The token of each row."""
         sequence = self.sequence
         own = sequence.tokens[self.span.position : self.end] if sequence.pending is None else sequence.pending
         return [own, self.drafts if self.draft.on_device else self.draft.known]
 
     def following(self) -> list[Tokens]:
-        """The token after each of its rows, once it has been sampled: the last are on the device."""
+        """The token after each row, once the pass has been sampled. The sampled tokens are still on the device."""
         sequence = self.sequence
         if sequence.pending is None:
             return [sequence.tokens[self.span.position + 1 : self.end + 1]]
@@ -77,7 +77,7 @@ class Pass:
     samples: Samples | None = None
     drafter_rows: list[int] = field(default_factory=list)  # of each pass that a drafter's network made
     hidden: mx.array | None = None  # the trunk's output for every row, if an observer wants it
-    # What the host waits for. No cache array is among them: the next pass may have written to it by then.
+    # What the host waits for. No cache array is among the results, since the next pass may be writing to the cache.
     results: list[mx.array] = field(default_factory=list)
 
     @cached_property
@@ -119,7 +119,7 @@ def token_array(pieces: list[Tokens]) -> mx.array:
 
 
 def sample_rows(logits: mx.array, works: list[Work], counts: list[int], ahead: int) -> Samples:
-    """Row i of a work gives its token at `end + ahead + i`. Any `ahead` but 0 is drafting."""
+    """Row i of a work gives the token at position `end + ahead + i`. The model has an `ahead` of 0, a drafter more."""
     keys = []
     for work, count in zip(works, counts, strict=True):
         first = work.sequence.noise + work.end + ahead

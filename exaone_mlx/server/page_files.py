@@ -115,7 +115,7 @@ def parse_markdown(body: bytes) -> str:
         raise Refusal(413, f"the text and the state have more than {MAX_MARKDOWN_CHARACTERS} characters")
 
     def fields(value: Any) -> Json:
-        if isinstance(value, markdown.Span) and value.tex:
+        if isinstance(value, markdown.Inline) and value.tex:
             return vars(value) | {"math": typeset(value.tex, value.display)}
         return vars(value)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from exaone_mlx.engine.request import Request, Sampling, Thinking
+from exaone_mlx.engine.request import OpenReasoning, Request, Sampling
 from tests.support.replies import GO
 from tools.models.checkpoints import tokens
 
@@ -36,7 +36,7 @@ def test_the_reasoning_is_closed_in_place_of_the_end_of_turn(tiny, naive, depth)
 @pytest.mark.parametrize("is_call_end", [True, False])
 def test_a_turn_may_end_after_a_call_with_its_reasoning_open(tiny, naive, is_call_end):
     first, stop = naive.generate(tokens(9), 2, temperature=0)
-    thinking = Thinking(None, end=0, closing=[1, 0, 1], call_end=first if is_call_end else None)
+    thinking = OpenReasoning(None, end=0, closing=[1, 0, 1], call_end=first if is_call_end else None)
     request = Request(tokens(9), 4, Sampling(0), stop_tokens=frozenset([stop]), thinking=thinking)
     reply = []
     tiny.worker.submit(request, lambda update: reply.extend(update.tokens))

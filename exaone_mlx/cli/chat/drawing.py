@@ -12,7 +12,7 @@ from rich.syntax import Syntax
 from rich.table import Column, Table
 from rich.text import Text
 
-from ...chat.markdown import QUOTE, Line, Span, State, parse
+from ...chat.markdown import QUOTE, Inline, Line, State, parse
 from ...support.process import printable
 
 STYLES = {"strong": "bold", "em": "italic", "s": "strike", "code": "cyan"}
@@ -28,7 +28,7 @@ MAX_TABLE_ROWS = 100
 TABLE_ROWS_SHOWN = 4  # until the table ends, and its columns can be measured
 
 
-def inline(spans: list[Span]) -> Text:
+def inline(spans: list[Inline]) -> Text:
     text = Text()
     for span, following in zip_longest(spans, spans[1:]):
         text.append(span.text, " ".join(STYLES[style] for style in span.styles))

@@ -4,11 +4,11 @@ A node covers the global layers' entries since its parent, and may have a snapsh
 Windows cannot be rewound, so a prompt resumes only at a snapshot. A node that ends at n stands for n + 1
 tokens: the MTP layer's last entry saw token n.
 
-A scored prompt leaves two more things. Its nodes keep their tokens' log-probabilities. And the snapshot at its end is
-longer than a window, so that another answer to the same question can resume wherever the two turn out to part.
+A node may also keep its tokens' log-probabilities. And a snapshot may be longer than a window, by its `rewind`, so
+that another answer to the same question can resume wherever the two answers turn out to part.
 
 Entries are never held twice. While a running sequence has them in its buffers, the node has none of its own and
-only names that cache as a holder. It takes them back when its last holder ends.
+only names that cache as a holder. The node takes the entries back when its last holder ends.
 """
 
 import math
@@ -66,7 +66,7 @@ def _branch(tokens: np.ndarray) -> bytes:
 
 class Match(NamedTuple):
     node: Node  # the last snapshot on the way; the root if there is none
-    resumes_at: int  # its end, or earlier if it can be rewound
+    resumes_at: int  # the node's end, or earlier if its snapshot can be rewound
     diverges_at: int  # the last position that the prompt has in common with any path
 
 
@@ -117,7 +117,7 @@ class PrefixTree:
         self._hold(node, cache)
 
     def move_entries(self, cache: Cache) -> None:
-        """One array at a time, from the nodes or from their earlier holders, so that only one is held twice."""
+        """Fill the cache from its nodes, or from their other holders. Only one array at a time is held twice."""
         path = self._tips[cache].path()
         for index, layer in enumerate(cache.global_layers):
             for part in range(self.layout.arrays_per_layer):
@@ -303,9 +303,10 @@ class PrefixTree:
 
 
 def _snapshot_worths(tip: Node) -> Iterator[Snapshot]:
-    """The gap that each would leave, over its distance from the end.
+    """A snapshot is worth the gap that dropping it would leave, over its distance from the end of the path.
 
-    So those that stay lie ever further apart going back, and losing the end costs about as much as was lost.
+    So the snapshots that stay lie ever further apart going back, and a prompt that replaces the last n tokens
+    recomputes about n more.
     """
     snapshots = [node for node in tip.path() if node.windows]
     ends = [0, *(node.end for node in snapshots), math.inf]

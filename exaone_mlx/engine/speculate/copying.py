@@ -1,4 +1,4 @@
-"""Drafts by copying: finds where the text's ending occurred before, and proposes what followed."""
+"""Drafts by copying (prompt lookup): finds where the text's ending occurred before, and proposes what followed."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +25,7 @@ MIN_CHANCE = 0.05
 MIN_SPEED = 1.05  # over plain decoding, which a copy keeps from running a pass ahead
 
 
-class Match(NamedTuple):
+class Repeat(NamedTuple):
     """The text's last `length` tokens are also the ones before `end`."""
 
     end: int
@@ -48,7 +48,7 @@ class Lookup:
     def __init__(self, tokens: list[int]) -> None:
         self._text = ""  # one character for each token, so that str.rfind does the searching
         self._edit: Edit | None = None
-        self.match: Match | None = None
+        self.match: Repeat | None = None
         self.extend(tokens)
 
     def extend(self, tokens: list[int]) -> None:
@@ -59,7 +59,7 @@ class Lookup:
             if not match:
                 break
             if text[match.end] == text[position]:
-                match = Match(match.end + 1, match.length + 1, match.resumed)
+                match = Repeat(match.end + 1, match.length + 1, match.resumed)
             else:
                 if match.evidence >= PASSAGE:
                     self._edit = Edit(match.end, position)
@@ -72,7 +72,7 @@ class Lookup:
         # A match that lies close behind means a short cycle, which goes on repeating.
         self.proposal = [ord(token) for token in (following * MAX_DRAFTS)[:MAX_DRAFTS]]
 
-    def _longest(self) -> Match | None:
+    def _longest(self) -> Repeat | None:
         text, match = self._text, None
         for length in SEARCH_LENGTHS:
             # The ending must not match itself, and a longer match cannot lie after the last shorter one.
@@ -80,10 +80,10 @@ class Lookup:
             found = text.rfind(text[-length:], 0, end)
             if found < 0:
                 break
-            match = Match(found + length, length)
+            match = Repeat(found + length, length)
         return match
 
-    def _after_edit(self) -> Match | None:
+    def _after_edit(self) -> Repeat | None:
         if not self._edit:
             return None
         text, edit = self._text, self._edit
@@ -94,9 +94,9 @@ class Lookup:
         for length in range(min(written, RESUME_TOKENS), 0, -1):
             found = text.find(text[-length:], edit.in_passage, end)
             if found >= 0:
-                return Match(found + length, length, resumed=True)
+                return Repeat(found + length, length, resumed=True)
         if written == 1:  # one token in the place of another
-            return Match(edit.in_passage + 1, 0, resumed=True)
+            return Repeat(edit.in_passage + 1, 0, resumed=True)
         return None
 
 
