@@ -63,7 +63,7 @@ reference: .venv-reference/installed
 	.venv-reference/bin/python -m pytest -q -o addopts= tests/reference
 
 # A trained 1.3B MoE in K-EXAONE's architecture: a download of 2.7 GB, rewritten in torch and then converted.
-# Calibration takes long on a CPU, and CONVERT_FLAGS=--no-calibration leaves it out.
+# Calibration takes minutes, and CONVERT_FLAGS=--no-calibration leaves it out.
 granite: $(GRANITE)/config.json
 
 $(GRANITE)-source/config.json: | .venv-reference/installed
