@@ -4,24 +4,33 @@ import heapq
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import mlx.core as mx
+import mlx.nn as nn
+
 from ..config import Config, LayerSpec
-from ..model.linear import Format
+from ..model.linear import Format, Linear
+from ..model.network import Block
 
 Formats = dict[str, Format | None]  # by unit name; None leaves it unquantized
 BITS = (2, 3, 4, 5, 6, 8)
-PROBE = Format(4, 64)
+PROBE = Format(4, 64)  # the format at which a unit's sensitivity is measured
 DRAFTER = Format(4, 64)  # errors in the MTP layer cost a little speed and no quality
 GROUP_ERROR = {32: 0.8, 64: 1.0, 128: 1.2}  # larger groups span a wider range
 READ_WEIGHT = 0.75  # the share of a bit's price that is for being read at each token; the rest is for being stored
 
 # A unit's sensitivity is the relative squared error that PROBE in it adds to the hidden state.
-# These, rounded from a trained 1.3B MoE, stand in until it is measured; a layer's are divided by the number of layers.
+# Until it is measured, these values from a trained 1.3B MoE stand in. A layer's are divided by the number of layers.
 TABLE_SENSITIVITY = 0.008
-LAYER_SENSITIVITY = {"qkv": 0.07, "out": 0.014, "gate_up": 0.028, "down": 0.02, "shared": 0.4}
+LAYER_SENSITIVITY = {"qkv": 0.07, "out": 0.014, "gate/up": 0.028, "down": 0.02}
+SHARED_SENSITIVITY = 0.4  # of the shared expert, as a share of those
 RECENT_LAYERS = 7  # how many measured layers forecast the later ones
+
+# The last two parts of a matrix's path give its role, such as "experts gate/up". A layer has one unit for each role.
+MODULES = {"self_attn": "attention", "mlp": "dense", "shared_experts": "shared", "switch_mlp": "experts"}
+KINDS = {"q": "qkv", "k": "qkv", "v": "qkv", "o": "out", "gate": "gate/up", "up": "gate/up", "down": "down"}
 
 
 @dataclass(frozen=True)
@@ -33,8 +42,8 @@ class Unit:
     rows: tuple[int, ...]
     columns: int
     sensitivity: float
-    stack: int = 0  # the number of experts, if it is a stack
-    read_share: float = 1.0  # how much of it one token reads
+    stack: int = 0  # the number of experts, if the unit is a stack of them
+    read_share: float = 1.0  # the share of the unit's bytes that decoding one token reads
 
     @property
     def name(self) -> str:
@@ -50,53 +59,39 @@ class Unit:
         return self.weights * format.bits // 8 + self.weights // format.group_size * 2 * itemsize
 
 
-def attention_units(config: Config, path: str) -> tuple[Unit, Unit]:
-    queries, keys, hidden = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.hidden_size
-    at, layers = f"{path}.self_attn", len(config.layers)
-    return (
-        Unit(
-            "attention qkv",
-            tuple(f"{at}.{n}_proj" for n in "qkv"),
-            (queries, keys, keys),
-            hidden,
-            LAYER_SENSITIVITY["qkv"] / layers,
-        ),
-        Unit("attention out", (f"{at}.o_proj",), (hidden,), queries, LAYER_SENSITIVITY["out"] / layers),
-    )
+class _Shapes(dict[str, tuple[int, ...]]):
+    """`Weights` that record the shape of each matrix that a module asks for. Their arrays are never evaluated."""
 
+    def array(self, name: str, *shape: int, dtype: mx.Dtype | None = None) -> mx.array:
+        return mx.zeros(shape)
 
-def mlp_units(config: Config, spec: LayerSpec, path: str) -> list[tuple[Unit, Unit]]:
-    """The dense network; or the shared expert, if there is one, and then the routed ones."""
+    def linear(self, path: str, *shape: int) -> Linear:
+        self[path] = shape
+        return Linear([mx.zeros(shape)])
 
-    def pair(role: str, at: str, width: int, weight: float = 1, stack: int = 0) -> tuple[Unit, Unit]:
-        hidden, weight, read = (
-            config.hidden_size,
-            weight / len(config.layers),
-            config.experts_per_token / stack if stack else 1,
-        )
-        gate_up = (f"{at}.gate_proj", f"{at}.up_proj")
-        return (
-            Unit(
-                f"{role} gate/up", gate_up, (width, width), hidden, weight * LAYER_SENSITIVITY["gate_up"], stack, read
-            ),
-            Unit(
-                f"{role} down", (f"{at}.down_proj",), (hidden,), width, weight * LAYER_SENSITIVITY["down"], stack, read
-            ),
-        )
-
-    if not spec.sparse:
-        return [pair("dense", f"{path}.mlp", config.dense_width)]
-    shared_width = config.expert_width * config.shared_experts
-    shared = (
-        [pair("shared", f"{path}.mlp.shared_experts", shared_width, LAYER_SENSITIVITY["shared"])]
-        if shared_width
-        else []
-    )
-    return [*shared, pair("experts", f"{path}.mlp.switch_mlp", config.expert_width, stack=config.experts)]
+    def settle(self, module: nn.Module) -> None:
+        pass
 
 
 def block_units(config: Config, spec: LayerSpec, path: str) -> list[Unit]:
-    return [unit for pair in (attention_units(config, path), *mlp_units(config, spec, path)) for unit in pair]
+    """Attention's units, then those of the dense network or the shared expert, then the routed experts'."""
+    shapes = _Shapes()
+    Block(config, spec, shapes, path)
+    fused = defaultdict(list)
+    for matrix in shapes:
+        *_, module, projection = matrix.removesuffix("_proj").split(".")
+        fused[MODULES[module], KINDS[projection]].append(matrix)
+
+    units = []
+    for (module, kind), paths in fused.items():
+        rows, columns = tuple(shapes[matrix][-2] for matrix in paths), shapes[paths[0]][-1]
+        share = SHARED_SENSITIVITY if module == "shared" else 1
+        sensitivity = share / len(config.layers) * LAYER_SENSITIVITY[kind]
+        unit = Unit(f"{module} {kind}", tuple(paths), rows, columns, sensitivity)
+        if module == "experts":
+            unit = replace(unit, stack=config.experts, read_share=config.experts_per_token / config.experts)
+        units.append(unit)
+    return sorted(units, key=lambda unit: unit.stack)
 
 
 def table_units(config: Config) -> tuple[Unit, Unit]:
@@ -108,7 +103,7 @@ def table_units(config: Config) -> tuple[Unit, Unit]:
 def mtp_units(config: Config) -> list[Unit]:
     fc = Unit("mtp", ("mtp.fc",), (config.hidden_size,), 2 * config.hidden_size, 0)
     block = block_units(config, config.mtp, "mtp.layers.0")
-    return [Unit("mtp", unit.paths, unit.rows, unit.columns, 0, read_share=0) for unit in (fc, *block)]
+    return [replace(unit, role="mtp", sensitivity=0, read_share=0) for unit in (fc, *block)]
 
 
 def all_units(config: Config, mtp: bool) -> list[Unit]:
@@ -116,20 +111,22 @@ def all_units(config: Config, mtp: bool) -> list[Unit]:
     return [*dict.fromkeys(table_units(config)), *layers, *(mtp_units(config) if mtp else [])]
 
 
+def _router_bytes(config: Config) -> int:
+    return sum(spec.sparse for spec in config.layers) * config.experts * (config.hidden_size + 1) * mx.float32.size
+
+
 def unquantized_bytes(config: Config, itemsize: int) -> int:
-    """Routers, in float32, and norms."""
-    routers = sum(spec.sparse for spec in config.layers) * config.experts * (config.hidden_size + 1) * 4
-    return routers + (len(config.layers) + 3) * 2 * (config.hidden_size + config.head_dim) * itemsize
+    """The size of the routers and the norms in a checkpoint."""
+    return _router_bytes(config) + (len(config.layers) + 3) * 2 * (config.hidden_size + config.head_dim) * itemsize
 
 
 def resident_unquantized_bytes(config: Config, mtp: bool, itemsize: int) -> int:
-    """The same once loaded, when each query and key head has its own copy of its norm's weights."""
-    routers = sum(spec.sparse for spec in config.layers) * config.experts * (config.hidden_size + 1) * 4
+    """Their size once loaded, when each query and key head has its own copy of its norm's weights."""
     block_norms = 2 * config.hidden_size + (config.heads + config.kv_heads) * config.head_dim
     norms = len(config.layers) * block_norms + config.hidden_size
     if mtp:
         norms += block_norms + 3 * config.hidden_size
-    return routers + norms * itemsize
+    return _router_bytes(config) + norms * itemsize
 
 
 class Upgrade(NamedTuple):
@@ -182,7 +179,7 @@ class Plan:
                 if current is None or format is None:
                     continue
                 extra_bytes = unit.nbytes(format, self.itemsize) - unit.nbytes(current, self.itemsize)
-                gain = sensitivities[unit] * (relative_error(current) - relative_error(format))
+                gain = sensitivities[unit] * (_relative_error(current) - _relative_error(format))
                 if extra_bytes > 0 and gain > 0:
                     rank = -gain / (extra_bytes * prices[unit])
                     heapq.heappush(upgrades, Upgrade(rank, index, current, format, extra_bytes))
@@ -199,36 +196,27 @@ class Plan:
         return formats
 
     def _prices(self) -> dict[Unit, float]:
-        """Of one more byte in each unit."""
+        """The price of one more byte in each unit."""
         stored = sum(unit.weights for unit in self.choices)
         read = sum(unit.weights * unit.read_share for unit in self.choices)
         return {unit: (1 - READ_WEIGHT) / stored + READ_WEIGHT * unit.read_share / read for unit in self.choices}
 
     def _sensitivities(self) -> dict[Unit, float]:
-        """As measured; or else the usual one, corrected by how the latest units of the same role turned out."""
-        sensitivities = {}
-        corrections = self._corrections()
-        for unit in self.choices:
-            expected = unit.sensitivity * corrections.get(unit.role, 1)
-            sensitivities[unit] = self.measured.get(unit.name, expected)
-        return sensitivities
-
-    def _corrections(self) -> dict[str, float]:
-        """For each role that has been measured, the typical ratio of measured to usual sensitivity."""
-        ratios: dict[str, list[float]] = defaultdict(list)
+        """Each unit's measured sensitivity; or else its usual one, corrected by the latest units of the same role."""
+        # The first layer is seldom typical, so it has to outvote two that turned out as usual.
+        ratios: dict[str, list[float]] = defaultdict(lambda: [1.0, 1.0])
         for unit in self.choices:
             if unit.name in self.measured:
                 ratios[unit.role].append(self.measured[unit.name] / unit.sensitivity)
 
-        corrections = {}
-        for role, measured in ratios.items():
-            # The first layer is seldom typical, so it has to outvote two that turned out as usual.
-            history = [1.0, 1.0, *measured]
-            corrections[role] = statistics.median(history[-RECENT_LAYERS:])
-        return corrections
+        sensitivities = {}
+        for unit in self.choices:
+            correction = statistics.median(ratios[unit.role][-RECENT_LAYERS:])
+            sensitivities[unit] = self.measured.get(unit.name, unit.sensitivity * correction)
+        return sensitivities
 
 
-def relative_error(format: Format) -> float:
+def _relative_error(format: Format) -> float:
     """Squared rounding error, relative to PROBE's."""
     return GROUP_ERROR[format.group_size] * ((2**PROBE.bits - 1) / (2**format.bits - 1)) ** 2
 
@@ -241,7 +229,10 @@ def fitted(unit: Unit, format: Format, ranks: int = 1) -> Format | None:
 
 
 def ladder(unit: Unit, group_size: int | None, ranks: int, fewest_bits: int = 0) -> list[Format | None]:
-    """Group 64 is the best trodden path on Metal; only experts, which are most of the bytes, also try 128."""
+    """The formats that a unit may get, smallest first.
+
+    Group 64 is the best tested on Metal; only experts, which are most of the bytes, also try 128.
+    """
     if unit.role == "mtp":
         return [fitted(unit, Format(max(DRAFTER.bits, fewest_bits), group_size or DRAFTER.group_size), ranks)]
     sizes = [group_size] if group_size else [128, 64] if unit.stack else [64]
