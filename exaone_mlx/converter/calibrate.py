@@ -1,6 +1,6 @@
 """Runs text through the model one layer at a time, quantizing each layer with what it sees.
 
-Two streams of hidden states go through: all the text through the original weights, and the
+Two sets of hidden states go through: all the text through the original weights, and the
 held-out text through the quantized ones, for the report.
 """
 
@@ -9,6 +9,8 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
+from ..chat.template import Template
+from ..chat.tokenizer import END_THINK
 from ..checkpoint.writer import Shard
 from ..config import Config, LayerSpec
 from ..model.attention import AddNorm, causal_attention, swap_rows_and_time
@@ -16,87 +18,98 @@ from ..model.cache import Arrays
 from ..model.linear import Linear
 from ..model.moe import MLP, MoE
 from ..model.network import MTP, Block, Residual
-from .corpus import Documents
-from .matrix import Moments, Quantizer, Sample, Sublayer, needs_probe, probe_error, record_sensitivity
+from . import corpus
+from .matrix import (
+    HiddenStates,
+    Moments,
+    ProbeSample,
+    Quantizer,
+    Sublayer,
+    needs_probe,
+    probe_error,
+    record_sensitivity,
+    split_by_document,
+)
 from .plan import Plan, Unit, block_units, mtp_units, table_units
-from .report import Report, compare
-from .rounding import Streams, evaluated, split_by_document
-from .routed import DeferredExperts, ExpertsCalibration, ExpertUnits
+from .report import Predictions, QualityReport, compare
+from .rounding import evaluated
+from .routed import DeferredExperts, ExpertsCalibration
 from .tensors import Source, convert_without_data, pieces, quantize, restored
 
 PROBE_DOCUMENTS = 8
 
 
 class Calibrator:
-    """Each public method writes one shard. Between them, all that it has learnt is in `streams` and the plan."""
+    """Each public method writes one shard. Between two shards, the journal saves the attributes and the plan."""
 
-    def __init__(self, config: Config, source: Source, plan: Plan, calibration: Documents, held_out: Documents) -> None:
+    def __init__(
+        self, config: Config, source: Source, plan: Plan, template: Template, own_text: corpus.OwnText | None
+    ) -> None:
         self.config = config
         self.source = source
         self.plan = plan
-        self.documents = calibration + held_out
-        self.held_out = held_out
-        self.streams: dict[str, Streams] = {}  # "trunk" is before the final norm; "mtp" is after its own
+        self.held_out = corpus.bundled(template, held_out=True)
+        self.documents = corpus.calibration(template, own_text) + self.held_out
+        self.end_of_thinking = template.tokenizer.control.get(END_THINK)
+        self.hidden: dict[str, HiddenStates] = {}  # "trunk" is before the final norm; "mtp" is after its own
+        self.report: QualityReport | None = None
 
     def embedding(self, shard: Shard) -> None:
         unit, _ = table_units(self.config)
         convert_without_data(self.source, shard, unit, self.plan.decide(unit))
-        self.streams["trunk"] = self._embed(shift=0)
+        self.hidden["trunk"] = self._embed(shift=0)
 
     def layer(self, shard: Shard, index: int) -> None:
         path = f"model.layers.{index}"
         spec = self.config.layers[index]
         block = Block(self.config, spec, self.source, path)
         units = block_units(self.config, spec, path)
-        quantizer = self._quantizer(shard)
-        BlockCalibration(self.config, spec, block, units, quantizer).run(self.streams["trunk"])
+        quantizer = Quantizer(self.source, self.plan, shard)
+        BlockCalibration(self.config, spec, block, units, quantizer).run(self.hidden["trunk"])
 
     def mtp(self, shard: Shard) -> None:
         mtp = MTP(self.config, self.source)
         fc_unit, *units = mtp_units(self.config)
-        quantizer = self._quantizer(shard)
-        streams = self._combine(mtp, fc_unit, quantizer)
-        BlockCalibration(self.config, self.config.mtp, mtp.block, units, quantizer).run(streams)
-        self.streams["mtp"] = _normed(mtp.norm, streams)
+        quantizer = Quantizer(self.source, self.plan, shard)
+        hidden = self._combine(mtp, fc_unit, quantizer)
+        BlockCalibration(self.config, self.config.mtp, mtp.block, units, quantizer).run(hidden)
+        self.hidden["mtp"] = _normed(mtp.norm, hidden)
 
-    def head(self, shard: Shard, end_of_thinking: int | None) -> Report:
+    def head(self, shard: Shard) -> None:
         _, unit = table_units(self.config)
-        hidden = self._trunk_output()
-        original = evaluated(self.source.unit(unit))
+        trunk = self._trunk_output()
+        weights = evaluated(self.source.unit(unit))
         if self.config.tied_head:  # it was written as the embedding
-            rounded = quantize(original, self.plan.decide(unit), self.source.dtype)
+            rounded = quantize(weights, self.plan.decide(unit), self.source.dtype)
         else:
-            inputs = Moments(hidden.calibration).inputs(unit)
-            rounded = self._quantizer(shard).write(unit, original, inputs)
+            inputs = Moments(trunk.calibration).inputs(unit)
+            rounded = Quantizer(self.source, self.plan, shard).write(unit, weights, inputs)
 
-        heads = (Linear([original[0]]), rounded.map(lambda array: array[0]))
-        outputs = [hidden]
-        if "mtp" in self.streams:
-            outputs.append(self.streams["mtp"])
-        pairs = [(streams.held_out, streams.quantized) for streams in outputs]
-        return compare(self.held_out, heads, pairs, end_of_thinking)
+        mtp = self.hidden.get("mtp", HiddenStates([], []))
+        original = Predictions(Linear([weights[0]]), trunk.held_out, mtp.held_out, self.end_of_thinking)
+        converted = Predictions(
+            rounded.map(lambda array: array[0]), trunk.quantized, mtp.quantized, self.end_of_thinking
+        )
+        self.report = compare(self.held_out, original, converted)
 
-    def _quantizer(self, shard: Shard) -> Quantizer:
-        return Quantizer(self.source, self.plan, shard)
+    def _trunk_output(self) -> HiddenStates:
+        return _normed(AddNorm(self.config, self.source, "model.norm"), self.hidden["trunk"])
 
-    def _trunk_output(self) -> Streams:
-        return _normed(AddNorm(self.config, self.source, "model.norm"), self.streams["trunk"])
-
-    def _combine(self, mtp: MTP, fc_unit: Unit, quantizer: Quantizer) -> Streams:
+    def _combine(self, mtp: MTP, fc_unit: Unit, quantizer: Quantizer) -> HiddenStates:
         """Write the MTP layer's projection, and return the input of its block."""
         embedded = self._embed(shift=1)
-        streams = self._trunk_output()
+        hidden = self._trunk_output()
         mtp.fc = fc = quantizer.matrix(fc_unit)
-        for i, hidden in enumerate(streams.original):
-            streams.original[i] = evaluated(mtp.combine(embedded.original[i], hidden))
-            if i < streams.calibration_count:
+        for i, x in enumerate(hidden.original):
+            hidden.original[i] = evaluated(mtp.combine(embedded.original[i], x))
+            if i < hidden.calibration_count:
                 fc.observe()
         quantizer.round(fc)
-        for i, hidden in enumerate(streams.quantized):
-            streams.quantized[i] = evaluated(mtp.combine(embedded.quantized[i], hidden))
-        return streams
+        for i, x in enumerate(hidden.quantized):
+            hidden.quantized[i] = evaluated(mtp.combine(embedded.quantized[i], x))
+        return hidden
 
-    def _embed(self, shift: int) -> Streams:
+    def _embed(self, shift: int) -> HiddenStates:
         """For each position, the embedding of the token `shift` places later."""
         unit, _ = table_units(self.config)
         tokens = np.concatenate([np.roll(document, -shift) for document in self.documents])
@@ -106,7 +119,7 @@ class Calibrator:
 
         documents = split_by_document(mx.array(places), self.documents)
         held_out = documents[-len(self.held_out) :]
-        return Streams(
+        return HiddenStates(
             original=[evaluated(table[rows].astype(mx.float32)) for rows in documents],
             quantized=[evaluated(rounded[rows]) for rows in held_out],
         )
@@ -122,12 +135,8 @@ class Calibrator:
         return mx.concatenate(found)
 
 
-def _normed(norm: AddNorm, streams: Streams) -> Streams:
-    def normalize(x: mx.array) -> mx.array:
-        _, normed = norm(x, None)
-        return normed
-
-    return streams.map(normalize)
+def _normed(norm: AddNorm, hidden: HiddenStates) -> HiddenStates:
+    return hidden.map(lambda x: norm(x, None)[1])
 
 
 class BlockCalibration:
@@ -155,14 +164,14 @@ class BlockCalibration:
             self.sublayers.append(Sublayer.of_mlp(mlp, *mlp_matrices))
 
         # Only the sublayers whose formats are still to be chosen are probed.
-        self.samples: dict[Sublayer, list[Sample]] = {
+        self.samples: dict[Sublayer, list[ProbeSample]] = {
             sublayer: [] for sublayer in self.sublayers if needs_probe(quantizer.plan, sublayer.units)
         }
 
-    def run(self, streams: Streams) -> None:
-        """Write the block's matrices, and replace each document of `streams` with the block's output."""
+    def run(self, hidden: HiddenStates) -> None:
+        """Write the block's matrices, and replace each document of `hidden` with the block's output."""
         # 1. All the text goes through the original weights.
-        self._run_original(streams)
+        self._run_original(hidden)
 
         # 2. A sublayer is probed just before its formats are decided, so each decision knows only what came before.
         for sublayer in self.sublayers:
@@ -172,20 +181,21 @@ class BlockCalibration:
                 self.quantizer.round(matrix)
 
         # 3. The held-out text goes through the rounded weights.
-        for i, x in enumerate(streams.quantized):
-            streams.quantized[i] = _total(self._forward(x))
+        for i, x in enumerate(hidden.quantized):
+            hidden.quantized[i] = _total(self._forward(x))
 
         # 4. The routed experts, which were left out so far, do the same for themselves.
         if self.spec.sparse:
-            units = ExpertUnits(*self.expert_units)
-            ExpertsCalibration(self.config, self.quantizer, units, self.spec.clamp, streams, self.experts).run()
+            ExpertsCalibration(
+                self.config, self.quantizer, self.expert_units, self.spec.clamp, hidden, self.experts
+            ).run()
 
-    def _run_original(self, streams: Streams) -> None:
-        stride = max(1, streams.calibration_count // PROBE_DOCUMENTS)
-        for i, x in enumerate(streams.original):
+    def _run_original(self, hidden: HiddenStates) -> None:
+        stride = max(1, hidden.calibration_count // PROBE_DOCUMENTS)
+        for i, x in enumerate(hidden.original):
             output = self._forward(x)
-            streams.original[i] = _total(output)
-            if i >= streams.calibration_count:
+            hidden.original[i] = _total(output)
+            if i >= hidden.calibration_count:
                 continue  # the held-out text must not affect rounding
             # A matrix's input is up to three times as wide as a stream, so only its moments are kept.
             for sublayer in self.sublayers:
@@ -197,9 +207,9 @@ class BlockCalibration:
     def _keep_samples(self, x: mx.array, output: Residual) -> None:
         for sublayer, samples in self.samples.items():
             residual = x if sublayer is self.attention else output.stream
-            samples.append(Sample(sublayer.first.last_input, sublayer.second.last_output, residual))
+            samples.append(ProbeSample(sublayer.first.last_input, sublayer.second.last_output, residual))
 
-    def _probe(self, sublayer: Sublayer, samples: list[Sample]) -> None:
+    def _probe(self, sublayer: Sublayer, samples: list[ProbeSample]) -> None:
         tokens = sum(len(sample.input) for sample in samples)
         for matrix in sublayer.matrices:
             record_sensitivity(self.quantizer.plan, matrix.unit, probe_error(sublayer, matrix, samples) / tokens)

@@ -1,6 +1,5 @@
 """`convert`: plans a conversion, runs it, and uploads it if asked to."""
 
-import glob
 import logging
 import sys
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +12,7 @@ import mlx.core as mx
 from ..checkpoint.files import Files, Folder, RemoteFiles
 from ..checkpoint.hub.download import stream
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
+from ..checkpoint.writer import check_disk
 from ..config import Json
 from ..errors import CheckpointError, require
 from ..machine.memory import kept_awake, physical_memory
@@ -20,12 +20,11 @@ from . import corpus, publish
 from .advice import advise, choice_on_mac
 from .corpus import OwnText
 from .options import Options
-from .pipeline import Conversion, OnProgress
+from .pipeline import Conversion, OnProgress, download_room
 from .publish import check_name, copied_files, create_repository, send
 from .recipe import Recipe, Summary
-from .report import Report
-from .resume import Journal, unfinished_job
-from .steps import Downloads, conversion_steps
+from .report import QualityReport
+from .resume import Journal, find_unfinished
 from .tensors import is_quantized
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ class Converted:
     path: Path
     summary: Summary
     disk_needed: int
-    report: Report | None = None
+    report: QualityReport | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -60,7 +59,7 @@ def convert(
     options = Options.from_keywords(keywords)
     require(upload_repo or not public, "--public needs --upload-repo")
     own_text = corpus.read_own_text(options.calibration_data) if options.calibration_data else None
-    recorded = recorded_options(options, own_text)
+    recorded = _recorded_options(options, own_text)
     files = stream(hf_path, revision)
     output = Path(expanduser(mlx_path)) if mlx_path else None
     budget = None
@@ -89,7 +88,8 @@ def convert(
     # 3. Check all that can be checked before hours of work.
     job = {"source": files.version(), "size": recipe.plan.budget} | recorded
     conversion = Conversion(files, recipe, dtype, Journal(output, job, revision), own_text)
-    conversion.check_disk(disk)
+    written = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())  # by an earlier run
+    check_disk(output, disk - written)
     if upload_repo:
         upload_repo = create_repository(upload_repo, [step.file for step in conversion.steps], public)
     for warning in [*_licence_warnings(files, upload_repo or str(output), summary), *summary.warnings]:
@@ -124,8 +124,7 @@ def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
         tokens = corpus.MAX_TOKENS if options.calibration_data else BUNDLED_TOKENS
         needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
     if files.has_weights:
-        steps = conversion_steps(files.config, recipe.mtp, end_of_thinking=None)
-        needed += Downloads(files, options.calibrated).disk_needed(steps)
+        needed += download_room(files, recipe)
     return needed
 
 
@@ -137,44 +136,10 @@ def _licence_warnings(files: Files, destination: str, summary: Summary) -> list[
     return []
 
 
-@dataclass(frozen=True)
-class Unfinished:
-    output: Path
-    files: Files  # the source, as it was when the conversion began
-    budget: int | None  # None if it has other options, for which the journal will refuse it
-
-
-def recorded_options(options: Options, own_text: OwnText | None) -> Json:
+def _recorded_options(options: Options, own_text: OwnText | None) -> Json:
     """The calibration text counts by its content, wherever the file is."""
     recorded = asdict(options)
     if options.context is None:  # the default may have changed since, and the size that it led to is recorded
         del recorded["context"]
     recorded["calibration_data"] = own_text.digest if own_text else None
     return recorded
-
-
-def find_unfinished(files: Files, revision: str | None, options: Json, output: Path | None) -> Unfinished | None:
-    """The conversion that this command began, in `output` or else under a default name.
-
-    A default name has the size in it, which may have been planned differently then, so every size is tried.
-    """
-    folders = [output] if output else sorted(Path().glob(f"*{glob.escape(publish.name_stem(files))}*"))
-    for folder in folders:
-        job = unfinished_job(folder)
-        if job is None:
-            continue
-        same_options = all(job.get(name) == value for name, value in options.items())
-        if not same_options and not output:
-            continue
-        # A branch may have moved since. Another --revision than then must still name the commit that was begun.
-        other_revision = revision is not None and revision != job.get("revision")
-        if other_revision and files.version() != job["source"]:
-            continue
-        try:
-            source = files.at(job["source"])
-        except CheckpointError as error:
-            remedy = "If that revision is gone for good, delete the folder to start again"
-            raise CheckpointError(f"{folder} cannot resume: {error}. {remedy}") from None
-        if source:
-            return Unfinished(folder, source, job["size"] if same_options else None)
-    return None

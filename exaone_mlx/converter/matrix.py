@@ -1,10 +1,11 @@
 """Matrices under calibration: each sees its inputs, and measures the error that rounding it adds to its sublayer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from ..checkpoint.writer import Shard
 from ..model.attention import Attend, Attention
@@ -12,7 +13,7 @@ from ..model.linear import Linear
 from ..model.moe import MLP
 from .plan import PROBE, Plan, Unit, fitted
 from .rounding import Inputs, evaluated
-from .tensors import Source, quantize, restored, write_unit
+from .tensors import FinishedShard, Source, quantize, restored, write_unit
 
 # The share of the median importance that every input is given. Without it, rounding suits only the calibration text.
 DAMPING = 0.25
@@ -23,6 +24,40 @@ TINY = 1e-30  # keeps a divisor above zero
 
 def damping(unit: Unit) -> float:
     return DOWN_DAMPING if unit.name.endswith("down_proj") else DAMPING
+
+
+@dataclass
+class HiddenStates:
+    """One array of hidden states for each document. The journal stores these fields by name.
+
+    At real width they take 1.7 GB, so a layer replaces each document in place.
+    """
+
+    original: list[mx.array]  # through the original weights: the calibration text, then the held-out text
+    quantized: list[mx.array]  # through the quantized weights: the held-out text
+
+    @property
+    def calibration(self) -> list[mx.array]:
+        return self.original[: self.calibration_count]
+
+    @property
+    def held_out(self) -> list[mx.array]:
+        """What `quantized` would be with no rounding."""
+        return self.original[self.calibration_count :]
+
+    @property
+    def calibration_count(self) -> int:
+        return len(self.original) - len(self.quantized)
+
+    def map(self, change: Callable[[mx.array], mx.array]) -> "HiddenStates":
+        original = [evaluated(change(x)) for x in self.original]
+        quantized = [evaluated(change(x)) for x in self.quantized]
+        return HiddenStates(original, quantized)
+
+
+def split_by_document(rows: mx.array, documents: Sequence[Sized]) -> list[mx.array]:
+    ends = np.cumsum([len(document) for document in documents])
+    return list(mx.split(rows, ends[:-1].tolist()))
 
 
 class Moments:
@@ -44,7 +79,7 @@ class Moments:
         return Inputs.from_moments(self.mean, self.count, damping(unit))
 
 
-class Matrix(Linear):
+class ObservedLinear(Linear):
     """A float32 `Linear` whose weights can be swapped, and that keeps its last input and output for the calibrator."""
 
     last_input: mx.array
@@ -80,23 +115,25 @@ class Quantizer:
     plan: Plan
     shard: Shard
 
-    def matrix(self, unit: Unit, expert: int | None = None) -> Matrix:
+    def matrix(self, unit: Unit, expert: int | None = None) -> ObservedLinear:
         """In float32. Evaluated, because GPU work that waits for a disk can time out."""
         experts = slice(None) if expert is None else slice(expert, expert + 1)
-        return Matrix(unit, evaluated(self.source.unit(unit, experts)[0].astype(mx.float32)))
+        return ObservedLinear(unit, evaluated(self.source.unit(unit, experts)[0].astype(mx.float32)))
 
     def write(self, unit: Unit, weights: mx.array, inputs: Inputs) -> Linear:
+        if isinstance(self.shard, FinishedShard):  # an earlier run has rounded these weights
+            return self.shard.take(unit, experts=len(weights))
         packed = quantize(weights, self.plan.decide(unit), self.source.dtype, inputs)
         write_unit(self.shard, unit, packed)
         return packed
 
-    def round(self, matrix: Matrix) -> None:
+    def round(self, matrix: ObservedLinear) -> None:
         """Round it to suit the inputs that it has observed."""
         inputs = matrix.moments.inputs(matrix.unit)
         matrix.moments = Moments()  # frees up to 1.4 GB
         self.round_for(matrix, inputs)
 
-    def round_for(self, matrix: Matrix, inputs: Inputs) -> None:
+    def round_for(self, matrix: ObservedLinear, inputs: Inputs) -> None:
         """Write the matrix, and give it the weights that were written."""
         packed = self.write(matrix.unit, matrix.weights[None], inputs)
         matrix.swap(evaluated(restored(packed))[0])
@@ -105,11 +142,11 @@ class Quantizer:
 @dataclass(eq=False)
 class Sublayer:
     forward: Callable[[mx.array], mx.array]  # from the normed input to the update of the residual stream
-    first: Matrix
-    second: Matrix
+    first: ObservedLinear
+    second: ObservedLinear
 
     @property
-    def matrices(self) -> tuple[Matrix, Matrix]:
+    def matrices(self) -> tuple[ObservedLinear, ObservedLinear]:
         return self.first, self.second
 
     @property
@@ -117,7 +154,7 @@ class Sublayer:
         return self.first.unit, self.second.unit
 
     @classmethod
-    def of_attention(cls, attention: Attention, attend: Attend, qkv: Matrix, out: Matrix) -> "Sublayer":
+    def of_attention(cls, attention: Attention, attend: Attend, qkv: ObservedLinear, out: ObservedLinear) -> "Sublayer":
         """Put the matrices into `attention`."""
         attention.qkv = qkv
         attention.out = out
@@ -128,14 +165,14 @@ class Sublayer:
         return cls(forward, qkv, out)
 
     @classmethod
-    def of_mlp(cls, mlp: MLP, gate_up: Matrix, down: Matrix) -> "Sublayer":
+    def of_mlp(cls, mlp: MLP, gate_up: ObservedLinear, down: ObservedLinear) -> "Sublayer":
         """Put the matrices into `mlp`."""
         mlp.gate_up = gate_up
         mlp.down = down
         return cls(mlp, gate_up, down)
 
 
-class Sample(NamedTuple):
+class ProbeSample(NamedTuple):
     """Some tokens' way through a sublayer that has its original weights."""
 
     input: mx.array
@@ -147,7 +184,7 @@ def needs_probe(plan: Plan, units: Iterable[Unit]) -> bool:
     return any(plan.is_open(unit) for unit in units)
 
 
-def probe_error(sublayer: Sublayer, matrix: Matrix, samples: list[Sample]) -> float:
+def probe_error(sublayer: Sublayer, matrix: ObservedLinear, samples: list[ProbeSample]) -> float:
     """With only `matrix` rounded, each token's squared error relative to its hidden state, summed over the tokens."""
     original = matrix.weights
     matrix.swap(restored(quantize(original, fitted(matrix.unit, PROBE), mx.float32)))

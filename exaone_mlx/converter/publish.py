@@ -25,7 +25,7 @@ from ..errors import InputError, require
 from ..machine.memory import kept_awake
 from ..model.linear import Format
 from .recipe import Recipe, Summary
-from .report import Report
+from .report import QualityReport
 
 log = logging.getLogger(__name__)
 K_EXAONE, APACHE = "k-exaone", "apache-2.0"
@@ -75,7 +75,7 @@ def model_name(source: Files, summary: Summary) -> str:
     return name if allows_name(source, name) else f"{NAME_PREFIX}-{name}"
 
 
-def model_card(source: Files, summary: Summary, report: Report | None, custom_code: bool) -> str:
+def model_card(source: Files, summary: Summary, report: QualityReport | None, custom_code: bool) -> str:
     origin = "A K-EXAONE checkpoint"
     if isinstance(source, RemoteFiles):
         origin = f"{source.name} (revision `{source.revision}`)"
@@ -144,7 +144,7 @@ def write_index(output: Path, shards: Sequence[Files]) -> None:
 
 
 def write_the_rest(
-    output: Path, files: Files, copies: Copies, recipe: Recipe, dtype: mx.Dtype, report: Report | None
+    output: Path, files: Files, copies: Copies, recipe: Recipe, dtype: mx.Dtype, report: QualityReport | None
 ) -> None:
     """config.json is written last, so that no loader takes a partial folder."""
     for file, content in copies.items():

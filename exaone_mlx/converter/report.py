@@ -15,7 +15,7 @@ Pair = tuple[float, float]  # original, converted
 
 
 @dataclass(frozen=True)
-class Report:
+class QualityReport:
     tokens: int
     kl: float
     top1_agreement: float
@@ -48,12 +48,12 @@ def _logits(states: mx.array, head: Linear) -> mx.array:
 class Predictions:
     """What one of the two models makes of each position of the text. Its logits are never all held."""
 
-    def __init__(self, head: Linear, trunk: list[mx.array], mtp: list[mx.array] | None, ending: int | None) -> None:
+    def __init__(self, head: Linear, trunk: list[mx.array], mtp: list[mx.array], ending: int | None) -> None:
         """`trunk` and `mtp` have the hidden states of each document. `ending` is the token that ends reasoning."""
         self._head = head
         self._trunk = mx.concatenate(trunk)
         self._mtp = mx.concatenate(mtp) if mtp else None
-        self._ending = ending
+        self.ending = ending
         self.best: list[int] = []
         self.drafts: list[int] = []
         self.ending_probabilities: list[float] = []
@@ -65,8 +65,8 @@ class Predictions:
         logits = _logits(self._trunk[rows], self._head)
         logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
         self.best += logprobs.argmax(-1).tolist()
-        if self._ending is not None:
-            self.ending_probabilities += mx.exp(logprobs[:, self._ending]).tolist()
+        if self.ending is not None:
+            self.ending_probabilities += mx.exp(logprobs[:, self.ending]).tolist()
         return logprobs
 
     def ending_probability(self, positions: list[int]) -> float:
@@ -77,20 +77,7 @@ class Predictions:
         return _share_equal([self.drafts[i] for i in positions], [self.best[i + 1] for i in positions])
 
 
-def compare(
-    documents: Documents,
-    heads: tuple[Linear, Linear],
-    hidden: list[tuple[list[mx.array], list[mx.array]]],
-    end_of_thinking: int | None,
-) -> Report:
-    """Each pair is (original, converted). `hidden` has the trunk's states, then perhaps the MTP layer's."""
-    has_mtp = len(hidden) > 1
-    trunks = hidden[0]
-    mtps = hidden[1] if has_mtp else (None, None)
-    original, converted = (
-        Predictions(head, trunk, mtp, end_of_thinking) for head, trunk, mtp in zip(heads, trunks, mtps, strict=True)
-    )
-
+def compare(documents: Documents, original: Predictions, converted: Predictions) -> QualityReport:
     tokens = sum(map(len, documents))
     divergences: list[float] = []
     for start in range(0, tokens, ROWS_AT_ONCE):
@@ -98,24 +85,15 @@ def compare(
         p, q = original.predict(rows), converted.predict(rows)
         divergences += (mx.exp(p) * (p - q)).sum(-1).tolist()
 
-    next_tokens = _next_tokens(documents)
+    # With the documents laid end to end, the token that follows each position. A document's last has none.
+    following = [token for document in documents for token in [*document[1:], None]]
+    positions = [position for position, token in enumerate(following) if token is not None]
     ending = mtp_agreement = None
-    if ends := [position for position, token in next_tokens.items() if token == end_of_thinking]:
+    if ends := [position for position in positions if following[position] == original.ending]:
         ending = (original.ending_probability(ends), converted.ending_probability(ends))
-    if has_mtp:
-        positions = list(next_tokens)
+    if original.drafts:
         mtp_agreement = (original.mtp_agreement(positions), converted.mtp_agreement(positions))
-    return Report(tokens, fmean(divergences), _share_equal(original.best, converted.best), ending, mtp_agreement)
-
-
-def _next_tokens(documents: Documents) -> dict[int, int]:
-    """By position, with the documents laid end to end. A document's last position has none."""
-    next_tokens: dict[int, int] = {}
-    start = 0
-    for document in documents:
-        next_tokens.update(enumerate(document[1:], start))
-        start += len(document)
-    return next_tokens
+    return QualityReport(tokens, fmean(divergences), _share_equal(original.best, converted.best), ending, mtp_agreement)
 
 
 def _share_equal(first: list[int], second: list[int]) -> float:

@@ -7,9 +7,20 @@ import numpy as np
 
 from ..config import Config
 from ..model.moe import MLP
-from .matrix import TINY, Quantizer, Sample, Sublayer, damping, needs_probe, probe_error, record_sensitivity
+from .matrix import (
+    TINY,
+    HiddenStates,
+    ProbeSample,
+    Quantizer,
+    Sublayer,
+    damping,
+    needs_probe,
+    probe_error,
+    record_sensitivity,
+    split_by_document,
+)
 from .plan import Unit
-from .rounding import Inputs, Streams, evaluated, on_cpu, split_by_document
+from .rounding import Inputs, evaluated, on_cpu
 
 POWER_STEPS = 2
 
@@ -103,46 +114,41 @@ class DeferredExperts:
         return rows
 
 
-class ExpertUnits(NamedTuple):
-    gate_up: Unit
-    down: Unit
-
-
 class ExpertsCalibration:
-    """`streams` have been through the block, the original first, with `deferred` in place of the experts."""
+    """`hidden` have been through the block, the original first, with `deferred` in place of the experts."""
 
     def __init__(
         self,
         config: Config,
         quantizer: Quantizer,
-        units: ExpertUnits,
+        units: list[Unit],
         clamp: float,
-        streams: Streams,
+        hidden: HiddenStates,
         deferred: DeferredExperts,
     ) -> None:
         self.config = config
         self.quantizer = quantizer
         self.units = units
         self.clamp = clamp
-        self.streams = streams
-        self.original = deferred.take(len(streams.original))
-        self.quantized = deferred.take(len(streams.quantized))
+        self.hidden = hidden
+        self.original = deferred.take(len(hidden.original))
+        self.quantized = deferred.take(len(hidden.quantized))
 
         # The calibration text is the first `tokens` rows of `original`. The held-out text must not affect rounding.
-        self.tokens = sum(len(document) for document in streams.calibration)
+        self.tokens = sum(len(document) for document in hidden.calibration)
         x = self.original.x[: self.tokens]
         stride = max(1, self.tokens // BORROWED_TOKENS)
         self.borrowed_tokens = x[::stride][:BORROWED_TOKENS]
         self.layer_inputs = Samples.principal(x, guess=self.borrowed_tokens)
 
     def run(self) -> None:
-        """Write the experts, and add their output to the streams."""
+        """Write the experts, and add their output to the hidden."""
         if needs_probe(self.quantizer.plan, self.units):
             self._probe()
         for expert in range(self.config.experts):
             self._convert(expert)
-        self.original.add_output_to(self.streams.original)
-        self.quantized.add_output_to(self.streams.quantized)
+        self.original.add_output_to(self.hidden.original)
+        self.quantized.add_output_to(self.hidden.quantized)
 
     def _network(self, expert: int) -> Sublayer:
         """One expert, as the model's own feed-forward network. The source gives it placeholders, whatever its path."""
@@ -158,7 +164,7 @@ class ExpertsCalibration:
         return [int(expert) for expert in busiest_first[::stride] if loads[expert]]
 
     def _probe(self) -> None:
-        residual = mx.concatenate(self.streams.calibration)
+        residual = mx.concatenate(self.hidden.calibration)
         errors = dict.fromkeys(self.units, 0.0)
         probed_weight = TINY
         for expert in self._experts_to_probe():
@@ -166,7 +172,7 @@ class ExpertsCalibration:
             rows, scores = self.original.assigned_to(expert, before_row=self.tokens)
             x = self.original.x[rows]
             # The error is relative, so dividing the residual by the score is the same as scaling the output by it.
-            sample = Sample(x, network.forward(x), residual[rows] / scores)
+            sample = ProbeSample(x, network.forward(x), residual[rows] / scores)
             for matrix in network.matrices:
                 errors[matrix.unit] += probe_error(network, matrix, [sample])
             probed_weight += float(mx.square(scores).sum())

@@ -1,15 +1,19 @@
 """A conversion's way in and way out, by units."""
 
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..checkpoint.files import SingleFile
 from ..checkpoint.layout import ALL, Layout
+from ..checkpoint.loader import StoredWeights, placeholder_layout
 from ..checkpoint.writer import Shard
 from ..errors import CheckpointError
-from ..model.linear import Format, Linear
-from .plan import Unit
+from ..model.linear import PARTS, Format, Linear
+from .plan import Formats, Unit
 from .rounding import Inputs, round_to_nearest, round_with_feedback
 
 PIECE_WEIGHTS = 2**25  # how much is quantized at once
@@ -67,6 +71,38 @@ class Source:
                 shard.append(name, self.read(name).astype(mx.float32 if ".mlp.gate." in name else self.dtype))
 
 
+class FinishedShard(Shard):
+    """A shard that an earlier run wrote. It takes no tensors, and gives back those that it has."""
+
+    def __init__(self, path: Path, units: list[Unit], dtype: mx.Dtype) -> None:
+        """Raises CheckpointError unless the file is whole, and has each of the units."""
+        self.file = SingleFile(path)
+        self.formats: Formats = {}
+        self._experts_taken: Counter[Unit] = Counter()
+        headers = StoredWeights(placeholder_layout(self.file), dtype, lazy=True)
+        for unit in units:
+            stack = [unit.stack] if unit.stack else []
+            for name, rows in zip(unit.paths, unit.rows, strict=True):
+                self.formats[unit.name] = headers.linear(name, *stack, rows, unit.columns).format
+
+    def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
+        pass
+
+    def take(self, unit: Unit, experts: int) -> Linear:
+        """What the next `write_unit` of this unit wrote: all of it, or the next `experts` of a stack."""
+        first = self._experts_taken[unit]
+        self._experts_taken[unit] += experts
+
+        def read(name: str) -> mx.array:
+            if unit.stack:
+                return self.file.tensor(name, slice(first, first + experts))
+            return self.file.tensor(name)[None]
+
+        parts = [part for part in PARTS if f"{unit.name}.{part}" in self.file.entries]
+        arrays = [mx.concatenate([read(f"{path}.{part}") for path in unit.paths], axis=1) for part in parts]
+        return Linear(arrays, self.formats[unit.name])
+
+
 def quantize(weights: mx.array, format: Format | None, dtype: mx.Dtype, inputs: Inputs | None = None) -> Linear:
     if format is None:
         return Linear([weights.astype(dtype)])
@@ -91,7 +127,7 @@ def floats_as(array: mx.array, dtype: mx.Dtype) -> mx.array:
     return array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
 
 
-def write_matrix(shard: Shard, path: str, packed: Linear, length: int) -> None:
+def _write_matrix(shard: Shard, path: str, packed: Linear, length: int) -> None:
     for name, array in packed.tensors(path).items():
         shard.append(name, array, length)
 
@@ -101,7 +137,7 @@ def write_unit(shard: Shard, unit: Unit, packed: Linear) -> None:
     start = 0
     for path, rows in zip(unit.paths, unit.rows, strict=True):
         index = (ALL if unit.stack else 0, slice(start, start + rows))
-        write_matrix(shard, path, Linear([array[index] for array in packed.arrays]), unit.stack or rows)
+        _write_matrix(shard, path, Linear([array[index] for array in packed.arrays]), unit.stack or rows)
         start += rows
 
 
@@ -111,4 +147,4 @@ def convert_without_data(source: Source, shard: Shard, unit: Unit, format: Forma
         weights_each = rows * unit.columns if unit.stack else unit.columns  # in an expert, or in a row
         for piece in pieces(length, weights_each):
             # Pass the piece straight on: a local variable would keep it alive while the next is read.
-            write_matrix(shard, path, quantize(source.read(f"{path}.weight", piece), format, source.dtype), length)
+            _write_matrix(shard, path, quantize(source.read(f"{path}.weight", piece), format, source.dtype), length)

@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,8 +16,8 @@ from safetensors.numpy import save
 
 from ..checkpoint.writer import PRIVATE, atomic, write_file
 from ..config import Json
-from ..errors import InputError, require
-from ..support.folders import locked
+from ..errors import require
+from ..support.folders import claimed
 
 PROGRESS_FILE, CHECKPOINT_FILE, BEST_FILE = "progress.json", "checkpoint", "best"
 TICK_SECONDS = 0.2
@@ -69,11 +69,12 @@ class Workspace:
         changed = " and ".join(name for name, value in job.items() if self.progress.job.get(name) != value)
         remedy = "repeat the command that began it, or delete that folder"
         require(not changed, f"{folder} holds an unfinished run with a different {changed}; {remedy}")
-        self.clock = WorkingClock(self.progress.seconds)
+        self._clock = WorkingClock(self.progress.seconds)
+        self.close = self._clock.close
 
     @property
     def seconds(self) -> float:
-        return self.clock.seconds
+        return self._clock.seconds
 
     def save(self) -> None:
         self.progress.seconds = self.seconds
@@ -102,14 +103,8 @@ def folder_for(output: Path) -> Path:
 def open_workspace(output: Path, job: Json) -> Iterator[Workspace]:
     """It is removed at the end, unless a run that failed or was interrupted has left something to resume from."""
     folder = folder_for(output)
-    folder.mkdir(mode=0o700, exist_ok=True)  # states give away the text that they were computed from
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(folder, wait=False))
-        except BlockingIOError:
-            raise InputError(f"another run is training {output}") from None
-        workspace = Workspace(folder, job)
-        stack.enter_context(closing(workspace.clock))
+    # The folder is private, because hidden states give away the text that they were computed from.
+    with claimed(folder, f"another run is training {output}", 0o700), closing(Workspace(folder, job)) as workspace:
         workspace.save()
         try:
             yield workspace

@@ -232,11 +232,14 @@ def test_the_report_never_holds_the_head_in_float32(monkeypatch):
     mx.random.seed(0)
     weights, states = mx.random.normal((16384, 256)).astype(mx.bfloat16), mx.random.normal((8, 256)) / 16
     heads = (Linear([weights]), Linear(mx.quantize(weights, 64, 3), Format(3, 64)))
-    arguments = ([[1] * 8], heads, [([states], [states])], None)
-    whole = report.compare(*arguments)
+
+    def compare():
+        return report.compare([[1] * 8], *(report.Predictions(head, [states], [], None) for head in heads))
+
+    whole = compare()
     monkeypatch.setattr(tensors, "PIECE_WEIGHTS", 250_000)
     before = mx.get_active_memory()
     mx.reset_peak_memory()
-    banded = report.compare(*arguments)
+    banded = compare()
     assert mx.get_peak_memory() - before < weights.nbytes
     assert whole.kl > 0.01 and banded.kl == pytest.approx(whole.kl, rel=1e-3)

@@ -10,8 +10,6 @@ import pytest
 from exaone_mlx import CheckpointError, InputError, convert
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.converter import pipeline, plan, recipe, tensors
-from exaone_mlx.converter.resume import finished_shards
-from exaone_mlx.converter.steps import conversion_steps
 from tests.support.conversions import contents, interrupt, little_bundled_text, weights, write_calibration_text
 from tests.support.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
 from tools.models import checkpoints
@@ -143,8 +141,8 @@ def test_the_state_of_another_method_is_rebuilt_from_the_shards(tiny_folder, sto
 
 def test_shards_that_an_earlier_release_took_under_5_bits_are_made_again(tmp_path, monkeypatch, caplog):
     def bits_of_each_shard():
-        steps = conversion_steps(Folder(DEMO).config, mtp=True, end_of_thinking=None)
-        shards = finished_shards(tmp_path, steps, mx.float32)
+        steps = pipeline.conversion_steps(Folder(DEMO).config, mtp=True)
+        shards = pipeline.finished_shards(tmp_path, steps, mx.float32)
         return {file: min(format.bits for format in shard.formats.values()) for file, shard in shards.items()}
 
     with monkeypatch.context() as earlier:
