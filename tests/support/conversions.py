@@ -53,7 +53,7 @@ CONVERT_UNTIL_KILLED = """
 import os, signal, sys
 from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.cli.main import main
-from tests.conversions import little_bundled_text
+from tests.support.conversions import little_bundled_text
 
 fatal, *arguments = sys.argv[1:]
 append = Shard.append
