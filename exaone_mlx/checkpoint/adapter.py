@@ -51,7 +51,7 @@ def drafter_file(adapter_path: str | Path) -> Path:
 
 
 class Adapter:
-    """Opening one checks its config and its header, and keeps no tensor."""
+    """Opening an adapter checks its config and its header, and keeps no tensor."""
 
     def __init__(self, path: str | Path) -> None:
         self._path = tensor_file(path)
@@ -104,7 +104,7 @@ class Adapter:
         return any(_is_stack(path) for path in self.paths)
 
     def _fingerprint(self) -> str:
-        """Of all that decides its effect, and not of where it is kept. Training rewrites the file in place."""
+        """A digest of the tensors and the scale, and not of the path, since training rewrites the file in place."""
         with open(self._path, "rb") as stream:
             digest = hashlib.file_digest(stream, "sha256")
         digest.update(repr(float(self.scale)).encode())
@@ -138,7 +138,7 @@ class Adapter:
                 raise self.misfit(f"layer {layer} is not among the last {self._layer_count} of this one's {depth}")
 
     def _read(self, dtype: mx.Dtype) -> dict[str, Factors]:
-        """All of it, so that damage is found before the minutes that the model takes."""
+        """Read every factor now, so that damage is found before the minutes that the model takes."""
         factors = {}
         for path in sorted(self.paths):
             factors[path] = self._factors(path, self._file.tensor, dtype)
@@ -168,7 +168,7 @@ class Adapter:
 
 
 class AdaptedWeights:
-    """`Weights` whose matrices carry their terms. Each is taken out of `factors`, so that fusing frees it."""
+    """`Weights` whose matrices carry their terms. Each term is taken out of `factors`, so that fusing frees it."""
 
     def __init__(self, base: StoredWeights, adapter: Adapter, factors: dict[str, Factors]) -> None:
         self.base, self.adapter, self.factors = base, adapter, factors

@@ -24,7 +24,7 @@ LAYER_NORM = "mtp.norm.weight"  # every MTP layer has it
 
 @dataclass(frozen=True)
 class Record:
-    model: str  # its name, for messages
+    model: str  # the model's name, for messages
     architecture: Json
     window: int | None  # how the layer attends
     rope: bool
@@ -37,10 +37,10 @@ class Record:
 
     @classmethod
     def of(cls, name: str, config: Config) -> "Record":
-        return cls(Path(name).name, architecture(config), config.mtp.window, config.mtp.rope)
+        return cls(Path(name).name, _architecture(config), config.mtp.window, config.mtp.rope)
 
     def check_fits(self, origin: str, model: Files) -> None:
-        own = architecture(model.config)
+        own = _architecture(model.config)
         differences = [
             f"{name} {self.architecture.get(name)}, not {value}"
             for name, value in own.items()
@@ -53,8 +53,8 @@ class Record:
         return replace(spec, window=self.window, rope=self.rope)
 
 
-def architecture(config: Config) -> Json:
-    """Under config.json's names."""
+def _architecture(config: Config) -> Json:
+    """The sizes that a drafter must share with its model, under config.json's names."""
     return {
         "num_hidden_layers": len(config.layers),
         "num_experts": config.experts,
@@ -74,11 +74,10 @@ class DrafterFile:
         self._file = SingleFile(self.path)
 
     def check_tensors(self, config: Config) -> None:
-        """They must make an MTP layer for a model of this config, and be finite."""
+        """The tensors must make an MTP layer for a model of this config, and be finite."""
         entries = self._file.entries
         try:
-            headers = Layout(entries, lambda name, rows: entries[name].placeholder(), raw_config={})
-            weights = StoredWeights(headers, mx.float32, lazy=True)
+            weights = StoredWeights(Layout.of_headers(entries, raw_config={}), mx.float32, lazy=True)
             weights.array(FINAL_NORM, config.hidden_size)
             MTP(config, weights)
             weights.check_all_used(config)
@@ -90,7 +89,7 @@ class DrafterFile:
 
     @property
     def entries(self) -> dict[str, Entry]:
-        """Each names the file by its absolute path, so that they can stand among a folder's own."""
+        """Each entry names the file by its absolute path, so that the entries can stand among a folder's own."""
         layer = {name: entry for name, entry in self._file.entries.items() if name.startswith(MTP_PREFIX)}
         return {name: entry._replace(file=str(self.path)) for name, entry in layer.items()}
 

@@ -47,6 +47,8 @@ class TransferError(CheckpointError):
 
 
 class Entry(NamedTuple):
+    """Where one tensor is stored."""
+
     file: str
     dtype: str
     shape: tuple[int, ...]
@@ -57,7 +59,7 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * DTYPES[self.dtype].size
 
     def placeholder(self) -> mx.array:
-        """Of the right shape and type, and free until it is evaluated."""
+        """An array of the right shape and type, which is free until it is evaluated."""
         return mx.zeros(self.shape, DTYPES[self.dtype])
 
 
@@ -89,7 +91,7 @@ class Files(ABC):
         return any(file.endswith(".safetensors") for file in self.sizes)
 
     def read_each(self, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Where a read has to wait for a network, they run side by side."""
+        """Where reads have to wait for a network, they run side by side."""
         return [read(item) for item in items]
 
     def read_bytes(self, file: str) -> bytes:
@@ -140,7 +142,7 @@ class Files(ABC):
         return self._entries_in(self.shards)
 
     def entries_under(self, prefix: str) -> dict[str, Entry]:
-        """Those whose names start with `prefix`. Shards that the index rules out are not opened."""
+        """The entries whose names start with `prefix`. Shards that the index rules out are not opened."""
         listed = set(self._weight_map.values())
         holding = {file for name, file in self._weight_map.items() if name.startswith(prefix)}
         entries = self._entries_in([file for file in self.shards if file in holding or file not in listed])
@@ -148,7 +150,7 @@ class Files(ABC):
 
     @cached_property
     def _headers(self) -> dict[str, dict[str, Entry]]:
-        """Those read so far, by file."""
+        """The headers read so far, by file."""
         return {}
 
     def _entries_in(self, shards: list[str]) -> dict[str, Entry]:
@@ -158,7 +160,7 @@ class Files(ABC):
         for file in shards:
             header = self._headers[file]
             if any(name.startswith(DSPARK_HEAD) for name in header):
-                header = {name: entry for name, entry in header.items() if not name.startswith("mtp.")}
+                header = {name: entry for name, entry in header.items() if not name.startswith(MTP_PREFIX)}
             entries |= header
         return entries
 
@@ -197,7 +199,7 @@ class Files(ABC):
         return raw.view(DTYPES[entry.dtype]).reshape(count, *row_shape)
 
     def fingerprint(self) -> str:
-        """The same for copies of a checkpoint on two machines: config, headers and a sample of the weights."""
+        """A digest that is the same for copies of a checkpoint on two machines: of config, headers and some weights."""
         digest = hashlib.sha256(repr((self.config, sorted(self.entries.items()))).encode())
         for _, entry in sorted(self.entries.items()):
             digest.update(self.read_range(entry.file, entry.offset, min(entry.nbytes, SAMPLE_BYTES)))

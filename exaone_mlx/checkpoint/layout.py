@@ -25,7 +25,7 @@ FUSED_DOWN = re.compile(r"(?P<mlp>.+)\.experts\.down_proj")
 
 
 class Half(NamedTuple):
-    """Of a fused stack, where each expert's gate rows are above its up rows."""
+    """One half of a fused stack, where each expert's gate rows are above its up rows."""
 
     stored: str
     which: int
@@ -43,6 +43,11 @@ class Layout:
         for stored in entries.keys() - scales:
             self._add(stored)
         self.names = {*self._whole, *self._halves, *self._experts}
+
+    @classmethod
+    def of_headers(cls, entries: Mapping[str, Entry], raw_config: Json) -> "Layout":
+        """A layout whose tensors are placeholders of the right shapes and types, so that no weights are read."""
+        return cls(entries, lambda name, rows: entries[name].placeholder(), raw_config)
 
     def _add(self, stored: str) -> None:
         if match := SINGLE_EXPERT.fullmatch(stored):
@@ -112,7 +117,7 @@ class Layout:
         return (mx.from_fp8(self._read(name, rows), mx.float32) * scales).astype(mx.bfloat16)
 
     def _fp8_scales(self, name: str, rows: slice) -> mx.array:
-        """One for each weight of these rows. One is stored for each block, for each row, or for the whole matrix."""
+        """A scale for each weight of these rows. One is stored for each block, each row, or the whole matrix."""
         shape = self._entries[name].shape
         scale_name = next((name + suffix for suffix in FP8_SCALES if name + suffix in self._entries), "")
         require(scale_name and len(shape) == 2, f"the FP8 tensor {name} has no usable scales", CheckpointError)

@@ -75,8 +75,8 @@ class StoredWeights:
 
     def settle(self, module: nn.Module) -> None:
         if not self.lazy:
-            mx.synchronize(mx.cpu)  # the reads: the GPU's watchdog would not let it wait for the disk
-            mx.synchronize()  # the module before, so that only one is fused while the next is read
+            mx.synchronize(mx.cpu)  # finish reading: the GPU's watchdog would not let it wait for the disk
+            mx.synchronize()  # finish the module before, so that only one is fused while the next is read
             mx.async_eval(module.parameters())
 
     def check_all_used(self, config: Config) -> None:
@@ -87,8 +87,8 @@ class StoredWeights:
 
 
 def stored_dtype(layout: Layout) -> mx.Dtype:
-    require("model.norm.weight" in layout.names, "the checkpoint lacks model.norm.weight", CheckpointError)
-    return layout.dtype("model.norm.weight")
+    require(FINAL_NORM in layout.names, f"the checkpoint lacks {FINAL_NORM}", CheckpointError)
+    return layout.dtype(FINAL_NORM)
 
 
 def float_type(name: str) -> mx.Dtype:
@@ -108,7 +108,7 @@ def compute_dtype(layout: Layout, requested: str | None) -> mx.Dtype:
 
 def placeholder_layout(files: Files) -> Layout:
     """The checkpoint's shapes and types, from its headers alone."""
-    return Layout(files.entries, lambda name, rows: files.entries[name].placeholder(), files.raw_config)
+    return Layout.of_headers(files.entries, files.raw_config)
 
 
 def folder_layout(folder: Folder) -> Layout:
@@ -152,7 +152,7 @@ def weight_bytes(module: nn.Module) -> int:
 
 
 def final_norm(files: Files) -> mx.array:
-    """As it is stored. No other shard is opened."""
+    """The final norm's weights as they are stored, which tell one model from another. No other shard is opened."""
     entries = files.entries_under(FINAL_NORM)
     require(FINAL_NORM in entries, f"{files.name} lacks {FINAL_NORM}", CheckpointError)
     return files.read_entry(entries[FINAL_NORM])

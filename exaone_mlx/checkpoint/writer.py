@@ -16,7 +16,7 @@ from ..config import Config, Json
 from ..errors import CapacityError, require
 from ..model.linear import Format
 from ..support.units import format_bytes
-from .files import LENGTH_BYTES, TYPE_NAMES, Files
+from .files import INDEX, LENGTH_BYTES, MTP_PREFIX, TYPE_NAMES, Files
 
 PRIVATE, SHARED = 0o600, 0o666  # a new file's mode, before the umask
 HEADER_BYTES = 16384  # kept free at the start of a shard, whose header is known only at the end
@@ -51,6 +51,7 @@ def errors_naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path, mode: int = SHARED) -> Iterator[BinaryIO]:
+    """Write, then rename: a kill or a full disk leaves `path` as it was. For one writer of `path` at a time."""
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)  # a killed run's file would keep its own mode
     try:
@@ -112,8 +113,15 @@ def write_shard(path: Path) -> Iterator[Shard]:
         shard.close()
 
 
-def mlx_lm_can_run(config: Config) -> bool:
-    """Its exaone_moe has one window, no clamp, and RoPE on global layers only if there are no others."""
+def write_index(folder: Path, shards: list[Files]) -> None:
+    entries = {name: entry for shard in shards for name, entry in shard.entries.items()}
+    weight_map = {name: entry.file for name, entry in sorted(entries.items())}
+    total_size = sum(entry.nbytes for entry in entries.values())
+    write_file(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+
+
+def _mlx_lm_can_run(config: Config) -> bool:
+    """mlx-lm's exaone_moe has one window, no clamp, and RoPE on global layers only if there are no others."""
     if len(config.windows) > 1:
         return False
     for layer in config.layers:
@@ -137,7 +145,7 @@ def with_plain_tokenizer(source: Files, file: str) -> Json:
 def output_config(raw: Json, config: Config, dtype: mx.Dtype, formats: dict[str, Format]) -> Json:
     output = {key: value for key, value in raw.items() if key not in DROPPED_SETTINGS}
     output["dtype"] = str(dtype).rpartition(".")[2]
-    if mlx_lm_can_run(config):
+    if _mlx_lm_can_run(config):
         output |= {
             "is_moe_layer": [layer.sparse for layer in config.layers],
             "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in config.layers],
@@ -152,7 +160,7 @@ def output_config(raw: Json, config: Config, dtype: mx.Dtype, formats: dict[str,
         # Without this key a loader that ignores `model_file` fails, where it would have been wrong.
         output.pop("is_moe_layer", None)
         output["mlp_layer_types"] = ["sparse" if layer.sparse else "dense" for layer in config.layers]
-    if trunk := {path: format for path, format in formats.items() if not path.startswith("mtp.")}:
+    if trunk := {path: format for path, format in formats.items() if not path.startswith(MTP_PREFIX)}:
         output["quantization"] = _quantization(trunk)
     return output
 

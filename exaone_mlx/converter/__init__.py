@@ -1,1 +1,1 @@
-"""Quantizes a Hugging Face checkpoint."""
+"""Quantizes a Hugging Face checkpoint. Start reading at `conversion.convert`."""

@@ -16,8 +16,8 @@ class MacAdvice:
 
     default_fits: bool
     fit: str | None  # the value for --fit, where the default does not fit and a smaller size does
-    summary: Summary | None  # of whichever fits; None if nothing does
-    sysctl: str | None  # to run first, if that size needs more than the default wired limit
+    summary: Summary | None  # of the size that fits; None if no size does
+    sysctl: str | None  # the command to run first, if that size needs more than the default wired limit
 
 
 def advise(
@@ -39,7 +39,7 @@ def advise(
 def sysctl_on_this_mac(summary: Summary) -> str | None:
     """The command that this Mac needs to hold the conversion, or to stream it faster. None if it would not help."""
     installed = memory.physical_memory()
-    is_promised = summary.wired_limit and summary.mac == installed  # the longest context counts on it
+    is_promised = summary.wired_limit and summary.mac == installed  # the longest context counts on the raised limit
     is_short = summary.memory > memory.device_memory()
     usable = memory.usable_on_mac(installed)
     can_run = summary.memory <= usable or _can_stream(summary, usable)
@@ -50,28 +50,27 @@ def _can_stream(summary: Summary, usable: int) -> bool:
     return summary.macs == 1 and summary.memory - summary.expert_size < usable
 
 
-def choice_on_mac(default: Summary, advice: MacAdvice, installed: int) -> str:
-    """What someone whose Mac cannot hold the default size may do."""
+def choice_on_this_mac(recipe: Recipe, default: Summary) -> str:
+    """What the user may do if this Mac cannot hold the default size. Empty if it can."""
+    installed = memory.physical_memory()
+    advice = advise(recipe.config, installed, recipe.mtp, recipe.itemsize, recipe.options)
+    if advice.default_fits:
+        return ""
     usable = memory.usable_on_mac(installed)
+
+    keep = "For full speed it needs more Macs; see --macs."
+    if default.mac:
+        keep = f"At full speed it runs on {name_macs(default.macs, default.mac)}."
+    if _can_stream(default, usable):
+        keep = f"This Mac will stream its experts from the SSD, which needs no flag but is slower. {keep}"
+
+    shrink = "No smaller size fits in memory here either, even at 2 bits."
+    if smaller := advice.summary:
+        size = f"{format_bytes(smaller.size)}, {smaller.bits_per_weight:.1f} bits per weight"
+        shrink = f"Or, to hold it all in memory, convert with --fit {advice.fit} ({size}). {smaller.risk}".strip()
     return (
         f"The default size does not fit this {installed / GIB:g} GB Mac: it needs {format_bytes(default.memory)}, "
         f"and the Mac can give it {format_bytes(usable)}.\n"
-        f"- Go on with the default, which keeps its quality. {_keeping_the_default(default, usable)}\n"
-        f"- {_shrinking(advice)}"
+        f"- Go on with the default, which keeps its quality. {keep}\n"
+        f"- {shrink}"
     )
-
-
-def _keeping_the_default(default: Summary, usable: int) -> str:
-    elsewhere = "For full speed it needs more Macs; see --macs."
-    if default.mac:
-        elsewhere = f"At full speed it runs on {name_macs(default.macs, default.mac)}."
-    if _can_stream(default, usable):
-        return f"This Mac will stream its experts from the SSD, which needs no flag but is slower. {elsewhere}"
-    return elsewhere
-
-
-def _shrinking(advice: MacAdvice) -> str:
-    if advice.summary is None:
-        return "No smaller size fits in memory here either, even at 2 bits."
-    size = f"{format_bytes(advice.summary.size)}, {advice.summary.bits_per_weight:.1f} bits per weight"
-    return f"Or, to hold it all in memory, convert with --fit {advice.fit} ({size}). {advice.summary.risk}".strip()

@@ -1,4 +1,4 @@
-"""Runs text through the model one layer at a time, quantizing each layer with what it sees.
+"""Runs text through the model one layer at a time, and quantizes each layer to suit its inputs.
 
 Two sets of hidden states go through: all the text through the original weights, and the
 held-out text through the quantized ones, for the report.
@@ -19,24 +19,14 @@ from ..model.linear import Linear
 from ..model.moe import MLP, MoE
 from ..model.network import MTP, Block, Residual
 from . import corpus
-from .matrix import (
-    HiddenStates,
-    Moments,
-    ProbeSample,
-    Quantizer,
-    Sublayer,
-    needs_probe,
-    probe_error,
-    record_sensitivity,
-    split_by_document,
-)
+from .matrix import HiddenStates, Moments, ProbeSample, Quantizer, Sublayer, probe_error, split_by_document
 from .plan import Plan, Unit, block_units, mtp_units, table_units
 from .report import Predictions, QualityReport, compare
 from .rounding import evaluated
 from .routed import DeferredExperts, ExpertsCalibration
 from .tensors import Source, convert_without_data, pieces, quantize, restored
 
-PROBE_DOCUMENTS = 8
+PROBE_DOCUMENTS = 8  # about how many documents a sublayer's sensitivity is measured on
 
 
 class Calibrator:
@@ -79,7 +69,7 @@ class Calibrator:
         _, unit = table_units(self.config)
         trunk = self._trunk_output()
         weights = evaluated(self.source.unit(unit))
-        if self.config.tied_head:  # it was written as the embedding
+        if self.config.tied_head:  # the head was written as the embedding
             rounded = quantize(weights, self.plan.decide(unit), self.source.dtype)
         else:
             inputs = Moments(trunk.calibration).inputs(unit)
@@ -87,9 +77,8 @@ class Calibrator:
 
         mtp = self.hidden.get("mtp", HiddenStates([], []))
         original = Predictions(Linear([weights[0]]), trunk.held_out, mtp.held_out, self.end_of_thinking)
-        converted = Predictions(
-            rounded.map(lambda array: array[0]), trunk.quantized, mtp.quantized, self.end_of_thinking
-        )
+        head = rounded.map(lambda array: array[0])
+        converted = Predictions(head, trunk.quantized, mtp.quantized, self.end_of_thinking)
         self.report = compare(self.held_out, original, converted)
 
     def _trunk_output(self) -> HiddenStates:
@@ -164,9 +153,10 @@ class BlockCalibration:
             self.sublayers.append(Sublayer.of_mlp(mlp, *mlp_matrices))
 
         # Only the sublayers whose formats are still to be chosen are probed.
-        self.samples: dict[Sublayer, list[ProbeSample]] = {
-            sublayer: [] for sublayer in self.sublayers if needs_probe(quantizer.plan, sublayer.units)
-        }
+        self.samples: dict[Sublayer, list[ProbeSample]] = {}
+        for sublayer in self.sublayers:
+            if any(quantizer.plan.has_choice(matrix.unit) for matrix in sublayer.matrices):
+                self.samples[sublayer] = []
 
     def run(self, hidden: HiddenStates) -> None:
         """Write the block's matrices, and replace each document of `hidden` with the block's output."""
@@ -184,11 +174,10 @@ class BlockCalibration:
         for i, x in enumerate(hidden.quantized):
             hidden.quantized[i] = _total(self._forward(x))
 
-        # 4. The routed experts, which were left out so far, do the same for themselves.
+        # 4. The routed experts, which were left out so far, go through the same three steps one by one.
         if self.spec.sparse:
-            ExpertsCalibration(
-                self.config, self.quantizer, self.expert_units, self.spec.clamp, hidden, self.experts
-            ).run()
+            units, clamp = self.expert_units, self.spec.clamp
+            ExpertsCalibration(self.config, self.quantizer, units, clamp, hidden, self.experts).run()
 
     def _run_original(self, hidden: HiddenStates) -> None:
         stride = max(1, hidden.calibration_count // PROBE_DOCUMENTS)
@@ -197,7 +186,7 @@ class BlockCalibration:
             hidden.original[i] = _total(output)
             if i >= hidden.calibration_count:
                 continue  # the held-out text must not affect rounding
-            # A matrix's input is up to three times as wide as a stream, so only its moments are kept.
+            # A matrix's input is up to three times as wide as a hidden state, so only its moments are kept.
             for sublayer in self.sublayers:
                 for matrix in sublayer.matrices:
                     matrix.observe()
@@ -212,7 +201,7 @@ class BlockCalibration:
     def _probe(self, sublayer: Sublayer, samples: list[ProbeSample]) -> None:
         tokens = sum(len(sample.input) for sample in samples)
         for matrix in sublayer.matrices:
-            record_sensitivity(self.quantizer.plan, matrix.unit, probe_error(sublayer, matrix, samples) / tokens)
+            self.quantizer.plan.record_sensitivity(matrix.unit, probe_error(sublayer, matrix, samples) / tokens)
 
     def _forward(self, x: mx.array) -> Residual:
         return self.block(Residual(x), mx.arange(len(x)), self.attend)

@@ -15,20 +15,18 @@ from ..checkpoint.loader import StoredWeights, build_model, float_type, placehol
 from ..checkpoint.writer import check_disk
 from ..config import Json
 from ..errors import CheckpointError, require
-from ..machine.memory import kept_awake, physical_memory
+from ..machine.memory import kept_awake
 from . import corpus, publish
-from .advice import advise, choice_on_mac
-from .corpus import OwnText
+from .advice import choice_on_this_mac
 from .options import Options
 from .pipeline import Conversion, OnProgress, download_room
-from .publish import check_name, copied_files, create_repository, send
 from .recipe import Recipe, Summary
 from .report import QualityReport
 from .resume import Journal, find_unfinished
 from .tensors import is_quantized
 
 log = logging.getLogger(__name__)
-BUNDLED_TOKENS = 20000  # at most
+BUNDLED_TOKENS = 20000  # more than the bundled calibration text has
 JOURNAL_COPIES = 4  # of the hidden states: the trunk's and the MTP layer's, twice while the journal is being replaced
 
 
@@ -66,7 +64,7 @@ def convert(
     if begun := find_unfinished(files, revision, recorded, output):
         files, output, budget = begun.files, begun.output, begun.budget
     if upload_repo:
-        check_name(files, upload_repo, public)
+        publish.check_name(files, upload_repo, public)
 
     # 2. Plan, from the config and the headers.
     if dry_run and not files.has_weights:
@@ -79,7 +77,7 @@ def convert(
     if budget:
         summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
     elif sys.platform == "darwin" and options.default_size:
-        summary = _with_choice_on_this_mac(recipe, summary)
+        summary = replace(summary, note=choice_on_this_mac(recipe, summary))
     output = output or Path(publish.model_name(files, summary))
     disk = _disk_needed(files, recipe, summary)
     if dry_run:
@@ -91,35 +89,29 @@ def convert(
     written = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())  # by an earlier run
     check_disk(output, disk - written)
     if upload_repo:
-        upload_repo = create_repository(upload_repo, [step.file for step in conversion.steps], public)
+        upload_repo = publish.create_repository(upload_repo, [step.file for step in conversion.steps], public)
     for warning in [*_licence_warnings(files, upload_repo or str(output), summary), *summary.warnings]:
         log.warning(warning)
 
     with kept_awake():
         report = conversion.run(progress)
     if upload_repo:
-        send(Folder(output), upload_repo, public)
+        publish.send(Folder(output), upload_repo, public)
     return Converted(output, recipe.summary(), disk, report)
 
 
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
-    """Whether it has an MTP layer, and the type to store."""
+    """Check the source from its headers. Returns whether it has an MTP layer, and the float type to store."""
     headers = placeholder_layout(files)
-    if is_quantized(headers):
+    if is_quantized(headers.names):
         raise CheckpointError(f"{files.name} is already quantized; convert from the original weights")
     model = build_model(files.config, StoredWeights(headers, stored_dtype(headers), lazy=True))
     return model.mtp is not None, float_type(dtype) if dtype else stored_dtype(headers)
 
 
-def _with_choice_on_this_mac(recipe: Recipe, summary: Summary) -> Summary:
-    installed = physical_memory()
-    advice = advise(recipe.config, installed, recipe.mtp, recipe.itemsize, recipe.options)
-    return summary if advice.default_fits else replace(summary, note=choice_on_mac(summary, advice, installed))
-
-
 def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
     options = recipe.options
-    needed = summary.size + sum(files.sizes[file] for file in copied_files(files))
+    needed = summary.size + sum(files.sizes[file] for file in publish.copied_files(files))
     if options.calibrated:
         tokens = corpus.MAX_TOKENS if options.calibration_data else BUNDLED_TOKENS
         needed += JOURNAL_COPIES * tokens * files.config.hidden_size * mx.float32.size
@@ -131,12 +123,12 @@ def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
 def _licence_warnings(files: Files, destination: str, summary: Summary) -> list[str]:
     if not publish.allows_name(files, Path(destination).name):
         return [f"If you share this model, its licence requires a name like {publish.model_name(files, summary)}."]
-    if isinstance(files, RemoteFiles) and files.offline and not publish.files_of(files):
+    if isinstance(files, RemoteFiles) and files.offline and not publish.licence_files(files):
         return [f"The cached copy of {files.name} has no licence file. Add the original's before you share this model."]
     return []
 
 
-def _recorded_options(options: Options, own_text: OwnText | None) -> Json:
+def _recorded_options(options: Options, own_text: corpus.OwnText | None) -> Json:
     """The calibration text counts by its content, wherever the file is."""
     recorded = asdict(options)
     if options.context is None:  # the default may have changed since, and the size that it led to is recorded

@@ -1,4 +1,4 @@
-"""The text that a conversion is calibrated on, and the text that it is judged on."""
+"""The text that a conversion is calibrated on, and the text that is held out for its quality report."""
 
 import hashlib
 import json
@@ -58,7 +58,7 @@ def read_own_text(path: str | Path) -> OwnText:
 
 
 def calibration(template: Template, own: OwnText | None) -> Documents:
-    """A user's text adds to the bundled text. In its place, a little would calibrate worse."""
+    """A user's text adds to the bundled text. A little text in place of the bundled text would calibrate worse."""
     documents = bundled(template, held_out=False)
     if own:
         documents += _own_documents(template, own, room=MAX_TOKENS - sum(map(len, documents)))
@@ -85,7 +85,7 @@ def _own_documents(template: Template, own: OwnText, room: int) -> Documents:
 
 
 def _record(value: object) -> Json:
-    """The kinds that mlx-lm trains on, or a bare string."""
+    """Takes the kinds of record that mlx-lm trains on, or a bare string."""
     match value:
         case {"messages": messages, **rest}:
             tools: Any = rest.get("tools")
@@ -121,7 +121,7 @@ def _markup(template: Template, record: Json) -> str:
     if "messages" not in record:
         return template.tokenizer.shield(record["text"])
     messages = normalize_messages(record["messages"])
-    if "reasoning_content" not in template.source:  # it would drop the reasoning, which is text worth having
+    if "reasoning_content" not in template.source:  # the template would drop the reasoning, which is text worth having
         messages = [_with_reasoning_as_content(message) for message in messages]
     if not template.source:
         return template.tokenizer.shield("\n\n".join(message["content"] for message in messages))

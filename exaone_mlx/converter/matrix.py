@@ -1,4 +1,4 @@
-"""Matrices under calibration: each sees its inputs, and measures the error that rounding it adds to its sublayer."""
+"""What calibration works on: hidden states, and matrices that record their inputs and measure their rounding error."""
 
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from .plan import PROBE, Plan, Unit, fitted
 from .rounding import Inputs, evaluated
 from .tensors import FinishedShard, Source, quantize, restored, write_unit
 
-# The share of the median importance that every input is given. Without it, rounding suits only the calibration text.
+# The share of the median importance that every input is given. Without that, rounding suits only the calibration text.
 DAMPING = 0.25
 DOWN_DAMPING = 0.75  # a network's hidden units are sparse, so some text says less about them
 
@@ -116,7 +116,7 @@ class Quantizer:
     shard: Shard
 
     def matrix(self, unit: Unit, expert: int | None = None) -> ObservedLinear:
-        """In float32. Evaluated, because GPU work that waits for a disk can time out."""
+        """Read a matrix in float32. It is evaluated, because GPU work that waits for a disk can time out."""
         experts = slice(None) if expert is None else slice(expert, expert + 1)
         return ObservedLinear(unit, evaluated(self.source.unit(unit, experts)[0].astype(mx.float32)))
 
@@ -128,7 +128,7 @@ class Quantizer:
         return packed
 
     def round(self, matrix: ObservedLinear) -> None:
-        """Round it to suit the inputs that it has observed."""
+        """Round the matrix to suit the inputs that it has observed."""
         inputs = matrix.moments.inputs(matrix.unit)
         matrix.moments = Moments()  # frees up to 1.4 GB
         self.round_for(matrix, inputs)
@@ -141,6 +141,8 @@ class Quantizer:
 
 @dataclass(eq=False)
 class Sublayer:
+    """Attention, a feed-forward network or one expert, with its two matrices."""
+
     forward: Callable[[mx.array], mx.array]  # from the normed input to the update of the residual stream
     first: ObservedLinear
     second: ObservedLinear
@@ -148,10 +150,6 @@ class Sublayer:
     @property
     def matrices(self) -> tuple[ObservedLinear, ObservedLinear]:
         return self.first, self.second
-
-    @property
-    def units(self) -> tuple[Unit, Unit]:
-        return self.first.unit, self.second.unit
 
     @classmethod
     def of_attention(cls, attention: Attention, attend: Attend, qkv: ObservedLinear, out: ObservedLinear) -> "Sublayer":
@@ -173,15 +171,11 @@ class Sublayer:
 
 
 class ProbeSample(NamedTuple):
-    """Some tokens' way through a sublayer that has its original weights."""
+    """What a sublayer with its original weights took and gave for some tokens."""
 
     input: mx.array
     output: mx.array
     residual: mx.array  # what the output is added to
-
-
-def needs_probe(plan: Plan, units: Iterable[Unit]) -> bool:
-    return any(plan.is_open(unit) for unit in units)
 
 
 def probe_error(sublayer: Sublayer, matrix: ObservedLinear, samples: list[ProbeSample]) -> float:
@@ -195,11 +189,6 @@ def probe_error(sublayer: Sublayer, matrix: ObservedLinear, samples: list[ProbeS
         total += float((_energy(error) / hidden_energy).sum())
     matrix.swap(original)
     return total
-
-
-def record_sensitivity(plan: Plan, unit: Unit, error_per_token: float) -> None:
-    # Four digits, so that noise in the last bits of a sum seldom reaches the plan.
-    plan.measured[unit.name] = float(f"{error_per_token:.4g}")
 
 
 def _energy(x: mx.array) -> mx.array:

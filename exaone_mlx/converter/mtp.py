@@ -21,7 +21,7 @@ def mtp_tensors(files: Files, dtype: mx.Dtype, bits: int | None = None) -> dict[
     """The `mtp.*` tensors of `files` under mlx-lm's names, quantized unless they already are. Reads no others."""
     _check_has_mtp(files, dtype)
     source = Source(_part(files, MTP_PREFIX), dtype)
-    if is_quantized(source.layout):
+    if is_quantized(source.layout.names):
         require(not bits, f"the MTP layer of {files.name} is already quantized, so --q-bits cannot apply")
         return {name: floats_as(source.layout.read(name), dtype) for name in sorted(source.layout.names)}
 
@@ -35,13 +35,6 @@ def mtp_tensors(files: Files, dtype: mx.Dtype, bits: int | None = None) -> dict[
     return tensors
 
 
-def check_same_model(files: Files, target: Files) -> None:
-    message = f"{target.name} was not converted from {files.name}"
-    same_shape = files.config.layers == target.config.layers and files.config.hidden_size == target.config.hidden_size
-    require(same_shape, message, CheckpointError)
-    require(is_same_norm(final_norm(files), final_norm(target)), message, CheckpointError)
-
-
 def add_mtp(
     hf_path: str | Path | None,
     mlx_path: str | Path,
@@ -50,7 +43,7 @@ def add_mtp(
     revision: str | None = None,
 ) -> int:
     """Give an mlx-lm conversion its MTP layer back, as one new file beside its own. Returns that file's size."""
-    Options(q_bits=q_bits)  # checks it
+    Options(q_bits=q_bits)  # refuses a bad q_bits
     folder = local_path(mlx_path)
     if folder is None:
         raise CheckpointError(
@@ -61,10 +54,11 @@ def add_mtp(
     require(not target.entries_under(MTP_PREFIX), f"{target.name} already has an MTP layer")
     dtype = stored_dtype(_part(target, FINAL_NORM))
     _check_has_mtp(files, dtype)
-    check_same_model(files, target)
+    _check_same_model(files, target)
 
-    if is_quantized(_part(files, MTP_PREFIX)):
-        size = sum(entry.nbytes for entry in files.entries_under(MTP_PREFIX).values())
+    entries = files.entries_under(MTP_PREFIX)
+    if is_quantized(entries):
+        size = sum(entry.nbytes for entry in entries.values())
     else:
         size = sum(unit.nbytes(format, dtype.size) for unit, format in _formats(files, q_bits).items())
     if not dry_run:
@@ -94,10 +88,16 @@ def _check_has_mtp(files: Files, dtype: mx.Dtype) -> None:
     """From the headers alone: every tensor of the layer is there, in its shape, and there are no others."""
     entries = files.entries_under(MTP_PREFIX)
     require(entries, f"{files.name} has no MTP layer", CheckpointError)
-    headers = Layout(entries, lambda name, rows: entries[name].placeholder(), files.raw_config)
-    weights = StoredWeights(headers, dtype, lazy=True)
+    weights = StoredWeights(Layout.of_headers(entries, files.raw_config), dtype, lazy=True)
     MTP(files.config, weights)
     weights.check_all_used(files.config)
+
+
+def _check_same_model(files: Files, target: Files) -> None:
+    message = f"{target.name} was not converted from {files.name}"
+    same_shape = files.config.layers == target.config.layers and files.config.hidden_size == target.config.hidden_size
+    require(same_shape, message, CheckpointError)
+    require(is_same_norm(final_norm(files), final_norm(target)), message, CheckpointError)
 
 
 def _formats(files: Files, bits: int | None) -> dict[Unit, Format | None]:

@@ -14,7 +14,7 @@ from ..chat.tokenizer import Tokenizer
 from ..checkpoint.files import MTP_FILE, MTP_PREFIX, Entry, Files, RemoteFiles
 from ..checkpoint.hub.spool import Spool, capacity, plan_pieces
 from ..checkpoint.layout import Layout
-from ..checkpoint.writer import Shard, write_shard
+from ..checkpoint.writer import Shard, write_index, write_shard
 from ..config import Config
 from ..errors import CheckpointError, require
 from ..machine.memory import few_freed_buffers
@@ -222,5 +222,5 @@ class Conversion:
         lost = ", ".join(step.file for step in self.steps if step.file not in finished)
         message = f"{self.output} lost {lost} during the conversion; run the same command to redo only that"
         require(not lost, message, CheckpointError)
-        publish.write_index(self.output, [shard.file for shard in finished.values()])
-        publish.write_the_rest(self.output, self.files, self.copies, self.recipe, self.source.dtype, report)
+        write_index(self.output, [shard.file for shard in finished.values()])
+        publish.write_small_files(self.output, self.files, self.copies, self.recipe, self.source.dtype, report)

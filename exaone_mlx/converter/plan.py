@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config import Config, LayerSpec
-from ..model.linear import Format, Linear
+from ..model.linear import INPUTS, OUTPUTS, Format, Linear
 from ..model.network import Block
 
 Formats = dict[str, Format | None]  # by unit name; None leaves it unquantized
@@ -59,15 +59,15 @@ class Unit:
         return self.weights * format.bits // 8 + self.weights // format.group_size * 2 * itemsize
 
 
-class _Shapes(dict[str, tuple[int, ...]]):
-    """`Weights` that record the shape of each matrix that a module asks for. Their arrays are never evaluated."""
+class Shapes(dict[str, tuple[int, ...]]):
+    """`Weights` that record the shape of each tensor that a module asks for. Their arrays are never evaluated."""
 
     def array(self, name: str, *shape: int, dtype: mx.Dtype | None = None) -> mx.array:
+        self[name] = shape
         return mx.zeros(shape)
 
     def linear(self, path: str, *shape: int) -> Linear:
-        self[path] = shape
-        return Linear([mx.zeros(shape)])
+        return Linear([self.array(f"{path}.weight", *shape)])
 
     def settle(self, module: nn.Module) -> None:
         pass
@@ -75,16 +75,17 @@ class _Shapes(dict[str, tuple[int, ...]]):
 
 def block_units(config: Config, spec: LayerSpec, path: str) -> list[Unit]:
     """Attention's units, then those of the dense network or the shared expert, then the routed experts'."""
-    shapes = _Shapes()
+    shapes = Shapes()
     Block(config, spec, shapes, path)
+    matrices = {name.removesuffix(".weight"): shape for name, shape in shapes.items() if name.endswith("_proj.weight")}
     fused = defaultdict(list)
-    for matrix in shapes:
+    for matrix in matrices:
         *_, module, projection = matrix.removesuffix("_proj").split(".")
         fused[MODULES[module], KINDS[projection]].append(matrix)
 
     units = []
     for (module, kind), paths in fused.items():
-        rows, columns = tuple(shapes[matrix][-2] for matrix in paths), shapes[paths[0]][-1]
+        rows, columns = tuple(matrices[matrix][OUTPUTS] for matrix in paths), matrices[paths[0]][INPUTS]
         share = SHARED_SENSITIVITY if module == "shared" else 1
         sensitivity = share / len(config.layers) * LAYER_SENSITIVITY[kind]
         unit = Unit(f"{module} {kind}", tuple(paths), rows, columns, sensitivity)
@@ -151,8 +152,12 @@ class Plan:
     def nbytes(self, formats: Formats, read: bool = False) -> int:
         return int(sum(u.nbytes(formats[u.name], self.itemsize) * (u.read_share if read else 1) for u in self.choices))
 
-    def is_open(self, unit: Unit) -> bool:
+    def has_choice(self, unit: Unit) -> bool:
         return len(self.choices[unit]) > 1
+
+    def record_sensitivity(self, unit: Unit, error_per_token: float) -> None:
+        # Four digits, so that noise in the last bits of a sum seldom reaches the plan.
+        self.measured[unit.name] = float(f"{error_per_token:.4g}")
 
     def decide(self, unit: Unit) -> Format | None:
         """Fix a unit's format, leaving for the rest what they are expected to need.
@@ -160,7 +165,7 @@ class Plan:
         The source is read once, so later layers are known only by how the earlier ones turned out.
         """
         if unit.name not in self.decided:
-            self.decided[unit.name] = self.forecast()[unit.name] if self.is_open(unit) else self.choices[unit][0]
+            self.decided[unit.name] = self.forecast()[unit.name] if self.has_choice(unit) else self.choices[unit][0]
         return self.decided[unit.name]
 
     def forecast(self) -> Formats:

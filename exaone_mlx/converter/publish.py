@@ -1,10 +1,10 @@
-"""A conversion's licence, model card and other small files, and its upload to Hugging Face."""
+"""Makes a conversion fit to share: its name, licence, model card and other small files, and its upload to the Hub."""
 
 import fnmatch
 import glob
 import logging
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict
 from os.path import expanduser
 from pathlib import Path
@@ -34,7 +34,8 @@ COMMERCIAL_USE = (
     "Under its section 2.2, giving third parties this model for commercial purposes, as by serving it, "
     "needs a separate agreement with LG."
 )
-TITLE_BYTES = 200
+TITLE_BYTES = 200  # at the start of a licence file
+COMMIT = "Convert with exaone-mlx"
 
 COPIED = ("tokenizer", "special_tokens_map", "added_tokens", "vocab.", "merges.", "chat_template", "generation_config")
 REPORT_FILE = "quality.json"
@@ -42,16 +43,14 @@ CARD_FILE = "README.md"
 WRITTEN = ("config.json", INDEX, MODEL_FILE, REPORT_FILE, CARD_FILE)
 Copies = dict[str, bytes | Json]
 
-MESSAGE = "Convert with exaone-mlx"
 
-
-def files_of(source: Files) -> list[str]:
+def licence_files(source: Files) -> list[str]:
     return sorted(file for file in source.sizes if file.upper().startswith(("LICENSE", "LICENCE", "NOTICE")))
 
 
-def identify(source: Files) -> str | None:
+def _licence(source: Files) -> str | None:
     """A NOTICE may name the model under any licence, and one licence may quote another, so titles come first."""
-    texts = [source.read_bytes(file) for file in files_of(source) if not file.upper().startswith("NOTICE")]
+    texts = [source.read_bytes(file) for file in licence_files(source) if not file.upper().startswith("NOTICE")]
     titles = [text.strip()[:TITLE_BYTES] for text in texts]
     if any(b"K-EXAONE AI Model License" in title for title in titles):
         return K_EXAONE
@@ -61,7 +60,7 @@ def identify(source: Files) -> str | None:
 
 
 def allows_name(source: Files, name: str) -> bool:
-    return name.startswith(NAME_PREFIX) or identify(source) != K_EXAONE
+    return name.startswith(NAME_PREFIX) or _licence(source) != K_EXAONE
 
 
 def name_stem(source: Files) -> str:
@@ -103,19 +102,19 @@ def _metadata(source: Files) -> list[str]:
     lines = ["library_name: mlx", "pipeline_tag: text-generation", "tags: [mlx, exaone_moe]"]
     if isinstance(source, RemoteFiles):
         lines.append(f"base_model: {source.name}")
-    name = identify(source)
+    name = _licence(source)
     if name == K_EXAONE:
-        lines += ["license: other", f"license_name: {name}", f"license_link: {files_of(source)[0]}"]
+        lines += ["license: other", f"license_name: {name}", f"license_link: {licence_files(source)[0]}"]
     elif name:
         lines.append(f"license: {name}")
     return lines
 
 
 def _terms(source: Files) -> str:
-    links = ", ".join(f"[{file}]({file})" for file in files_of(source))
+    links = ", ".join(f"[{file}]({file})" for file in licence_files(source))
     if not links:
         return "That of the original. The copy that was converted had no licence file."
-    if identify(source) == K_EXAONE:
+    if _licence(source) == K_EXAONE:
         return f"That of the original: {links}. {COMMERCIAL_USE}"
     return f"That of the original: {links}."
 
@@ -125,7 +124,7 @@ def _fenced(fence: str, lines: list[str]) -> str:
 
 
 def copied_files(files: Files) -> list[str]:
-    return [file for file in files.sizes if file.startswith(COPIED)] + files_of(files)
+    return [file for file in files.sizes if file.startswith(COPIED)] + licence_files(files)
 
 
 def read_copies(files: Files) -> Copies:
@@ -136,14 +135,7 @@ def read_copies(files: Files) -> Copies:
     return copies
 
 
-def write_index(output: Path, shards: Sequence[Files]) -> None:
-    entries = {name: entry for shard in shards for name, entry in shard.entries.items()}
-    weight_map = {name: entry.file for name, entry in sorted(entries.items())}
-    total_size = sum(entry.nbytes for entry in entries.values())
-    write_file(output / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
-
-
-def write_the_rest(
+def write_small_files(
     output: Path, files: Files, copies: Copies, recipe: Recipe, dtype: mx.Dtype, report: QualityReport | None
 ) -> None:
     """config.json is written last, so that no loader takes a partial folder."""
@@ -190,7 +182,7 @@ def check_name(source: Files, repo: str, public: bool) -> None:
 
 
 def create_repository(repo: str, shards: Collection[str], public: bool) -> str:
-    """Or check that the one that exists will do. Returns its id, with the owner."""
+    """Create the repository, or check that the existing one will do. Returns its id, with the owner."""
     from huggingface_hub import HfApi, get_token
 
     from ..checkpoint.hub.retries import LOOKUP_PATIENCE, Retries
@@ -211,7 +203,7 @@ def create_repository(repo: str, shards: Collection[str], public: bool) -> str:
 
 
 def send(folder: Folder, repo: str, public: bool) -> None:
-    """To a repository that `create_repository` gave."""
+    """Upload the model's files to a repository that `create_repository` gave."""
     from huggingface_hub import HfApi
 
     from ..checkpoint.hub.retries import Retries
@@ -223,7 +215,7 @@ def send(folder: Folder, repo: str, public: bool) -> None:
     patterns = [glob.escape(file) for file in _model_files(folder)]
 
     def attempt() -> None:
-        HfApi().upload_folder(repo_id=repo, folder_path=folder.path, allow_patterns=patterns, commit_message=MESSAGE)
+        HfApi().upload_folder(repo_id=repo, folder_path=folder.path, allow_patterns=patterns, commit_message=COMMIT)
 
     try:
         with kept_awake():

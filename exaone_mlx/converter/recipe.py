@@ -33,12 +33,14 @@ RISK = (
 CHECK_THE_REPORT = "Calibration should help: compare P(</think>) with the original's in the quality report."
 NO_REPORT = "Without calibration nothing lessens that, and no report measures it."
 DEFAULT_CONTEXT = 65536  # a coding agent's first prompt alone is about 20K tokens
-MAC_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
-SMALLEST_STREAMING_MAC = 64  # that is worth naming in a plan
+MAC_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512)  # in GB
+SMALLEST_STREAMING_MAC = 64  # in GB. A summary gives no streamed speed for a smaller Mac.
 
 
 @dataclass(frozen=True)
 class Summary:
+    """What a plan means for a Mac. Sizes are in bytes."""
+
     formats: dict[str, dict[str, int]]  # for each role, how many units have each format
     size: int
     expert_size: int  # of the routed experts, which a Mac may stream from its SSD
@@ -48,11 +50,11 @@ class Summary:
     context: int
     kv_bits: int | None  # what `load` must be given, for that context to fit
     macs: int
-    mac: int | None
+    mac: int | None  # the installed memory of the Mac that was asked for, or of the smallest that holds the model
     longest_context: int
     wired_limit: str | None
     streamed_speeds: dict[int, float]  # projected tokens a second, by the GB of a Mac too small to hold it
-    risk: str  # what a small plan may cost; empty for others
+    risk: str  # what a small plan may cost; empty for other plans
     note: str = ""  # the choice to make, on a Mac that cannot hold the default
 
     @property
@@ -60,7 +62,7 @@ class Summary:
         return [text for text in (self.note, self.risk) if text]
 
     def lines(self) -> list[str]:
-        """They are read on any Mac, in the model card too. So they have no `sysctl`, whose limit suits only one."""
+        """The model card has these lines too, so they give no `sysctl` command, whose limit suits only one Mac."""
         each = f" on each of {self.macs} Macs" if self.macs > 1 else ""
         rows = {
             role: ", ".join(f"{count} x {name}" for name, count in counts.items())
@@ -87,7 +89,7 @@ def name_macs(count: int, installed: int) -> str:
 
 
 class Recipe:
-    """It depends on the model and the options, and never on the machine that converts."""
+    """The plan for a model and some options. It never depends on the machine that converts."""
 
     def __init__(self, config: Config, mtp: bool, itemsize: int, options: Options, budget: int | None = None) -> None:
         """`budget` is the size that an unfinished conversion began with. It holds even if we would now plan another."""
@@ -136,7 +138,7 @@ class Recipe:
             self.fewest_bits = DEFAULT_EXPERT_BITS
         plan = Plan(self._choices(self.fewest_bits), self.itemsize, max(1, budget))
         least = plan.nbytes(plan.forecast())
-        require(least <= budget, f"this model needs at least {self.bits_per_weight(least):.3f} bits per weight")
+        require(least <= budget, f"this model needs at least {self._bits_per_weight(least):.3f} bits per weight")
         return plan
 
     def _for_mac(self, installed: int) -> Plan:
@@ -155,7 +157,7 @@ class Recipe:
         return self._within(budget)
 
     def _memory_plan(self, formats: Formats) -> MemoryPlan:
-        """Of each Mac, with `load`'s default settings."""
+        """The memory plan of each Mac, with `load`'s default settings."""
         embedding, head = table_units(self.config)
         whole = {embedding.name, head.name, "mtp.fc"}  # the rest is split between the Macs
         weights = resident_unquantized_bytes(self.caches.config, self.mtp, self.itemsize)
@@ -187,7 +189,7 @@ class Recipe:
                 speeds[gb] = project(pool).tokens_per_second
         return speeds
 
-    def bits_per_weight(self, nbytes: int) -> float:
+    def _bits_per_weight(self, nbytes: int) -> float:
         return 8 * (nbytes + self.fixed_bytes) / self.weights
 
     def summary(self) -> Summary:
@@ -207,7 +209,7 @@ class Recipe:
             formats=self._count_formats(formats),
             size=size + self.fixed_bytes,
             expert_size=sum(unit.nbytes(formats[unit.name], self.itemsize) for unit in self.units if unit.stack),
-            bits_per_weight=self.bits_per_weight(size),
+            bits_per_weight=self._bits_per_weight(size),
             read_per_token=self.plan.nbytes(formats, read=True) + self.fixed_bytes,
             memory=needed,
             context=self.context,
@@ -221,7 +223,7 @@ class Recipe:
         )
 
     def _risk(self, formats: Formats) -> str:
-        """Of a plan that takes part of the trunk under the default's bits."""
+        """The warning for a plan that takes part of the trunk under the default's bits."""
         trunk = [formats[unit.name] for unit in self.units if unit.role != "mtp"]
         fewest = min((format.bits for format in trunk if format), default=DEFAULT_EXPERT_BITS)
         if fewest >= DEFAULT_EXPERT_BITS:

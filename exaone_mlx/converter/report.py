@@ -46,7 +46,7 @@ def _logits(states: mx.array, head: Linear) -> mx.array:
 
 
 class Predictions:
-    """What one of the two models makes of each position of the text. Its logits are never all held."""
+    """What the original or the converted model predicts at each position of the text. Its logits are never all held."""
 
     def __init__(self, head: Linear, trunk: list[mx.array], mtp: list[mx.array], ending: int | None) -> None:
         """`trunk` and `mtp` have the hidden states of each document. `ending` is the token that ends reasoning."""

@@ -167,7 +167,7 @@ class Journal:
     def save(self, done: int, plan: Plan, calibrator: Calibrator | None) -> None:
         values = {"method": METHOD, "done": done, "decided": plan.decided, "measured": plan.measured}
         values["report"] = asdict(calibrator.report) if calibrator and calibrator.report else None
-        arrays = {}
+        arrays: dict[str, mx.array] = {}
         if calibrator:
             values |= {"documents": calibrator.documents, "streams": list(calibrator.hidden)}
             for name, hidden in calibrator.hidden.items():

@@ -1,4 +1,7 @@
-"""Rounds weights onto MLX's affine grid so that a layer's outputs, not its weights, change least."""
+"""Rounds weights onto MLX's affine grid so that a layer's outputs, not its weights, change least.
+
+As in GPTQ, H is the mean of x x^T over a matrix's inputs x, and the columns that remain absorb each rounding error.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,13 +25,13 @@ CLIPS = ((0.1, 0.1), (0.1, 0.7), (0.7, 0.1), (0.6, 0.6), (0.6, 1.6), (1.6, 0.6),
 
 
 def evaluated(array: mx.array) -> mx.array:
-    """Compute it now, so that what it was made from can be freed."""
+    """Compute the array now, so that what it was made from can be freed."""
     mx.eval(array)
     return array
 
 
 def blocks(columns: int) -> list[slice]:
-    """From the first columns to the last."""
+    """The blocks of columns that are rounded at once, from the first columns to the last."""
     smallest = max(1, int(columns * SMALLEST_BLOCK))
     found = []
     start = 0
@@ -40,7 +43,7 @@ def blocks(columns: int) -> list[slice]:
 
 
 class Feedback(Protocol):
-    """The errors so far are summed up in a `carried` array. It and they have a column for each row of the matrix."""
+    """The errors so far are summed up in a `carried` array. Both have a column for each row of the matrix."""
 
     def start(self, rows: int) -> mx.array:
         """What is carried before anything has been rounded."""
@@ -53,10 +56,10 @@ class Feedback(Protocol):
 
 
 class FullFeedback:
-    """From the Cholesky factor of H. It carries the shift of each column that remains."""
+    """Feedback from the Cholesky factor of H. It carries the shift of each column that remains."""
 
     def __init__(self, factor: mx.array) -> None:
-        self.factor = factor  # [j, k]: how much of j's error k can undo
+        self.factor = factor  # [j, k]: how much of column j's error column k can undo
 
     @classmethod
     def of(cls, moments: mx.array, diagonal: mx.array) -> "FullFeedback":
@@ -80,7 +83,7 @@ class FullFeedback:
 
 
 class LowRankFeedback:
-    """From the samples themselves. It carries the error of each sample's output."""
+    """Feedback from the samples themselves. It carries the error of each sample's output."""
 
     def __init__(self, samples: mx.array, diagonal: mx.array) -> None:
         """H is S S^T for the `samples` S [columns, count], with `diagonal` in place of its own."""
@@ -148,7 +151,7 @@ def _trust(tokens: int, columns: int) -> float:
 
 
 def on_cpu(factorise: Callable[..., Result], matrix: mx.array) -> Result:
-    """MLX factorises only on the CPU. It is evaluated alone, because macOS kills GPU work that waits for seconds."""
+    """MLX factorises only on the CPU. That is evaluated alone, since macOS kills GPU work that waits for seconds."""
     mx.eval(matrix)
     result = factorise(matrix, stream=mx.cpu)
     mx.eval(result)
@@ -163,12 +166,12 @@ class Grid(NamedTuple):
 
 
 def round_to_nearest(weights: mx.array, format: Format, dtype: mx.Dtype) -> Linear:
-    """Without data this beats any fitted grid."""
+    """Without calibration text, MLX's own rounding beats any fitted grid."""
     return Linear(mx.quantize(weights.astype(dtype), **format._asdict()), format)
 
 
 def _code(steps: mx.array, top: mx.array) -> mx.array:
-    """The nearest to a value that is `steps` scales above the bias."""
+    """The code nearest to a value that is `steps` scales above the bias."""
     return mx.clip(steps + 0.5, 0, top).astype(mx.uint8)
 
 

@@ -7,34 +7,24 @@ import numpy as np
 
 from ..config import Config
 from ..model.moe import MLP
-from .matrix import (
-    TINY,
-    HiddenStates,
-    ProbeSample,
-    Quantizer,
-    Sublayer,
-    damping,
-    needs_probe,
-    probe_error,
-    record_sensitivity,
-    split_by_document,
-)
+from .matrix import TINY, HiddenStates, ProbeSample, Quantizer, Sublayer, damping, probe_error, split_by_document
 from .plan import Unit
 from .rounding import Inputs, evaluated, on_cpu
 
-POWER_STEPS = 2
-
+POWER_STEPS = 2  # of subspace iteration
 PROBE_EXPERTS = 6
 BORROWED_TOKENS = 128  # every expert is also shown this many of its layer's tokens, so a rare one has statistics
 
 
 class Samples(NamedTuple):
+    """A matrix's inputs x, in a form that is smaller than their moments."""
+
     rows: mx.array  # rows^T rows is the mean of x x^T, or its largest part
-    mean_squares: mx.array  # the diagonal of the whole
+    mean_squares: mx.array  # the diagonal of the whole mean
 
     @classmethod
     def of(cls, x: mx.array, scores: mx.array | None = None) -> "Samples":
-        """A token matters as the square of its score [tokens, 1]."""
+        """A token matters as the square of its router score [tokens, 1]."""
         if scores is None:
             scores = mx.ones((len(x), 1))
         total = mx.maximum(mx.square(scores).sum(), TINY)
@@ -64,15 +54,8 @@ class Routing(NamedTuple):
     scores: mx.array
 
 
-class Assignment(NamedTuple):
-    """The rows that go to one expert, in order."""
-
-    rows: mx.array
-    scores: mx.array  # [rows, 1]
-
-
 class RoutedRows:
-    """The rows of a whole stream, the experts that each goes to, and the sum of those experts' outputs so far."""
+    """The rows of many documents, the experts that each row goes to, and the sum of those experts' outputs so far."""
 
     def __init__(self, documents: list[Routing]) -> None:
         self.x = evaluated(mx.concatenate([document.x for document in documents]))
@@ -80,9 +63,10 @@ class RoutedRows:
         self.scores = np.concatenate([np.array(document.scores) for document in documents])
         self.output = mx.zeros_like(self.x)
 
-    def assigned_to(self, expert: int, before_row: int | None = None) -> Assignment:
+    def assigned_to(self, expert: int, before_row: int | None = None) -> tuple[mx.array, mx.array]:
+        """The rows that go to one expert, in order, and their router scores [rows, 1]."""
         rows, slots = np.nonzero(self.chosen[:before_row] == expert)
-        return Assignment(mx.array(rows), mx.array(self.scores[rows, slots, None]))
+        return mx.array(rows), mx.array(self.scores[rows, slots, None])
 
     def run(self, expert: int, network: Sublayer) -> None:
         rows, scores = self.assigned_to(expert)
@@ -108,14 +92,14 @@ class DeferredExperts:
         return mx.zeros_like(x) if shared is None else shared
 
     def take(self, count: int) -> RoutedRows:
-        """Hand over the first `count` documents. They are not kept, as they are as large as a stream."""
+        """Hand over the first `count` documents. They are not kept, as they are as large as the hidden states."""
         rows = RoutedRows(self._documents[:count])
         del self._documents[:count]
         return rows
 
 
 class ExpertsCalibration:
-    """`hidden` have been through the block, the original first, with `deferred` in place of the experts."""
+    """`hidden` has been through the block, its original side first, with `deferred` in place of the experts."""
 
     def __init__(
         self,
@@ -142,8 +126,8 @@ class ExpertsCalibration:
         self.layer_inputs = Samples.principal(x, guess=self.borrowed_tokens)
 
     def run(self) -> None:
-        """Write the experts, and add their output to the hidden."""
-        if needs_probe(self.quantizer.plan, self.units):
+        """Write the experts, and add their output to the hidden states."""
+        if any(map(self.quantizer.plan.has_choice, self.units)):
             self._probe()
         for expert in range(self.config.experts):
             self._convert(expert)
@@ -157,7 +141,7 @@ class ExpertsCalibration:
         return Sublayer.of_mlp(mlp, gate_up, down)
 
     def _experts_to_probe(self) -> list[int]:
-        """Evenly spaced, from the busiest to the idlest."""
+        """A few experts, evenly spaced from the busiest to the idlest."""
         loads = np.bincount(self.original.chosen[: self.tokens].ravel(), minlength=self.config.experts)
         busiest_first = np.argsort(loads)[::-1]
         stride = max(1, self.config.experts // PROBE_EXPERTS)
@@ -180,26 +164,26 @@ class ExpertsCalibration:
         # An expert's error grows with the square of its scores, so those scale the probed experts up to all.
         total_weight = np.square(self.original.scores[: self.tokens]).sum()
         for unit, error in errors.items():
-            record_sensitivity(self.quantizer.plan, unit, error / probed_weight * float(total_weight) / self.tokens)
+            self.quantizer.plan.record_sensitivity(unit, error / probed_weight * float(total_weight) / self.tokens)
 
     def _convert(self, expert: int) -> None:
         network = self._network(expert)
 
-        # 1. The original stream goes through the original expert, which shows its inputs.
+        # 1. The original hidden states go through the original expert, which shows its inputs.
         self.original.run(expert, network)
         _, scores = self.original.assigned_to(expert, before_row=self.tokens)
         own = [Samples.of(matrix.last_input[: len(scores)], scores) for matrix in network.matrices]
 
-        # 2. It borrows some of the layer's. MLX is lazy, so nothing is computed beyond the down matrix's input.
+        # 2. The expert borrows some of the layer's inputs. MLX is lazy, so the down matrix itself is never run.
         network.forward(self.borrowed_tokens)
         borrowed = [self.layer_inputs, Samples.of(network.second.last_input)]
 
-        # 3. Its matrices are rounded to suit both.
+        # 3. The expert's matrices are rounded to suit both sets of inputs.
         tokens = len(scores) + BORROWED_TOKENS
         for matrix, own_inputs, borrowed_inputs in zip(network.matrices, own, borrowed, strict=True):
             seen = own_inputs.blend(borrowed_inputs, BORROWED_TOKENS / tokens)
             inputs = Inputs.from_samples(seen.rows, seen.mean_squares, tokens, damping(matrix.unit))
             self.quantizer.round_for(matrix, inputs)
 
-        # 4. The quantized stream goes through the rounded expert.
+        # 4. The quantized hidden states go through the rounded expert.
         self.quantized.run(expert, network)

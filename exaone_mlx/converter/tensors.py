@@ -1,7 +1,7 @@
-"""A conversion's way in and way out, by units."""
+"""Reads units from the source, quantizes them in pieces that fit in memory, and writes them to shards."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import mlx.core as mx
@@ -16,7 +16,7 @@ from ..model.linear import PARTS, Format, Linear
 from .plan import Formats, Unit
 from .rounding import Inputs, round_to_nearest, round_with_feedback
 
-PIECE_WEIGHTS = 2**25  # how much is quantized at once
+PIECE_WEIGHTS = 2**25  # how many weights are quantized at once
 
 
 def pieces(length: int, weights_each: int) -> Iterator[slice]:
@@ -24,12 +24,12 @@ def pieces(length: int, weights_each: int) -> Iterator[slice]:
     return (slice(start, min(length, start + step)) for start in range(0, length, step))
 
 
-def is_quantized(layout: Layout) -> bool:
-    return any(name.endswith(".scales") for name in layout.names)
+def is_quantized(names: Iterable[str]) -> bool:
+    return any(name.endswith(".scales") for name in names)
 
 
 class Source:
-    """Checked tensors. As the `Weights` of a module it gives float32, and leaves matrices to be filled in."""
+    """The original's tensors, checked when read. As `Weights` it gives float32, and placeholders for matrices."""
 
     def __init__(self, layout: Layout, dtype: mx.Dtype) -> None:
         self.layout, self.dtype = layout, dtype
@@ -64,43 +64,11 @@ class Source:
         pass
 
     def copy_unquantized(self, shard: Shard, prefix: str, units: list[Unit]) -> None:
-        """Norms, and routers. Those are stored in float32 so that mlx-lm too routes in float32."""
+        """Copy norms and routers. Routers are stored in float32, so that mlx-lm too routes in float32."""
         matrices = {f"{path}.weight" for unit in units for path in unit.paths}
         for name in sorted(self.layout.names - matrices):
             if name.startswith(prefix):
                 shard.append(name, self.read(name).astype(mx.float32 if ".mlp.gate." in name else self.dtype))
-
-
-class FinishedShard(Shard):
-    """A shard that an earlier run wrote. It takes no tensors, and gives back those that it has."""
-
-    def __init__(self, path: Path, units: list[Unit], dtype: mx.Dtype) -> None:
-        """Raises CheckpointError unless the file is whole, and has each of the units."""
-        self.file = SingleFile(path)
-        self.formats: Formats = {}
-        self._experts_taken: Counter[Unit] = Counter()
-        headers = StoredWeights(placeholder_layout(self.file), dtype, lazy=True)
-        for unit in units:
-            stack = [unit.stack] if unit.stack else []
-            for name, rows in zip(unit.paths, unit.rows, strict=True):
-                self.formats[unit.name] = headers.linear(name, *stack, rows, unit.columns).format
-
-    def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
-        pass
-
-    def take(self, unit: Unit, experts: int) -> Linear:
-        """What the next `write_unit` of this unit wrote: all of it, or the next `experts` of a stack."""
-        first = self._experts_taken[unit]
-        self._experts_taken[unit] += experts
-
-        def read(name: str) -> mx.array:
-            if unit.stack:
-                return self.file.tensor(name, slice(first, first + experts))
-            return self.file.tensor(name)[None]
-
-        parts = [part for part in PARTS if f"{unit.name}.{part}" in self.file.entries]
-        arrays = [mx.concatenate([read(f"{path}.{part}") for path in unit.paths], axis=1) for part in parts]
-        return Linear(arrays, self.formats[unit.name])
 
 
 def quantize(weights: mx.array, format: Format | None, dtype: mx.Dtype, inputs: Inputs | None = None) -> Linear:
@@ -142,9 +110,42 @@ def write_unit(shard: Shard, unit: Unit, packed: Linear) -> None:
 
 
 def convert_without_data(source: Source, shard: Shard, unit: Unit, format: Format | None) -> None:
+    """Round each weight to its nearest value, with no calibration text."""
     for path, rows in zip(unit.paths, unit.rows, strict=True):
         length = unit.stack or rows
         weights_each = rows * unit.columns if unit.stack else unit.columns  # in an expert, or in a row
         for piece in pieces(length, weights_each):
             # Pass the piece straight on: a local variable would keep it alive while the next is read.
             _write_matrix(shard, path, quantize(source.read(f"{path}.weight", piece), format, source.dtype), length)
+
+
+class FinishedShard(Shard):
+    """A shard that an earlier run wrote. It ignores new tensors, and gives back those that it has."""
+
+    def __init__(self, path: Path, units: list[Unit], dtype: mx.Dtype) -> None:
+        """Raises CheckpointError unless the file is whole, and has each of the units."""
+        self.file = SingleFile(path)
+        self.formats: Formats = {}
+        self._experts_taken: Counter[Unit] = Counter()
+        headers = StoredWeights(placeholder_layout(self.file), dtype, lazy=True)
+        for unit in units:
+            stack = [unit.stack] if unit.stack else []
+            for name, rows in zip(unit.paths, unit.rows, strict=True):
+                self.formats[unit.name] = headers.linear(name, *stack, rows, unit.columns).format
+
+    def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
+        pass
+
+    def take(self, unit: Unit, experts: int) -> Linear:
+        """What the next `write_unit` of this unit wrote: all of it, or the next `experts` of a stack."""
+        first = self._experts_taken[unit]
+        self._experts_taken[unit] += experts
+
+        def read(name: str) -> mx.array:
+            if unit.stack:
+                return self.file.tensor(name, slice(first, first + experts))
+            return self.file.tensor(name)[None]
+
+        parts = [part for part in PARTS if f"{unit.name}.{part}" in self.file.entries]
+        arrays = [mx.concatenate([read(f"{path}.{part}") for path in unit.paths], axis=1) for part in parts]
+        return Linear(arrays, self.formats[unit.name])

@@ -12,8 +12,8 @@ from ..checkpoint.drafter import LAYER_NORM, Record, write_drafter
 from ..checkpoint.files import Folder
 from ..checkpoint.loader import FINAL_NORM, StoredWeights, final_norm, folder_layout, stored_dtype
 from ..config import Config
-from ..converter.plan import fitted, mtp_units
-from ..converter.tensors import quantize, restored
+from ..converter.plan import Shapes, fitted, mtp_units
+from ..converter.tensors import is_quantized, quantize, restored
 from ..engine.request import Sampling
 from ..model.linear import Format, Linear, Matrix, Weights
 from ..model.network import MTP
@@ -26,25 +26,21 @@ Parameters = dict[str, mx.array]
 TRAINED_FORMAT = Format(6, 64)
 NEW_LAYER_WINDOW = 512  # a layer that has seen only short texts must not meet longer distances
 NEW_OUTPUT_GAIN = 0.1  # so that attention and the MLP start as small corrections
-MAX_MATRICES = 16  # in the layer; each new one gets a random key of its own
+MAX_MATRICES = 16  # in the layer; each new matrix gets a random key of its own
 
 TABLES = ("model.embed_tokens", "lm_head")
 
 
 class FromParameters:
-    """`Weights` through which gradients reach the dictionary. `missing` makes the tensors that it lacks."""
+    """`Weights` through which gradients reach the dictionary."""
 
-    def __init__(
-        self, parameters: Parameters, missing: Callable[[str, tuple[int, ...]], mx.array] | None = None
-    ) -> None:
-        self.parameters, self._missing = parameters, missing
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters = parameters
 
     def __contains__(self, name: str) -> bool:
         return name in self.parameters
 
     def array(self, name: str, *shape: int, dtype: mx.Dtype | None = None) -> mx.array:
-        if self._missing:
-            self.parameters[name] = self._missing(name, shape).astype(mx.float32)
         return self.parameters[name]
 
     def linear(self, path: str, *shape: int) -> Linear:
@@ -58,7 +54,7 @@ def build(config: Config, parameters: Parameters) -> MTP:
     return MTP(config, FromParameters(parameters))
 
 
-def stored_parameters(config: Config, weights: StoredWeights) -> Parameters:
+def _stored_parameters(config: Config, weights: StoredWeights) -> Parameters:
     def read(name: str, shape: tuple[int, ...]) -> mx.array:
         if len(shape) == 1:
             return weights.array(name, *shape)
@@ -82,23 +78,12 @@ def new_parameters(config: Config, weights: Weights) -> Parameters:
 
 
 def _gather(config: Config, make: Callable[[str, tuple[int, ...]], mx.array]) -> Parameters:
-    """Building the layer asks for each of its tensors."""
-    weights = FromParameters({}, make)
-    MTP(config, weights)
-    mx.synchronize(mx.cpu)  # the reads: the GPU's watchdog would not let it wait for the disk
-    return weights.parameters
-
-
-def stored_tensors(config: Config, parameters: Parameters, dtype: mx.Dtype, quantized: bool) -> dict[str, mx.array]:
-    """As a drafter file holds them."""
-    tensors = {name: array.astype(dtype) for name, array in parameters.items()}
-    if not quantized:
-        return tensors
-    for unit in mtp_units(config):
-        for path in unit.paths:
-            packed = quantize(parameters[f"{path}.weight"], fitted(unit, TRAINED_FORMAT), dtype)
-            tensors |= packed.tensors(path)
-    return tensors
+    """Call `make` with the name and shape of each of the layer's tensors."""
+    shapes = Shapes()
+    MTP(config, shapes)
+    parameters = {name: make(name, shape).astype(mx.float32) for name, shape in shapes.items()}
+    mx.synchronize(mx.cpu)  # finish reading: the GPU's watchdog would not let it wait for the disk
+    return parameters
 
 
 class TableWeights(StoredWeights):
@@ -114,6 +99,8 @@ class TableWeights(StoredWeights):
 
 
 class Subject:
+    """The model whose MTP layer is trained, with any adapter and drafter file. Its trunk is never read here."""
+
     def __init__(self, folder: Folder, settings: Settings) -> None:
         self._checkpoint = folder
         self.folder = attach_drafter(folder, settings.with_adapters_drafter().drafter)
@@ -135,22 +122,27 @@ class Subject:
         """The embedding and the head as `load` builds them, and so with any adapter's terms."""
         outline = self._outline
         model = outline.build(outline.config, TableWeights(folder_layout(self.folder), outline.dtype))
-        mx.synchronize(mx.cpu)  # the reads: the GPU's watchdog would not let it wait for the disk
+        mx.synchronize(mx.cpu)  # finish reading: the GPU's watchdog would not let it wait for the disk
         return model.embedding, model.head
 
     def starting_parameters(self) -> Parameters:
-        read = stored_parameters if self.has_layer else new_parameters
+        read = _stored_parameters if self.has_layer else new_parameters
         return read(self.config, _weights(self.folder))
 
     def write(self, parameters: Parameters, path: Path) -> None:
-        """Quantized if the model is."""
-        quantized = any(name.endswith(".scales") for name in self._checkpoint.entries)
-        tensors = stored_tensors(self.config, parameters, _weights(self.folder).dtype, quantized)
+        """Write a drafter file, which is quantized if the model is."""
+        dtype = _weights(self.folder).dtype
+        tensors = {name: array.astype(dtype) for name, array in parameters.items()}
+        if is_quantized(self._checkpoint.entries):
+            for unit in mtp_units(self.config):
+                for matrix in unit.paths:
+                    packed = quantize(parameters[f"{matrix}.weight"], fitted(unit, TRAINED_FORMAT), dtype)
+                    tensors |= packed.tensors(matrix)
         write_drafter(path, tensors, Record.of(self.folder.name, self.config), final_norm(self._checkpoint))
 
     def read(self, path: Path) -> Parameters:
-        """A drafter file, as `load` will see it."""
-        return stored_parameters(self.config, _weights(attach_drafter(self._checkpoint, path)))
+        """The parameters of a drafter file, as `load` will see them."""
+        return _stored_parameters(self.config, _weights(attach_drafter(self._checkpoint, path)))
 
 
 def _weights(folder: Folder) -> StoredWeights:
