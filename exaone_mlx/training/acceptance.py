@@ -15,7 +15,7 @@ from .trainer import Part, Teacher
 from .unroll import DEPTH, unroll
 
 ALL, THINKING_OFF, THINKING_ON = "all", "thinking off", "thinking on"  # the groups, beside the languages
-SAMPLED_ROWS = 32  # at once: the sampler holds many copies of their logits
+SAMPLED_ROWS = 32  # rows sampled at once: the sampler holds many copies of their logits
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Acceptance:
 
     @property
     def tokens_per_pass(self) -> float:
-        """With `DEPTH` drafts in each."""
+        """With `DEPTH` drafts in each pass of the trunk."""
         return 1 + float(np.cumprod(self.rates).sum())
 
 
@@ -44,7 +44,7 @@ class Judge:
         self._own_tokens: dict[Part, np.ndarray] = {}
 
     def by_group(self, mtp: MTP) -> dict[str, Acceptance]:
-        """For all the text, for each thinking mode, and for each language."""
+        """Acceptance for all the text, for each thinking mode, and for each language."""
         groups: dict[str, Acceptance] = defaultdict(lambda: Acceptance([0] * DEPTH, [0] * DEPTH))
         for part in self._parts:
             example, hits = part.example, self.hits(mtp, part)

@@ -65,11 +65,11 @@ class Collector:
         self._llm, self._examples = llm, examples
         self._running: dict[int, Recording] = {}  # by number, which is also the request's seed
         self._updates: queue.SimpleQueue[tuple[Recording, Update | Exception]] = queue.SimpleQueue()
-        self.tokens = sum(example.drafted_rows for example in examples.all)  # that can be drafted from
+        self.tokens = sum(example.drafted_rows for example in examples.all)  # how many can be drafted from
         llm.worker.engine.stepper.observers.append(self)
 
     def run(self, tasks: list[Task], max_bytes: int, should_stop: Callable[[], bool]) -> None:
-        """Until the tasks or the room run out, or it is told to stop. Unfinished replies are kept too."""
+        """Collect until the tasks or `max_bytes` run out, or `should_stop`. Unfinished replies are kept too."""
         waiting = self._recordings(tasks)
         try:
             while not should_stop():
@@ -124,7 +124,7 @@ class Collector:
             del self._running[recording.number]
             raise update
         if update.tokens:
-            # Every earlier token has been run, and so have the drafts that stood.
+            # Every earlier token has been run, and so have the accepted drafts.
             computed = len(recording.request.prompt) + len(recording.reply) + update.accepted
             self.tokens += computed - max(recording.computed, recording.first + 1)
             recording.computed = computed

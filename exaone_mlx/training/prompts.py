@@ -27,7 +27,10 @@ TEXT_CHARACTERS = 4000  # plain text is cut into passages of about this length
 
 @dataclass(frozen=True)
 class Task:
-    """A conversation, which is answered if it does not end with the assistant; or plain text."""
+    """A conversation, which is answered if it does not end with the assistant; or plain text.
+
+    An unfinished run records a digest of its tasks' repr, so the names of this class and its fields are stored data.
+    """
 
     prompt: list[Json] | str
     tools: list[Json] = field(default_factory=list)
@@ -41,7 +44,7 @@ class Task:
 
 
 def is_held_out(index: int) -> bool:
-    """By a task's place in the list. The second is, so that even the shortest run has something to report on."""
+    """By a task's place in the list. The second task is held out, so that even the shortest run has a report."""
     return index % HOLD_OUT_EVERY == 1
 
 
@@ -61,7 +64,7 @@ def _mixed(sets: list[Json], held_out: bool) -> Iterator[Task]:
 
 
 def _tasks_of(entry: Json, held_out: bool, thinking: bool) -> Iterator[Task]:
-    """Without end. `thinking` is the first one's mode, and the modes then alternate."""
+    """One set's tasks, repeated without end. `thinking` is the first task's mode, and the modes then alternate."""
     subjects = [subject for index, subject in enumerate(entry["subjects"]) if is_held_out(index) == held_out]
     if entry.get("source"):
         subjects = [source for module in subjects for source in _short_functions(module)]
@@ -92,7 +95,7 @@ def _tool(name: str, description: str, arguments: list[str]) -> Json:
 
 
 def tasks_from_file(path: str | Path) -> list[Task]:
-    """JSON objects with `prompt`, `messages` or `text`; or plain text. Shuffled, and the same in any order."""
+    """JSON objects with `prompt`, `messages` or `text`; or plain text. Shuffled, whatever the file's order."""
     tasks: list[Task] = []
     for place, value in values_in(read_text(path), path):
         record = {"text": value} if isinstance(value, str) else value

@@ -38,21 +38,21 @@ DEFAULT_MINUTES, MIN_MINUTES, MAX_MINUTES = 60, 0.01, 7 * 24 * 60
 COLLECTING_SHARE = 0.6  # of the time
 SPARE_SHARE = 0.03  # for the last checkpoint
 MIN_TRAINING_SHARE = 0.1  # with less left, training would waste what was collected
-CHECKPOINTS = 8  # in a run. Each is scored, and the best is kept.
+CHECKPOINTS = 8  # in a run. Each is validated, and the best is kept.
 CLOCK_SECONDS = 5  # how often the time spent is written down while collecting
-SCORED_PARTS = 16
+VALIDATION_PARTS = 16
 JUDGED_PARTS = 160
 MIN_GAIN = 1.01  # in tokens a pass. Less than this is within the noise of the held-out text.
-
-# Is told what the run is doing, the seconds that it has spent, and the seconds that it has.
-Watcher = Callable[[str, float, float], None]
 
 MAX_STATE_BYTES = 16 * GIB  # 1.4 million tokens of K-EXAONE
 MIN_STATE_BYTES = GIB // 16
 FLOAT_BYTES = 4
 PARAMETER_COPIES = 5  # the weights, their fused copies, the gradients, and Adam's two moments
 CHECKPOINT_COPIES = 7  # the weights and the moments, twice while a checkpoint is replaced, and the best drafter
-MLP_COPIES, HIDDEN_COPIES, SCORE_COPIES = 5, 24, 2  # of a row, kept for the backward pass
+MLP_COPIES, HIDDEN_COPIES, ATTENTION_COPIES = 5, 24, 2  # of a row, kept for the backward pass
+
+# A `Watcher` is told what the run is doing, the seconds that it has spent, and the seconds that it has.
+Watcher = Callable[[str, float, float], None]
 
 
 def train_drafter(
@@ -68,7 +68,7 @@ def train_drafter(
     tasks = tasks_from_file(data) if data else bundled_tasks()
     checked = Settings.from_keywords(settings)
     destination = _destination(model, checked.adapter_path, output)
-    if destination.exists():  # it is replaced only by a better one
+    if destination.exists():  # the drafter is replaced only by a better one
         require(checked.drafter is None, f"{destination} exists; delete it, or go on from it without --drafter")
         checked = replace(checked, drafter=destination)
     subject = Subject(download(model, checked.revision), checked)
@@ -81,7 +81,7 @@ def train_drafter(
         "MTP attention": repr(subject.config.mtp),
     }
     with kept_awake(), open_workspace(destination, job) as workspace:
-        run = Run(subject, workspace, 60 * minutes, progress or (lambda *_: None))
+        run = TrainingRun(subject, workspace, 60 * minutes, progress or (lambda *_: None))
         if workspace.is_resumed:
             log.warning("Resuming the run in %s.", workspace.folder)
         if not workspace.progress.collected:
@@ -92,7 +92,7 @@ def train_drafter(
 
 
 def _digest(tasks: list[Task]) -> str:
-    """Of their content, so that a data file may be moved."""
+    """A digest of the tasks' content, so that a data file may be moved."""
     content = [replace(task, origin="") for task in tasks]
     return hashlib.sha256(repr(content).encode()).hexdigest()
 
@@ -116,7 +116,7 @@ def _destination(model: str | Path | None, adapter_path: str | Path | None, outp
     return path
 
 
-class Run:
+class TrainingRun:
     def __init__(self, subject: Subject, workspace: Workspace, seconds: float, watcher: Watcher) -> None:
         self._subject, self._workspace = subject, workspace
         self._seconds, self._watcher = seconds, watcher
@@ -124,7 +124,7 @@ class Run:
 
     def collect(self, load_model: Callable[[], LLM], tasks: list[Task]) -> None:
         workspace, examples = self._workspace, self._examples
-        room = room_for_states(self._subject.config, workspace.folder, examples.nbytes)
+        room = _room_for_states(self._subject.config, workspace.folder, examples.nbytes)
 
         def should_stop() -> bool:
             self._tell(f"Collecting replies ({collector.tokens} tokens)")
@@ -149,7 +149,7 @@ class Run:
         judge = Judge(teacher, held_out[:JUDGED_PARTS], subject.sampling, subject.config.mtp.window)
 
         before = self._acceptance_before(judge)
-        self._optimize(teacher, held_out[:SCORED_PARTS])
+        self._optimize(teacher, held_out[:VALIDATION_PARTS])
         after = self._acceptance(judge, subject.read(workspace.best))
 
         is_better = after[ALL].tokens_per_pass > MIN_GAIN * before[ALL].tokens_per_pass
@@ -174,12 +174,12 @@ class Run:
             workspace.save()
         return {name: Acceptance(**counts) for name, counts in progress.before.items()}
 
-    def _optimize(self, teacher: Teacher, scored: list[Part]) -> None:
-        """Until the epochs or the time run out. It leaves the best layer in the workspace."""
+    def _optimize(self, teacher: Teacher, validation: list[Part]) -> None:
+        """Train until the epochs or the time run out, and leave the best layer in the workspace."""
         subject, workspace, progress = self._subject, self._workspace, self._workspace.progress
-        recipe = FINE_TUNING if subject.has_layer else FROM_SCRATCH
+        hyper = FINE_TUNING if subject.has_layer else FROM_SCRATCH
         parts = list(parts_of(self._examples.training))
-        trainer = Trainer(subject.config, subject.starting_parameters(), teacher, parts, recipe)
+        trainer = Trainer(subject.config, subject.starting_parameters(), teacher, parts, hyper)
         trainer.restore(workspace.checkpoint())
         if not trainer.steps:
             self._require_time_to_train()
@@ -190,15 +190,15 @@ class Run:
             while (share := self._share_done(trainer)) < next_checkpoint:
                 self._tell(f"Training (step {trainer.steps + 1})")
                 trainer.step(share)
-            score = trainer.score(scored)
-            if score > progress.best_score or not workspace.best.exists():
-                progress.best_score = score
+            overlap = trainer.validate(validation)
+            if overlap > progress.best_score or not workspace.best.exists():
+                progress.best_score = overlap
                 subject.write(trainer.parameters, workspace.best)
             workspace.save_checkpoint(trainer.state())
 
     @property
     def _training_ends(self) -> float:
-        """On the workspace's clock. The rest of the time is for the last checkpoint, and for judging the best."""
+        """When training must end, on the workspace's clock. The last checkpoint and its acceptance take the rest."""
         return (1 - SPARE_SHARE) * self._seconds - self._workspace.progress.judging_seconds
 
     def _require_time_to_train(self) -> None:
@@ -211,7 +211,7 @@ class Run:
         )
 
     def _share_done(self, trainer: Trainer) -> float:
-        """Of the steps, or of the time that training has, whichever is further on."""
+        """The share of the steps that are done, or of training's time, whichever is larger."""
         progress, ends = self._workspace.progress, self._training_ends
         if self._workspace.seconds >= ends:
             return 1.0
@@ -222,13 +222,13 @@ class Run:
         self._watcher(doing, self._workspace.seconds, self._seconds)
 
 
-def parameter_bytes(config: Config) -> int:
-    return FLOAT_BYTES * sum(sum(unit.rows) * unit.columns for unit in mtp_units(config))
+def _parameter_bytes(config: Config) -> int:
+    return FLOAT_BYTES * sum(unit.weights for unit in mtp_units(config))
 
 
-def room_for_states(config: Config, folder: Path, collected: int) -> int:
-    """They take at most half of what the disk has free, beside training's checkpoints."""
-    checkpoints = CHECKPOINT_COPIES * parameter_bytes(config)
+def _room_for_states(config: Config, folder: Path, collected: int) -> int:
+    """Collected states take at most half of what the disk has free, beside training's checkpoints."""
+    checkpoints = CHECKPOINT_COPIES * _parameter_bytes(config)
     free = shutil.disk_usage(folder).free + collected
     least = checkpoints + 2 * MIN_STATE_BYTES
     message = f"training needs {format_bytes(least)} in {folder.parent}, which has {format_bytes(free)} free"
@@ -244,7 +244,7 @@ def require_memory(config: Config, table_bytes: int, limit: int) -> None:
 
 def memory_bytes(config: Config, table_bytes: int) -> int:
     """`table_bytes` is the size of the embedding and the head."""
-    scores = config.heads * (CONTEXT_ROWS + PIECE_ROWS)
-    row = MLP_COPIES * config.dense_width + HIDDEN_COPIES * config.hidden_size + SCORE_COPIES * scores
+    attention = config.heads * (CONTEXT_ROWS + PIECE_ROWS)
+    row = MLP_COPIES * config.dense_width + HIDDEN_COPIES * config.hidden_size + ATTENTION_COPIES * attention
     activations = DEPTH * (BATCH_CHAINS + PIECE_ROWS) * row * FLOAT_BYTES
-    return table_bytes + PARAMETER_COPIES * parameter_bytes(config) + activations
+    return table_bytes + PARAMETER_COPIES * _parameter_bytes(config) + activations

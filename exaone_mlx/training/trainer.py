@@ -13,14 +13,14 @@ from ..config import Config
 from ..engine.sampling import largest
 from ..model.linear import Matrix
 from .layer import Parameters, build
-from .unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS, Piece, unroll
+from .unroll import CONTEXT_ROWS, DEPTH, PIECE_ROWS, PieceTensors, unroll
 from .workspace import Example, Examples
 
-LIKELY_TOKENS = 12
+LIKELY_TOKENS = 12  # of each row, that go on a batch's shortlist
+SAMPLED_TOKENS = 512  # of the other tokens, that go on it too
 
 DEPTH_DECAY = 0.5  # a deeper draft counts only if those before it were right
-STATE_WEIGHT = 2.0  # the next draft reads this state, and it teaches much more per token than the distribution
-SAMPLED_TOKENS = 512
+STATE_WEIGHT = 2.0  # the next draft is fed this state, which teaches much more per token than the distribution
 
 BATCH_CHAINS = 384  # at least; the last piece may add 255
 WARMUP_STEPS = 20
@@ -37,7 +37,7 @@ class Part(NamedTuple):
     chains: int
 
     def is_within_text(self, depth: int) -> np.ndarray:
-        """For each chain: near the end, there is no state to compare a deep draft with."""
+        """Whether each chain's draft has a state to be compared with. Near the example's end, deep drafts do not."""
         return self.first + 1 + depth + np.arange(self.chains) < self.example.rows
 
 
@@ -49,18 +49,20 @@ def parts_of(examples: list[Example]) -> Iterator[Part]:
 
 
 class Teacher:
+    """Stands in for the trunk, with the states that were collected from it, its embedding and its head."""
+
     def __init__(self, embedding: Matrix, head: Matrix, examples: Examples) -> None:
         self._embedding, self._head, self._examples = embedding, head, examples
         self.vocab_size = head.outputs
         self._likely: dict[Part, np.ndarray] = {}
 
-    def piece(self, part: Part) -> Piece:
+    def piece(self, part: Part) -> PieceTensors:
         start = max(0, part.first - CONTEXT_ROWS)
         end = part.first + part.chains + DEPTH
         tokens, states = self._examples.read(part.example, slice(start, min(end, part.example.rows)))
         # Past the example's end its last row is repeated, and `is_within_text` leaves those drafts out.
         padded = np.minimum(np.arange(end - start), len(tokens) - 1)
-        return Piece(
+        return PieceTensors(
             embedded=self._embedding.rows(mx.array(tokens[padded])).astype(mx.float32),
             states=mx.array(states[padded]).astype(mx.float32),
             position=part.example.position + start,
@@ -74,15 +76,15 @@ class Teacher:
     def head_rows(self, tokens: np.ndarray) -> mx.array:
         return self._head.rows(mx.array(tokens)).astype(mx.float32)
 
-    def likely_tokens(self, part: Part, piece: Piece) -> np.ndarray:
-        """Those that the trunk ranks among its first few, at any row that the part's chains predict."""
+    def likely_tokens(self, part: Part, piece: PieceTensors) -> np.ndarray:
+        """The tokens that the trunk ranks among its first few, at any row that the part's chains predict."""
         if part not in self._likely:
             logits = self.logits(piece.predicted_states)
             self._likely[part] = np.unique(np.array(largest(logits, LIKELY_TOKENS)))
         return self._likely[part]
 
 
-class Target(NamedTuple):
+class TrunkOutput(NamedTuple):
     """What the trunk gives at one depth, with a row for each chain."""
 
     states: mx.array
@@ -93,24 +95,24 @@ class Target(NamedTuple):
 class Batch(NamedTuple):
     """The whole head would cost more than the layer, so distributions are compared over a shortlist.
 
-    It has every token that is likely somewhere in the batch, and a sample that stands for all the others.
+    The shortlist has every token that is likely somewhere in the batch, and a sample that stands for all the others.
     """
 
-    pieces: list[Piece]
+    pieces: list[PieceTensors]
     head: mx.array  # the shortlist's rows
-    log_counts: mx.array  # of how many tokens each stands for
+    log_counts: mx.array  # the log of how many tokens each shortlisted token stands for
     weights: list[mx.array]  # of each chain at each depth. They sum to 1.
 
     def log_probabilities(self, states: mx.array) -> mx.array:
         logits = mx.addmm(self.log_counts, states, self.head.T)
         return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
 
-    def targets(self) -> list[Target]:
-        """At each depth."""
+    def targets(self) -> list[TrunkOutput]:
+        """One target for each depth."""
         states = [piece.predicted_states for piece in self.pieces]
         probabilities = [mx.exp(self.log_probabilities(rows)) for rows in states]
         return [
-            Target(self._by_chain(states, depth), self._by_chain(probabilities, depth), weights)
+            TrunkOutput(self._by_chain(states, depth), self._by_chain(probabilities, depth), weights)
             for depth, weights in enumerate(self.weights)
         ]
 
@@ -120,7 +122,7 @@ class Batch(NamedTuple):
         return mx.concatenate(rows)
 
 
-def make_batch(teacher: Teacher, parts: Sequence[Part], rng: np.random.Generator, depth: int = DEPTH) -> Batch:
+def _make_batch(teacher: Teacher, parts: Sequence[Part], rng: np.random.Generator, depth: int = DEPTH) -> Batch:
     pieces = [teacher.piece(part) for part in parts]
 
     # 1. The shortlist.
@@ -146,7 +148,7 @@ def make_batch(teacher: Teacher, parts: Sequence[Part], rng: np.random.Generator
     )
 
 
-def loss(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
+def _loss(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
     total = mx.array(0.0)
     for output, target in _outputs_and_targets(parameters, config, batch):
         cross_entropy = -(target.probabilities * batch.log_probabilities(output)).sum(axis=-1)
@@ -155,7 +157,7 @@ def loss(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
     return total
 
 
-def overlap(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
+def _overlap(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
     """The probability mass that the two distributions share: close to the acceptance rate, and much cheaper."""
     total = mx.array(0.0)
     for output, target in _outputs_and_targets(parameters, config, batch):
@@ -164,25 +166,27 @@ def overlap(parameters: Parameters, config: Config, batch: Batch) -> mx.array:
     return total
 
 
-def _outputs_and_targets(parameters: Parameters, config: Config, batch: Batch) -> Iterator[tuple[mx.array, Target]]:
-    """At each depth."""
+def _outputs_and_targets(
+    parameters: Parameters, config: Config, batch: Batch
+) -> Iterator[tuple[mx.array, TrunkOutput]]:
+    """The layer's output and its target, at each depth."""
     targets = batch.targets()
     outputs = unroll(build(config, parameters), batch.pieces, config.mtp.window, depth=len(targets))
     return zip(outputs, targets, strict=True)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     rate_times_width: float  # Adam's best learning rate falls with the layer's width
     epochs: int
     depth: int = DEPTH
 
 
-FINE_TUNING = Recipe(rate_times_width=0.3, epochs=4)  # 5e-5 at K-EXAONE's width
-FROM_SCRATCH = Recipe(rate_times_width=1.0, epochs=4)
+FINE_TUNING = Hyperparameters(rate_times_width=0.3, epochs=4)  # 5e-5 at K-EXAONE's width
+FROM_SCRATCH = Hyperparameters(rate_times_width=1.0, epochs=4)
 
 
-def batches_of(parts: list[Part]) -> Iterator[list[Part]]:
+def _batches_of(parts: list[Part]) -> Iterator[list[Part]]:
     batch: list[Part] = []
     for part in parts:
         batch.append(part)
@@ -195,15 +199,15 @@ def batches_of(parts: list[Part]) -> Iterator[list[Part]]:
 
 class Trainer:
     def __init__(
-        self, config: Config, parameters: Parameters, teacher: Teacher, parts: list[Part], recipe: Recipe
+        self, config: Config, parameters: Parameters, teacher: Teacher, parts: list[Part], hyper: Hyperparameters
     ) -> None:
-        self._config, self._teacher, self._recipe = config, teacher, recipe
+        self._config, self._teacher, self._recipe = config, teacher, hyper
         self.parameters = parameters
         self._optimizer = optim.Adam(0.0, BETAS, bias_correction=True)
         self._optimizer.init(parameters)
         rng = np.random.default_rng(0)
-        orders = [rng.permutation(len(parts)) for _ in range(recipe.epochs)]
-        self.schedule = list(batches_of([parts[index] for order in orders for index in order]))
+        orders = [rng.permutation(len(parts)) for _ in range(hyper.epochs)]
+        self.schedule = list(_batches_of([parts[index] for order in orders for index in order]))
 
     @property
     def steps(self) -> int:
@@ -215,14 +219,14 @@ class Trainer:
 
     def step(self, progress: float) -> None:
         """The learning rate falls to 0 as `progress` reaches 1."""
-        steps, recipe = self.steps, self._recipe
-        batch = make_batch(self._teacher, self.schedule[steps], np.random.default_rng(steps), recipe.depth)
-        gradients = mx.grad(loss)(self.parameters, self._config, batch)
+        steps, hyper = self.steps, self._recipe
+        batch = _make_batch(self._teacher, self.schedule[steps], np.random.default_rng(steps), hyper.depth)
+        gradients = mx.grad(_loss)(self.parameters, self._config, batch)
         gradients, _ = optim.clip_grad_norm(gradients, MAX_GRADIENT_NORM)
         mx.eval(gradients)  # so that the activations are freed before the update
 
         warmup = min(1.0, (steps + 1) / WARMUP_STEPS)
-        peak_rate = recipe.rate_times_width / self._config.hidden_size
+        peak_rate = hyper.rate_times_width / self._config.hidden_size
         self._optimizer.learning_rate = peak_rate * warmup * (1 - progress)
         self.parameters = self._optimizer.apply_gradients(gradients, self.parameters)
         del gradients  # with no other reference, MLX updates in place
@@ -230,11 +234,11 @@ class Trainer:
             mx.eval(array)
         mx.eval(self._optimizer.state)
 
-    def score(self, parts: list[Part]) -> float:
-        """Higher is better."""
+    def validate(self, parts: list[Part]) -> float:
+        """The mean `_overlap` on held-out parts. Higher is better."""
         rng = np.random.default_rng(0)
-        batches = (make_batch(self._teacher, batch, rng) for batch in batches_of(parts))
-        return float(np.mean([overlap(self.parameters, self._config, batch).item() for batch in batches]))
+        batches = (_make_batch(self._teacher, batch, rng) for batch in _batches_of(parts))
+        return float(np.mean([_overlap(self.parameters, self._config, batch).item() for batch in batches]))
 
     def state(self) -> dict[str, mx.array]:
         adam = self._optimizer.state

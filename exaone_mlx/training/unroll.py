@@ -1,7 +1,7 @@
 """The MTP layer run as the engine runs it when it drafts, but from every row of some text at once.
 
-A chain that starts at row p first reads the trunk's state there, and then its own output. Each of its drafts
-attends to the first-depth entries of rows up to p, and to the chain's own. FastMTP and EAGLE-3 train this way.
+A chain is a run of drafts. One that starts at row p is fed the trunk's state there, and then its own output. Each
+draft attends to the first-depth entries of rows up to p, and to the chain's own. FastMTP and EAGLE-3 train this way.
 """
 
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ from ..model.cache import Arrays
 from ..model.network import MTP
 from ..model.spans import split_rows
 
-DEPTH = 3
-PIECE_ROWS = 256
-CONTEXT_ROWS = 768  # before a piece, in training
+DEPTH = 3  # drafts in a chain
+PIECE_ROWS = 256  # the most chains in a piece
+CONTEXT_ROWS = 768  # the most rows before a piece that its chains attend to
 MASKED = -1e30
 
 
-class Piece(NamedTuple):
+class PieceTensors(NamedTuple):
     """Consecutive rows of an example: `context` of them, `chains` that drafts start from, and `DEPTH` more."""
 
     embedded: mx.array
     states: mx.array
-    position: int  # of the first
+    position: int  # of the first row
     context: int
     chains: int
 
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
         return self.states[self.context + 1 :]
 
     def embedded_at(self, depth: int) -> mx.array:
-        """The token that each chain reads at `depth`."""
+        """The token that each chain is fed at `depth`."""
         first = self.context + 1 + depth
         return self.embedded[first : first + self.chains]
 
@@ -92,10 +92,10 @@ class ChainAttention:
         return (distance >= 0) & (distance + self._depth < self._window)
 
 
-def unroll(mtp: MTP, pieces: Sequence[Piece], window: int | None, depth: int = DEPTH) -> list[mx.array]:
+def unroll(mtp: MTP, pieces: Sequence[PieceTensors], window: int | None, depth: int = DEPTH) -> list[mx.array]:
     """The layer's output at each depth, with a row for each chain of each piece.
 
-    A chain is fed the text's own tokens, since the engine drops it at its first wrong draft.
+    A chain is fed the text's own tokens, since the engine drops a chain at its first wrong draft.
     """
     attentions = [ChainAttention(_context_entries(mtp, piece), window) for piece in pieces]
     attend = partial(_attend_each, attentions, [piece.chains for piece in pieces])
@@ -110,7 +110,7 @@ def unroll(mtp: MTP, pieces: Sequence[Piece], window: int | None, depth: int = D
     return outputs
 
 
-def _context_entries(mtp: MTP, piece: Piece) -> Arrays | None:
+def _context_entries(mtp: MTP, piece: PieceTensors) -> Arrays | None:
     rows = piece.context
     if not rows:
         return None

@@ -48,24 +48,26 @@ class WorkingClock:
 
 
 @dataclass
-class Progress:
+class RunState:
+    """progress.json stores these fields by name."""
+
     job: Json  # what must be the same for a run to resume
     seconds: float = 0.0  # of work so far, over all attempts
     collected: bool = False
     before: Json | None = None  # the starting layer's acceptance
-    judging_seconds: float = 0.0  # what measuring that took
-    best_score: float = 0.0
-    training_began: float = 0.0  # in the same seconds
+    judging_seconds: float = 0.0  # how long measuring that acceptance took
+    best_score: float = 0.0  # the best checkpoint's `Trainer.validate`
+    training_began: float = 0.0  # on the same clock as `seconds`
 
 
 class Workspace:
     def __init__(self, folder: Path, job: Json) -> None:
         self.folder = folder
         self.best = folder / BEST_FILE  # the best drafter so far
-        self.progress = Progress(job)
+        self.progress = RunState(job)
         self.is_resumed = (folder / PROGRESS_FILE).exists()
         if self.is_resumed:
-            self.progress = Progress(**json.loads((folder / PROGRESS_FILE).read_bytes()))
+            self.progress = RunState(**json.loads((folder / PROGRESS_FILE).read_bytes()))
         changed = " and ".join(name for name, value in job.items() if self.progress.job.get(name) != value)
         remedy = "repeat the command that began it, or delete that folder"
         require(not changed, f"{folder} holds an unfinished run with a different {changed}; {remedy}")
@@ -86,7 +88,7 @@ class Workspace:
         self.save()
 
     def checkpoint(self) -> dict[str, mx.array]:
-        """Empty if there is none yet."""
+        """The trainer's saved state, which is empty before the first checkpoint."""
         path = self.folder / CHECKPOINT_FILE
         if not path.exists():
             return {}
@@ -101,7 +103,7 @@ def folder_for(output: Path) -> Path:
 
 @contextmanager
 def open_workspace(output: Path, job: Json) -> Iterator[Workspace]:
-    """It is removed at the end, unless a run that failed or was interrupted has left something to resume from."""
+    """The folder is removed at the end, unless a failed or interrupted run has left something to resume from."""
     folder = folder_for(output)
     # The folder is private, because hidden states give away the text that they were computed from.
     with claimed(folder, f"another run is training {output}", 0o700), closing(Workspace(folder, job)) as workspace:
@@ -166,7 +168,7 @@ class Examples:
         self.nbytes = 0
 
     def read(self, example: Example, rows: slice) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and states."""
+        """The tokens and the hidden states of these rows."""
         with safe_open(self._path(example), "numpy") as file:
             return file.get_slice("tokens")[rows], file.get_slice("states")[rows]
 

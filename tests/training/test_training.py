@@ -166,7 +166,7 @@ def test_training_gives_more_accepted_drafts_and_the_same_reply(change, data, tm
 
 
 def test_a_layer_that_is_no_better_is_not_written(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Recipe(rate_times_width=0, epochs=1))
+    monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Hyperparameters(rate_times_width=0, epochs=1))
     folder = changed_demo(tmp_path / "model", dict)
     files = contents(folder)
     assert train_drafter(folder, data).path is None
@@ -174,7 +174,7 @@ def test_a_layer_that_is_no_better_is_not_written(data, tmp_path, monkeypatch):
 
 
 def test_an_interrupted_run_is_private_and_resumes_to_the_same_layer(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Recipe(rate_times_width=0.3, epochs=1))
+    monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Hyperparameters(rate_times_width=0.3, epochs=1))
     folder, output = changed_demo(tmp_path / "model", with_noise), tmp_path / "out.safetensors"
 
     def interrupt(doing, *_):
@@ -200,7 +200,7 @@ def test_an_interrupted_run_is_private_and_resumes_to_the_same_layer(data, tmp_p
 
 @pytest.fixture
 def one_epoch(monkeypatch):
-    monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Recipe(rate_times_width=0.3, epochs=1))
+    monkeypatch.setattr("exaone_mlx.training.run.FINE_TUNING", trainer.Hyperparameters(rate_times_width=0.3, epochs=1))
 
 
 def write_adapter(folder, width):
