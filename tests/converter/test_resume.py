@@ -1,16 +1,26 @@
 """An unfinished conversion, and what may happen to it or its source before it is resumed."""
 
+import errno
 import json
 import os
 import shutil
 
 import mlx.core as mx
+import mlx_lm
 import pytest
 
-from exaone_mlx import CheckpointError, InputError, convert
+from exaone_mlx import CheckpointError, InputError, convert, load
 from exaone_mlx.checkpoint.files import DEMO, Folder
+from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.converter import pipeline, plan, recipe, tensors
-from tests.support.conversions import contents, interrupt, little_bundled_text, weights, write_calibration_text
+from tests.support.conversions import (
+    contents,
+    interrupt,
+    kill_while_writing,
+    little_bundled_text,
+    weights,
+    write_calibration_text,
+)
 from tests.support.hub_mock import NEXT_REVISION, REPO, REVISION, hub_here
 from tools.models import checkpoints
 
@@ -68,6 +78,35 @@ def test_what_was_lost_is_redone_and_the_rest_is_kept(tiny_folder, stopped, tmp_
     assert {file: file.stat().st_ino for file in kept} == kept
     if damage.get(STATE) is not os.remove:
         assert all(name in caplog.text for name in damage)
+
+
+def test_a_killed_or_starved_conversion_resumes_to_the_same_bytes(tiny_folder, tmp_path, monkeypatch):
+    calibration_text = write_calibration_text(tmp_path)
+    whole = convert(tiny_folder, tmp_path / "whole", calibration_data=calibration_text)
+    out = tmp_path / "out"
+    kill_while_writing(2, "--hf-path", tiny_folder, "--mlx-path", out, "--calibration-data", calibration_text)
+    with pytest.raises(CheckpointError, match="unfinished"):
+        load(out)
+    with pytest.raises(FileNotFoundError):
+        mlx_lm.load(str(out))
+    with pytest.raises(InputError, match="different size and q_bits"):
+        convert(tiny_folder, out, q_bits=4, calibration_data=calibration_text)
+    with pytest.raises(InputError, match="different source"):
+        convert(checkpoints.write(tmp_path / "other", seed=1), out, calibration_data=calibration_text)
+
+    append = Shard.append
+
+    def full_disk(self, name, *rest):
+        if name.startswith("lm_head"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(self, name, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Shard, "append", full_disk)
+        convert(tiny_folder, out, calibration_data=calibration_text)
+    steps = []
+    convert(tiny_folder, out, calibration_data=calibration_text, progress=lambda done, total: steps.append(done))
+    assert steps == [6, 7] and contents(out) == contents(whole.path)
 
 
 def test_rebuilding_the_state_rounds_only_what_is_left(tiny_folder, stopped, tmp_path, monkeypatch):

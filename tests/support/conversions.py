@@ -4,11 +4,24 @@ import signal
 from contextlib import contextmanager
 from unittest import mock
 
+import mlx.core as mx
 import pytest
 
-from exaone_mlx import convert
+from exaone_mlx import convert, load
 from exaone_mlx.converter import corpus
 from tests.support.processes import run
+from tools.models.checkpoints import tokens
+
+PROMPT = tokens(40)
+
+
+def both_agree(folder, **options):
+    """Whether mlx-lm and we give the same logits."""
+    import mlx_lm  # slow to import
+
+    theirs = mlx_lm.load(str(folder), **options)[0](mx.array([PROMPT]))[0]
+    with load(folder) as llm:
+        return mx.abs(llm.logits(PROMPT) - theirs).max().item() < 2e-3
 
 
 def contents(folder, pattern="*"):

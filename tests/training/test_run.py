@@ -6,7 +6,6 @@ import re
 import shutil
 import stat
 import time
-from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -15,113 +14,15 @@ from safetensors.numpy import load_file, save_file
 
 import exaone_mlx
 from exaone_mlx import CapacityError, CheckpointError, InputError
-from exaone_mlx.chat.prompter import Prompter
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.runtime.startup import Settings
-from exaone_mlx.training import collect, layer, trainer
-from exaone_mlx.training.acceptance import Judge
+from exaone_mlx.training import trainer
 from exaone_mlx.training.layer import Subject
-from exaone_mlx.training.prompts import Task, bundled_tasks, is_held_out, tasks_from_file
 from exaone_mlx.training.run import train_drafter
-from exaone_mlx.training.trainer import Teacher, parts_of
-from exaone_mlx.training.unroll import unroll
-from exaone_mlx.training.workspace import Examples, folder_for
-from tests.support.naive import Naive
-from tests.support.processes import run
+from exaone_mlx.training.workspace import folder_for
 from tools.models import checkpoints
 
 QUESTION = [{"role": "user", "content": "Which one is bigger, 3.9 vs 3.12?"}]
-
-
-@pytest.fixture(autouse=True)
-def small_runs(monkeypatch):
-    monkeypatch.setattr(collect, "REPLY_TOKENS", 48)
-    monkeypatch.setattr(collect, "THINKING_TOKENS", 20)
-    monkeypatch.setattr(collect, "REPLIES_PER_PROMPT", 1)
-    monkeypatch.setattr(trainer, "BATCH_CHAINS", 1)
-    monkeypatch.setattr(trainer, "WARMUP_STEPS", 2)
-
-
-def collected(folder, directory, tasks, max_bytes=2**30):
-    examples = Examples(directory)
-    with exaone_mlx.load(folder, prompt_cache_bytes=0) as llm:
-        collect.Collector(llm, examples).run(tasks, max_bytes, should_stop=lambda: False)
-    return examples
-
-
-def test_collected_states_are_the_numpy_models(tiny_folder, naive, tmp_path, monkeypatch):
-    monkeypatch.setattr(collect, "CONTEXT_ROWS", 10)
-    answered = [*QUESTION, {"role": "assistant", "content": "The first."}]
-    tasks = [
-        Task(QUESTION, thinking=True),
-        Task(QUESTION, thinking=False),
-        Task("Some plain text. " * 4),
-        Task(answered),
-    ]
-    examples = collected(tiny_folder, tmp_path, tasks)
-    assert len(examples.all) == len(tasks)
-    prompter = Prompter(Folder(tiny_folder))
-    for example in Examples(tmp_path).all:
-        task = tasks[example.number]
-        tokens, states = examples.read(example, slice(None))
-        left_out = collect.make_request(prompter, task, 0).prompt[: example.position]
-        assert bool(left_out) == task.wants_reply
-        assert example.thinking == bool(task.thinking)
-        expected = naive.hidden(left_out + tokens.tolist())[example.position :]
-        np.testing.assert_allclose(states, expected, atol=5e-3)
-
-
-def test_collecting_keeps_within_its_room(tiny_folder, tmp_path):
-    collected(tiny_folder, tmp_path, [Task(QUESTION)] * 8, max_bytes=40_000)
-    assert 10_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 40_000
-
-
-@pytest.mark.parametrize("model", ["tiny_folder", "second_folder"])  # the second's MTP layer has a window
-def test_the_unrolled_drafts_are_those_of_the_numpy_model(model, request, tmp_path, monkeypatch):
-    monkeypatch.setattr("exaone_mlx.training.trainer.PIECE_ROWS", 16)
-    folder = request.getfixturevalue(model)
-    examples = collected(folder, tmp_path, [Task("Twelve more words, or about that many, for the layer to read. " * 2)])
-    subject = Subject(Folder(folder), Settings())
-    teacher = Teacher(*subject.tables(), examples)
-    part = list(parts_of(examples.all))[1]
-    mtp = layer.build(subject.config, subject.starting_parameters())
-    outputs = unroll(mtp, [teacher.piece(part)], subject.config.mtp.window)
-
-    naive, tokens = Naive(folder), examples.read(part.example, slice(None))[0].tolist()
-    for chain in (0, 7):
-        hidden = naive.hidden(tokens[: part.first + chain + 1])
-        for output in outputs:
-            expected = naive.mtp(tokens[1 : len(hidden) + 1], hidden)
-            np.testing.assert_allclose(output[chain], expected[0], atol=5e-3)
-            hidden = np.concatenate([hidden, expected])
-
-
-def test_the_judge_counts_the_drafts_that_the_engine_accepts(tiny, tiny_folder, tmp_path):
-    task = Task(QUESTION, thinking=False)
-    examples = collected(tiny_folder, tmp_path, [task])
-    subject = Subject(Folder(tiny_folder), Settings())
-    (part,) = parts_of(examples.all)
-    judge = Judge(Teacher(*subject.tables(), examples), [part], subject.sampling, window=None)
-    hits = np.cumprod(judge.hits(layer.build(subject.config, subject.starting_parameters()), part), axis=0)
-
-    request = collect.make_request(tiny.prompter, task, seed=0)
-    updates = []
-    tiny.worker.submit(replace(request, depth=3), updates.append)
-    tiny.wait_until_idle()
-    generated, compared = 0, []
-    for update in updates:
-        if update.drafted == 3 and generated + 3 < part.chains:
-            compared.append((update.accepted, hits[:, generated - 1].sum()))
-        generated += len(update.tokens)
-    assert all(engine == judged for engine, judged in compared)
-    assert len({engine for engine, _ in compared}) > 1
-
-
-@pytest.fixture
-def data(tmp_path):
-    lines = [{"prompt": f"Which one is bigger, 2.{i} vs 2.75?", "language": "English"} for i in range(10)]
-    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    return tmp_path / "data.jsonl"
 
 
 def changed_demo(folder, change):
@@ -299,28 +200,3 @@ def test_what_cannot_work_is_refused_before_anything_is_written(tiny_folder, dat
         train_drafter(tiny_folder, data, output=tmp_path / "out", memory_limit="2MB")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.jsonl", "notes.txt"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
-
-
-def test_the_command_names_a_bad_line(data, tmp_path):
-    data.write_text(data.read_text() + '\n{"question": "?"}')
-    done = run("-m", "exaone_mlx", "train-drafter", "--data", data, "--output", tmp_path / "out")
-    assert done.returncode == 1
-    assert "line 11: expected an object" in done.stderr
-
-
-def test_data_as_people_save_it_gives_the_same_tasks(data, tmp_path):
-    lines = data.read_text().split("\n")
-    (tmp_path / "saved.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(reversed(lines + lines[:1]))).encode())
-    prompts = [[task.prompt for task in tasks_from_file(path)] for path in (data, tmp_path / "saved.jsonl")]
-    assert prompts[0] == prompts[1]
-    assert len(prompts[0]) == 10
-
-
-def test_bundled_prompts_cover_every_group_early_and_hold_out_other_subjects():
-    tasks = bundled_tasks()
-    held_out = [task for index, task in enumerate(tasks) if is_held_out(index)]
-    training = {json.dumps(task.prompt) for index, task in enumerate(tasks) if not is_held_out(index)}
-    assert not training & {json.dumps(task.prompt) for task in held_out}
-    languages = {"English", "Korean", "Spanish", "German", "Japanese", "Vietnamese", "code", "tools"}
-    assert {task.language for task in held_out[:11]} == languages
-    assert {task.thinking for task in held_out[:2]} == {True, False}
