@@ -109,7 +109,7 @@ def test_choices_of_one_prompt_compute_it_once(tiny_folder, most_running):
 def test_the_peak_of_a_prompt_that_fills_the_context(kv_bits):
     program = f"""
 from tools.models.checkpoints import tokens
-from tests.contexts import with_room_for
+from tests.support.contexts import with_room_for
 with with_room_for(2200, kv_bits={kv_bits}, prefill_step_size=384) as llm:
     print(llm.generate(tokens(2190)).stats.peak_memory / llm.settings.memory_limit)"""
     assert 0.1 < float(run("-c", program).stdout) < 1
