@@ -22,7 +22,7 @@ from tools.rigs.servers import ROOT
 
 STILL_LOADING = """
 import sys, pytest, exaone_mlx.runtime.startup
-from tests.mac import pretend_mac
+from tests.support.mac import pretend_mac
 pretend_mac(pytest.MonkeyPatch(), {installed_gb})
 exaone_mlx.runtime.startup.build_model = lambda *_: (print(flush=True), sys.stdin.read())
 exaone_mlx.load()

@@ -66,7 +66,7 @@ def test_a_users_limits_hold_but_never_widen_a_long_pass(tiny_folder, monkeypatc
 def test_the_rest_of_the_process_keeps_the_limits_that_mlx_chooses():
     program = f"""
 import pytest, mlx.core as mx, exaone_mlx
-from tests.mac import pretend_mac
+from tests.support.mac import pretend_mac
 pretend_mac(pytest.MonkeyPatch(), 192)
 exaone_mlx.load().generate("Hello", max_tokens=2)
 print(mx.config.get({OPERATIONS!r}, 40), mx.config.get({ELEMENTS!r}, 40))
