@@ -1,7 +1,7 @@
 """What counts as a tool call. A client runs whatever call it is given, so a reply with two readings runs nothing.
 
 1. Calls come last: from the first of them, the reply holds only calls and blanks, and the model then ends its turn.
-2. They are not in code. In an answer they start a line. They can end a turn whose reasoning is still open.
+2. They are not inside a sentence, a quotation or code. They can end a turn whose reasoning is still open.
 3. Each has exactly one reading: as JSON (K-EXAONE) or as XML-like text (K-EXAONE 2.0).
 4. They do not follow an unfinished call, or one that broke these rules in the same answer or open reasoning.
 
@@ -29,12 +29,21 @@ BODY_STARTS = ("{", "<function=")
 
 # Where a call begins and ends. JSON escapes the quotes of a call that it holds, so only an XML-like value can hide one.
 CALL_EDGE = re.compile(rf"(?P<start>{OPEN}\s*[{{<])|[}}>]\s*{CLOSE}")
-XML_CALL_EDGE = re.compile(rf"(?P<start>{OPEN}[^{OPEN}]{{,200}}?<parameter=)|</parameter>\s*</function>\s*{CLOSE}")
+XML_CALL_EDGE = re.compile(rf"(?P<start>{OPEN}\s*+\S*\s*<parameter=)|</parameter>\s*</function>\s*{CLOSE}")
 XML_VALUE_EDGE = re.compile(r"^(?P<start><parameter=[^<>\n]+>$)|^</parameter>$", re.MULTILINE)
+
+# A call may follow a line break, the end of a sentence (unlike "e.g." or "1."), or a word with no space after it.
+BEFORE_CALL = re.compile(r"(\A|\n|([^\W\d]{2}|[`)])[.!?。] ?|[A-Za-z])\Z")
+FENCE = re.compile(r"(?:[^`]*(?=`)|[ >]*(?:(?:[-*+]|\d+[.)]) +)?)(?P<mark>`{3,}|~{3,}) ?(?P<language>\w[^`]*)?\s*")
+CODE_SPAN = re.compile(r"(?<!`)(`++).*?(?<!`)\1(?!`)")
 
 OPENING_TAG, CLOSING_TAG = "<parameter=", "</parameter>"
 PARAMETER = re.compile(rf"{OPENING_TAG}([^<>\n]+)>(.*?){CLOSING_TAG}\s*(?={OPENING_TAG}|\Z)", re.DOTALL)
-PARAMETER_TAG = re.compile(rf"(?P<line_start>^[ \t]*)?(?:{OPENING_TAG}(?P<name>[^<>\n]*)|{CLOSING_TAG})", re.MULTILINE)
+XML_ELEMENT = r"<parameter(?: [^<>]*)?(?<!/)>"
+PARAMETER_TAG = re.compile(
+    rf"(?P<line_start>^[ \t]*)?(?:{OPENING_TAG}(?P<name>[^<>\n]*)|(?P<element>{XML_ELEMENT})|{CLOSING_TAG})",
+    re.MULTILINE,
+)
 ARGUMENT_KEYS = {"arguments", "parameters"}
 OTHER_KEYS = {"name", "id", "type"}
 
@@ -48,10 +57,12 @@ def calls_may_follow(reasoning: str, answer: str | None) -> bool:
     reply = f"{reasoning}\n{answer or ''}"
     if _is_unfinished(reply, XML_CALL_EDGE) or _is_unfinished(reply, XML_VALUE_EDGE):
         return False
-    if answer and answer.rpartition("\n")[2].strip():
+    text = reasoning if answer is None else answer
+    is_quoted = any(line.lstrip().startswith(">") for line in text.rsplit("\n", 2)[-2:])
+    if is_quoted or not BEFORE_CALL.search(text):
         return False
-    prose = _prose((reasoning if answer is None else answer) + OPEN)
-    return prose.endswith(OPEN) and not CALL_EDGE.search(prose)
+    prose = _prose(text)
+    return prose is not None and "`" not in prose.rpartition("\n")[2] and not CALL_EDGE.search(prose)
 
 
 def is_closed(text: str) -> bool:
@@ -68,15 +79,22 @@ def _is_unfinished(text: str, edges: re.Pattern[str]) -> bool:
     return depth > 0
 
 
-def _prose(markdown: str) -> str:
-    """The text, with a backtick in the place of each piece of code."""
-    from markdown_it import MarkdownIt
+def _prose(markdown: str) -> str | None:
+    """The text outside code, or None if the text ends inside a code block.
 
-    parts = []
-    for block in MarkdownIt("zero").enable(["fence", "code", "backticks", "list", "blockquote"]).parse(markdown):
-        for token in block.children or [block]:
-            parts.append("`" if token.type in ("fence", "code_block", "code_inline") else token.content)
-    return "".join(parts)
+    Unlike CommonMark, this reads fences as models write them: nested, and at any indentation.
+    """
+    lines: list[str] = []
+    open_marks: list[str] = []
+    for line in markdown.split("\n"):
+        fence = FENCE.fullmatch(line)
+        if fence and (fence["language"] or not open_marks):
+            open_marks.append(fence["mark"])
+        elif fence and fence["mark"].startswith(open_marks[-1]):
+            open_marks.pop()
+        elif not open_marks:
+            lines.append(CODE_SPAN.sub(" ", line))
+    return None if open_marks else "\n".join(lines)
 
 
 def read_calls(text: str, tools: list[Json]) -> list[ToolCall]:
@@ -175,19 +193,16 @@ def _xml_call(name: str, body: str, tools: list[Json]) -> ToolCall:
     position = 0
     while position < len(body):
         match = PARAMETER.match(body, position) or _malformed()
-        parameter, value = match[1], _without_line_breaks(match[2])
+        parameter, value = match.groups()
+        # The template puts a line break on each side of a value. With only one, a tag may be part of a longer value.
+        if value.startswith("\n") != value.endswith("\n") and match[0] != body:
+            _malformed()
+        value = value.removeprefix("\n").removesuffix("\n")
         if parameter in arguments or _has_lost_a_tag(value, declared):
             _malformed()
         arguments[parameter] = typed(value, schema_types(declared.get(parameter), schema))
         position = match.end()
     return ToolCall(name, arguments)
-
-
-def _without_line_breaks(value: str) -> str:
-    """The template puts one on each side of a value. With only one of them, a tag may be part of a longer value."""
-    if value.startswith("\n") != value.endswith("\n"):
-        _malformed()
-    return value.removeprefix("\n").removesuffix("\n")
 
 
 def _has_lost_a_tag(value: str, declared: Json) -> bool:
@@ -197,10 +212,13 @@ def _has_lost_a_tag(value: str, declared: Json) -> bool:
     stand has two readings.
     """
     unclosed = []
+    elements = 0  # of an XML file that the value holds, such as <parameter name="a">
     for tag in PARAMETER_TAG.finditer(value):
         at_line_start = tag["line_start"] is not None
         if tag["name"] is not None:
             unclosed.append(at_line_start or tag["name"] in declared)
+        elif tag["element"] or elements:
+            elements += 1 if tag["element"] else -1
         elif unclosed and (unclosed[-1] or not at_line_start):  # a mention in passing does not open a quoted pair
             unclosed.pop()
         elif at_line_start or not value.startswith(" ", tag.end()):

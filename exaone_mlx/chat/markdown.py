@@ -27,10 +27,14 @@ WEB_LINK = re.compile(r"\[[^\[\]]*\]\(https?://\S+\)")
 CELL = re.compile(r"((?:\\.|[^|])*+)\|")
 CELL_WITH_BARS = re.compile(r"((?:`[^`]*`|\$[^$]*\$|\\\(.*?\\\)|\\.|[^|])*+)\|")
 
-FORMULA_OPENER = re.compile(r"\\\(|\\\[(?![\w-]+\\\])|(?<!\$)\$\$(?!\$)|^\$(?!.)|\\begin\{[A-Za-z]+\*?\}")
+ARITHMETIC = re.compile(r">=.*|[-+] [\d(][\d .,+*/=^()-]*")  # whose sign is no quotation mark or bullet
+NOT_IN_PATTERN = r"(?<![/'^])(?<!\\\))"  # as in sed's 's/\(a\)\(b\)/'
+FORMULA_OPENER = re.compile(
+    NOT_IN_PATTERN + r"\\\(|\\\[(?![\w-]+\\\])|(?<!\$)\$\$(?!\$)|^\$(?!.)|\\begin\{[A-Za-z]+\*?\}"
+)
 CLOSERS = {"\\(": "\\)", "\\[": "\\]", "$$": "$$", "$": "$"}
 DOLLAR_FORMULA = re.compile(
-    r"""(?<![A-Za-z0-9$]) \$ (?P<tex>
+    r"""(?<![A-Za-z0-9$_]) \$ (?P<tex>
         (?!\s) (?:\\.|[^$`\\])++ (?<!\s)  # no space inside either sign, unlike "$5 and $10"
       | \ (?=[A-Za-z]\ \$|[^$]*[\\^_=]) [^$`]++ (?<=\ )  # or one inside both, around what is plainly a formula
     ) \$ (?![A-Za-z0-9{(])  # unlike $HOME/$USER""",
@@ -183,10 +187,10 @@ def _place(tokens: list[Token], source: list[str], first: int, known_parents: tu
 
 
 def _marker(item: Token, sibling: Token | None) -> str:
-    """An item keeps its number, unless that repeats the number before it, as with `1.` on every line."""
+    """An item keeps its number, unless that is `1.` on every line. Others may be years, as in a Korean date."""
     if not item.info:
         return BULLET
-    if sibling and sibling.info == item.info and sibling.content[:-1].isdecimal():
+    if sibling and sibling.info == item.info == "1" and sibling.content[:-1].isdecimal():
         return f"{int(sibling.content[:-1]) + 1}{item.markup}"
     return item.info + item.markup
 
@@ -252,9 +256,10 @@ def _paragraph(state: StateBlock, start: int, last: int, silent: bool) -> bool:
     return True
 
 
-def _too_deep(state: StateBlock, start: int, last: int, silent: bool) -> bool:
-    """markdown-it drops the text that is nested beyond its own limit."""
-    return state.level >= MAX_LEVEL and _paragraph(state, start, last, silent)
+def _literal(state: StateBlock, start: int, last: int, silent: bool) -> bool:
+    """A line whose marks stay as they are: a sum, or text nested so deep that markdown-it would drop it."""
+    is_literal = state.level >= MAX_LEVEL or ARITHMETIC.fullmatch(_text_at(state, start))
+    return bool(is_literal) and _paragraph(state, start, last, silent)
 
 
 def _fence(state: StateBlock, start: int, last: int, silent: bool) -> bool:
@@ -407,7 +412,7 @@ def _spans(text: str) -> list[Inline]:
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("zero", {"maxNesting": 2 * MAX_LEVEL})
     blocks, inlines = parser.block.ruler, parser.inline.ruler
-    blocks.before("blockquote", "too_deep", _too_deep)
+    blocks.before("blockquote", "literal", _literal)
     blocks.at("fence", _fence)
     blocks.before("paragraph", "rows", _table)
     blocks.at("paragraph", _paragraph, {"alt": ["blockquote"]})

@@ -35,9 +35,15 @@ AS_WRITTEN = [
     "[a]: http://b\ntitle\n=====",
     "def f():\n    return 1",
     "42.",
-    "2024. 1. 5.",
+    "2024. 1. 5.\n2024. 4. 5.",
+    ">= 5 is fine",
     "````md\n# **a**\n```\n" + "x " * 60 + "y\n````",
 ]
+
+
+def test_a_pattern_or_a_sum_is_no_formula_or_list():
+    lines = lines_of([r"sed 's/\(a\)\(b\)/\2\1/' ${x}_$y. Price: 5$-10$", "\n- 45\n+ 3"])
+    assert len(lines) == 3 and not any(line.parents or span.tex for line in lines for span in line.spans)
 
 
 def pieces_of(text, size):
