@@ -16,6 +16,7 @@ from typing import Any
 from mlx_lm import server as mlx_lm
 
 from .chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
+from .chat.messages import is_custom
 from .chat.options import DEFAULT_MAX_TOKENS, checked, with_defaults
 from .chat.prompter import Prepared, is_conversation
 from .cli import serve
@@ -145,6 +146,8 @@ def _refuse_what_the_handler_cannot_do(body: Json) -> None:
     names = [format.field for format in answer_formats(body)]
     defaults = {"tool_choice": "auto", "n": 1, "echo": False}
     names += [name for name, default in defaults.items() if body.get(name, default) != default]
+    if isinstance(body.get("tools"), list) and any(map(is_custom, body["tools"])):
+        names.append("custom tools")
     require(not names, f"mlx-lm's handler would ignore {', '.join(names)}; use `exaone-mlx serve`")
 
 

@@ -41,6 +41,7 @@ MAX_MESSAGES = 50_000
 # Its "name=value;" pairs are matched first, since a proxy may join the prompt on without a line break.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\s]*;?)+ *|.*)\r?\n?", re.MULTILINE)
 
+CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 DOCSTRING_SECTION = re.compile(r"^(?:Args|Returns|Raises):", re.MULTILINE)
 DOCUMENTED_ARGUMENT = re.compile(r"^\s+(\w+)(?: \(.*?\))?: *(.+)", re.MULTILINE)  # name (type): description
 
@@ -213,7 +214,12 @@ def normalize_tools(tools: Sequence[Tool] | None) -> list[Json]:
     require(isinstance(tools, list | tuple | None), "tools must be a list")
     schemas = []
     for i, tool in enumerate(tools or []):
-        function = describe_function(tool) if callable(tool) else _function(tool, f"tools[{i}]")
+        if callable(tool):
+            function = describe_function(tool)
+        elif is_custom(tool):
+            function = custom_as_function(tool.get("custom"), f"tools[{i}].custom")
+        else:
+            function = _function(tool, f"tools[{i}]")
         require(isinstance(function.get("parameters"), dict | None), f"tools[{i}].parameters must be a JSON schema")
         function = {key: value for key, value in function.items() if key != "type" and value is not None}
         if isinstance(tool, dict) and tool.get("strict"):  # written beside the function, not inside it
@@ -228,6 +234,25 @@ def _function(given: Any, what: str) -> Json:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise InputError(f"{what} must be an object with a name")
     return function
+
+
+def is_custom(tool: Any) -> bool:
+    """Whether this is one of OpenAI's custom tools, which take free text."""
+    return isinstance(tool, dict) and tool.get("type") == "custom"
+
+
+def custom_as_function(custom: Any, what: str) -> Json:
+    """The model knows only functions, so a custom tool becomes a function of one string."""
+    name = _function(custom, what)["name"]
+    description, format = custom.get("description"), custom.get("format") or {}
+    require(isinstance(description, str | None), f"{what}.description must be a string")
+    require(isinstance(format, dict), f"{what}.format must be an object")
+    grammar = format.get("grammar") or {}
+    require(isinstance(grammar, dict), f"{what}.format.grammar must be an object")
+    paragraphs = [description, 'Pass the whole text, as it is, in the argument "input".']
+    if grammar.get("definition"):
+        paragraphs.append(f"It must follow this {grammar.get('syntax', '')} grammar:\n{grammar['definition']}")
+    return {"name": name, "description": "\n\n".join(filter(None, paragraphs)), "parameters": CUSTOM_PARAMETERS}
 
 
 def describe_function(function: Callable[..., Any]) -> Json:

@@ -12,7 +12,7 @@ from ..config import Json
 from ..engine.request import OpenReasoning, Request, Sampling
 from ..errors import CheckpointError, ContextError, InputError, check_number, require
 from .events import Result
-from .grammar.reply import forces_call, has_answer_format, reply_grammar
+from .grammar.reply import forces_call, has_answer_format, reply_grammar, tool_choice
 from .options import (
     ANSWER_FORMATS,
     DEFAULT_MAX_TOKENS,
@@ -126,7 +126,7 @@ class Prompter:
         tokens = self.token_ids(prompt)
 
         bias = self._logit_bias(options.get("logit_bias", {}))
-        if options.get("tool_choice") == "none" and tools and CALL in tokenizer.control:
+        if tool_choice(options).mode == "none" and tools and CALL in tokenizer.control:
             bias[tokenizer.control[CALL]] = BANNING_BIAS
         grammar = reply_grammar(self.template, options, tools, thinking)
         ignore_eos = options.get("ignore_eos") and not grammar  # nothing can follow the end of a grammar

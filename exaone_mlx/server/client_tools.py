@@ -4,7 +4,8 @@ OpenAI's and Anthropic's models learnt these tools in training. K-EXAONE knows o
 class below as one: the docstring describes the function, and the fields are its parameters.
 """
 
-from typing import Literal, Self
+import json
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -139,3 +140,13 @@ def check_left_out(types: list[str], any_offered: bool) -> None:
     for kind in types:
         require(not kind.startswith(VISUAL_TOOLS), f"the tool {kind} is not supported: this model reads only text")
         require(any_offered, f"the tool {kind} is not supported: this server runs no tools itself")
+
+
+def custom_input(arguments: Json) -> str:
+    """The text for a custom tool, whatever the model called its one argument."""
+    if not arguments:
+        return ""
+    value: Any = arguments  # of several arguments none is dropped: the tool gets them all and can say what is wrong
+    if len(arguments) == 1:
+        (value,) = arguments.values()
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -4,19 +4,19 @@ import json
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from ..chat.events import Done, Event, Reasoning, Result, Text, ToolCall
-from ..chat.messages import normalize_tools
+from ..chat.messages import is_custom, normalize_tools
 from ..config import Json
 from ..engine.request import Logprob
 from ..errors import require
 from ..llm import LLM
 from .access import MAX_CHOICES, Fields, validated
+from .client_tools import custom_input
 from .protocol import Exchange, new_id, sse
-from .responses import InputFormat, ToolFields, _as_function, _custom_input
 
 
 class StreamOptions(Fields):
@@ -112,55 +112,6 @@ class ChatFields(CommonFields):
     tools: list[Any] = []
 
 
-class CustomFormat(Fields):
-    grammar: InputFormat | None = None
-
-
-class CustomTool(Fields):
-    name: str
-    description: str | None = None
-    format: CustomFormat = CustomFormat()
-
-
-class AllowedTools(Fields):
-    mode: Literal["auto", "required"]
-    tools: list[Any]
-
-
-def _is_custom(tool: Any) -> bool:
-    return isinstance(tool, dict) and tool.get("type") == "custom"
-
-
-def _custom_as_function(given: Json, where: str) -> Json:
-    """Works on a tool_choice's reference to a custom tool too."""
-    tool = validated(CustomTool, given.get("custom"), f"{where}.custom")
-    return _as_function(tool.name, ToolFields(type="custom", description=tool.description, format=tool.format.grammar))
-
-
-def _as_functions(tools: list[Any], where: str) -> list[Any]:
-    return [_custom_as_function(tool, f"{where}[{i}]") if _is_custom(tool) else tool for i, tool in enumerate(tools)]
-
-
-def _tool_options(tools: list[Any] | None, choice: Any) -> Json:
-    """A tool_choice may name one custom tool, or list the tools that are allowed."""
-    if _is_custom(choice):
-        return {"tools": tools, "tool_choice": _custom_as_function(choice, "tool_choice")}
-    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
-        return {"tools": tools}
-    where = "tool_choice.allowed_tools"
-    allowed = validated(AllowedTools, choice.get("allowed_tools"), where)
-    by_name = {tool["function"]["name"]: tool for tool in normalize_tools(tools)}
-    kept = {}
-    for tool in normalize_tools(_as_functions(allowed.tools, f"{where}.tools")):
-        name = tool["function"]["name"]
-        require(name in by_name, f"{where} has {name!r}, but no such tool was given")
-        # Strict tools get a grammar, without which the model could call another tool that it sees in the history.
-        kept[name] = by_name[name] | {"strict": True}
-    if not kept and allowed.mode == "auto":
-        return {"tools": tools, "tool_choice": "none"}
-    return {"tools": list(kept.values()), "tool_choice": allowed.mode}
-
-
 def _reasoning(text: str) -> Json:
     """Clients are split between the two names."""
     return {"reasoning_content": text, "reasoning": text} if text else {}
@@ -177,13 +128,13 @@ class ChatCompletion(Choices):
         require(isinstance(fields.messages[0], dict), "messages[0] must be an object with a role and content")
         self.prompts = [fields.messages]
         self.options["logprobs"] = fields.top_logprobs if fields.logprobs or fields.top_logprobs else False
-        self.prefer(**_tool_options(_as_functions(fields.tools, "tools") or None, body.get("tool_choice")))
-        self._custom_tools = {tool["custom"]["name"] for tool in fields.tools if _is_custom(tool)}
+        tools = zip(fields.tools, normalize_tools(fields.tools), strict=True)
+        self._custom_tools = {shown["function"]["name"] for given, shown in tools if is_custom(given)}
         self._calls: Counter[int] = Counter()
 
     def _tool_call(self, call: ToolCall) -> Json:
         if call.name in self._custom_tools:
-            custom = {"name": call.name, "input": _custom_input(call.arguments)}
+            custom = {"name": call.name, "input": custom_input(call.arguments)}
             return {"id": call.id, "type": "custom", "custom": custom}
         arguments = json.dumps(call.arguments, ensure_ascii=False)
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
-from ..chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
+from ..chat.events import Progress, Reasoning, Result, Text, ToolCall
+from ..chat.messages import custom_as_function
 from ..chat.parser import Piece
 from ..chat.prompter import Prepared, Prompt
 from ..config import Json
 from ..errors import ContextError, require
 from ..llm import LLM
 from .access import Fields, each_validated, validated
-from .client_tools import OPENAI_TOOLS, check_left_out
+from .client_tools import OPENAI_TOOLS, check_left_out, custom_input
 from .protocol import BlockExchange, new_id, openai_message, progress_field, refuse_fields, sse
 from .responses_history import Store, conversation, input_parts, item_name, loaded_tools, qualified, response_name
 
-FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 # The fields of a request that its response repeats, and their values when they are absent.
 ECHOED: Json = {
     "instructions": None,
@@ -39,11 +39,6 @@ STREAMED_CALLS = {
 }
 
 
-class InputFormat(Fields):
-    syntax: str = ""
-    definition: str = ""
-
-
 class Environment(Fields):
     type: str = "local"
     skills: list[Any] = []
@@ -54,7 +49,7 @@ class ToolFields(Fields):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
-    format: InputFormat | None = None  # of a custom tool
+    format: Json | None = None  # of a custom tool
     strict: bool | None = None
     tools: list[Any] = []  # of a namespace
     execution: str | None = None  # of a tool search
@@ -89,7 +84,7 @@ class ChosenTool(Fields):
 
 
 class AllowedTools(Fields):
-    mode: Literal["auto", "required"]
+    mode: str
     tools: list[Any]
 
 
@@ -121,7 +116,8 @@ def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
     for i, tool in enumerate(each_validated(ToolFields, declared, "tools")):
         members = each_validated(ToolFields, tool.tools, f"tools[{i}].tools")
         if members and tool.description:  # the model sees no namespaces, so the first member describes this one
-            members[0].description = _paragraphs(members[0].description, f"About {tool.name}: {tool.description}")
+            paragraphs = [members[0].description, f"About {tool.name}: {tool.description}"]
+            members[0].description = "\n\n".join(filter(None, paragraphs))
         entries += [Offered(tool.name, member) for member in members] or [Offered(None, tool)]
 
     offered: dict[str, Offered] = {}
@@ -134,20 +130,14 @@ def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
     return offered
 
 
-def _paragraphs(*paragraphs: str | None) -> str:
-    return "\n\n".join(filter(None, paragraphs))
-
-
 def _as_function(name: str, tool: ToolFields) -> Json:
-    """The model knows only functions. A custom tool becomes one that takes a single string."""
+    """The model knows only functions."""
     if tool.type == "function":
         function: Json = {"name": name, "description": tool.description, "parameters": tool.parameters}
         return function | {"strict": True} if tool.strict else function
     if tool.type == "custom":
-        paragraphs = [tool.description, 'Pass the whole text, as it is, in the argument "input".']
-        if tool.format and tool.format.definition:
-            paragraphs.append(f"It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
-        return {"name": name, "description": _paragraphs(*paragraphs), "parameters": FREEFORM}
+        custom = {"name": name, "description": tool.description, "format": {"grammar": tool.format}}
+        return custom_as_function(custom, "a custom tool")
     function = OPENAI_TOOLS[tool.type].as_function(name)
     if tool.type == "tool_search":
         function["description"] = tool.description or function["description"]
@@ -158,14 +148,16 @@ def _as_function(name: str, tool: ToolFields) -> Json:
     return function
 
 
-def _custom_input(arguments: Json) -> str:
-    """The text for a custom tool, whatever the model called its one argument."""
-    if not arguments:
-        return ""
-    value: Any = arguments  # of several arguments none is dropped: the tool gets them all and can say what is wrong
-    if len(arguments) == 1:
-        (value,) = arguments.values()
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _tool_choice(choice: Json, offered: dict[str, Offered]) -> Json:
+    """As chat completions spell it, with the names that the model sees."""
+    if choice.get("type") != "allowed_tools":
+        return {"name": validated(ChosenTool, choice, "tool_choice").shown_name}
+    allowed = validated(AllowedTools, choice, "tool_choice")
+    chosen = {tool.shown_name for tool in each_validated(ChosenTool, allowed.tools, "tool_choice.tools")}
+    members = {name for name, entry in offered.items() if entry.namespace in chosen}  # a namespace allows them all
+    namespaces = {entry.namespace for entry in offered.values()} - offered.keys()
+    names = sorted(members | chosen - namespaces)
+    return {"type": "allowed_tools", "allowed_tools": {"mode": allowed.mode, "tools": names}}
 
 
 def _call_fields(tool: ToolFields, call: ToolCall) -> Json:
@@ -175,7 +167,7 @@ def _call_fields(tool: ToolFields, call: ToolCall) -> Json:
     """
     arguments = call.arguments
     if tool.type == "custom":
-        return {"type": "custom_tool_call", "name": tool.name, "input": _custom_input(arguments)}
+        return {"type": "custom_tool_call", "name": tool.name, "input": custom_input(arguments)}
     if tool.type == "tool_search":
         return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
     if tool.type == "function" or not OPENAI_TOOLS[tool.type].accepts(arguments):
@@ -216,9 +208,8 @@ class Response(BlockExchange):
         self._tools = _offered_tools(request.tools + loaded_tools(self._parts))
         if any(tool.type in OPENAI_TOOLS for _, tool in self._tools.values()):
             refuse_fields(body, "max_tool_calls")  # it limits no other kind of tool
-        self._only_allowed_tools = False
         if isinstance(choice := body.get("tool_choice"), dict) and "function" not in choice:
-            self._choose_tools(choice)
+            self.prefer(tool_choice=_tool_choice(choice, self._tools))
         self.prefer(
             max_tokens=body.get("max_output_tokens"),
             tools=[_as_function(name, entry.tool) for name, entry in self._tools.items()],
@@ -237,31 +228,12 @@ class Response(BlockExchange):
         }
         self._numbers = count()
 
-    def _choose_tools(self, choice: Json) -> None:
-        if choice.get("type") != "allowed_tools":
-            self.prefer(tool_choice={"name": validated(ChosenTool, choice, "tool_choice").shown_name})
-            return
-        allowed = validated(AllowedTools, choice, "tool_choice")
-        names = {tool.shown_name for tool in each_validated(ChosenTool, allowed.tools, "tool_choice.tools")}
-        namespaces = {entry.namespace for entry in self._tools.values()}
-        unknown = sorted(names - self._tools.keys() - namespaces)
-        require(not unknown, f"tool_choice allows {', '.join(unknown)}, but the model is offered no such tool")
-        self._tools = {name: entry for name, entry in self._tools.items() if name in names or entry.namespace in names}
-        self._only_allowed_tools = True
-        self.prefer(tool_choice=allowed.mode)
-
     def prepare(self, prompt: Prompt, options: Json) -> Prepared:
         """The input is stored here: it is known to fit the context, and this is not the event loop's thread."""
         prepared = super().prepare(prompt, options)
         if self._store:
             self._input_key = self._store.extend(None, self._parts)
         return prepared
-
-    def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
-        if isinstance(event, ToolCall) and self._only_allowed_tools and event.name not in self._tools:
-            # The model knows the tool from its history, and the client would run it.
-            event = Text(json.dumps({"name": event.name, "arguments": event.arguments}, ensure_ascii=False))
-        return super().chunks(index, event, result)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}

@@ -62,6 +62,8 @@ def test_only_allowed_tools_are_called(client):
     assert called(ask(client, tools=tools, tool_choice=allowed("required", OTHER))) == {"other"}
     assert called(ask(client, tools=tools, tool_choice=allowed("auto", OTHER))) <= {"other"}
     assert not called(ask(client, tools=tools, tool_choice=allowed("auto")))
+    usage = ask(client, tools=tools, tool_choice=allowed("auto", OTHER), max_tokens=1).usage
+    assert usage.prompt_tokens == ask(client, tools=tools, max_tokens=1).usage.prompt_tokens
     for choice in (allowed("auto", OTHER), allowed("sometimes", DICE), allowed("required")):
         with pytest.raises(openai.BadRequestError, match="tool_choice"):
             ask(client, tools=[DICE], tool_choice=choice)

@@ -139,12 +139,19 @@ def test_tool_choice_forces_its_kind_of_call(scripted, choice, name):
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
-def test_only_allowed_tools_are_offered_or_called(scripted, mode):
-    allowed = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "f"}, {"type": "shell"}]}
-    fields = {"input": "a", "tools": [function("f"), function("g"), {"type": "shell"}], "tool_choice": allowed}
-    scripted.reply = json_call("f", {}) + "\n" + json_call("g", {})
-    response = scripted.respond(True, **fields, **QUICK)
-    assert offered(scripted) == ["f", "shell"] and scripted.options["tool_choice"] == mode
-    assert [item.name for item in response.output if item.type == "function_call"] == ["f"]
-    assert '"g"' in response.output_text
-    assert "allows shell" in scripted.refusal(RESPONSES, fields | {"tools": [function("f")]})
+def test_only_allowed_tools_are_called_and_the_prompt_stays(scripted, mode):
+    namespace = {"type": "namespace", "name": "n", "description": "a", "tools": [function("h")]}
+    tools = [function("f"), function("g"), {"type": "shell"}, namespace]
+    chosen = [{"type": "function", "name": "f"}, {"type": "shell"}, {"type": "namespace", "name": "n"}]
+    fields = {"input": "a", "tools": tools, "tool_choice": {"type": "allowed_tools", "mode": mode, "tools": chosen}}
+    scripted.respond(input="a", tools=tools, **QUICK)
+    unrestricted = scripted.prompt
+    scripted.respond(True, **fields, **QUICK)
+    assert scripted.prompt == unrestricted
+
+    calls = {name: json_call(name, {}) for name in ("f", "g", "n.h")}
+    replies = calls | {"shell": json_call("shell", {"commands": ["ls"]}), "both": f"{calls['f']}\n{calls['g']}"}
+    prompter, prepared = scripted.llm.prompter, scripted.prepared
+    assert [name for name, reply in replies.items() if allows(prompter, prepared, reply)] == ["f", "n.h", "shell"]
+    assert allows(prompter, prepared, "Yes.") == (mode == "auto")
+    assert "allows shell" in scripted.refusal(RESPONSES, fields | {"tools": [function("f"), namespace]})

@@ -1,7 +1,7 @@
 """What a reply is held to, as an llguidance grammar that leaves the reasoning free."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...config import Json
 from ...engine.constraint import Grammar, first_problem
@@ -20,8 +20,35 @@ MAX_ENFORCED_TOOLS = 512
 COMBINING_KEYWORDS = ("$ref", "anyOf", "oneOf", "allOf")
 
 
+class ToolChoice(NamedTuple):
+    mode: str  # "none", "auto" or "required"
+    names: list[str] | None = None  # of the tools that may be called; None allows every tool
+
+
+def tool_choice(options: RequestOptions) -> ToolChoice:
+    """From a mode, one tool, or OpenAI's `allowed_tools`."""
+    choice: Any = options.get("tool_choice", "auto")
+    if choice in ("none", "auto", "required"):
+        return ToolChoice(choice)
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return ToolChoice("required", [_name_of(choice)])
+    match choice.get("allowed_tools"):
+        case {"mode": "auto", "tools": []}:
+            return ToolChoice("none")
+        case {"mode": "auto" | "required" as mode, "tools": [*allowed]}:
+            return ToolChoice(mode, [_name_of(tool) for tool in allowed])
+    raise InputError('tool_choice.allowed_tools must have a list of "tools", and a "mode" of "auto" or "required"')
+
+
+def _name_of(tool: Any) -> str:
+    match tool:
+        case str(name) | {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    raise InputError('tool_choice must be "auto", "none" or "required", or name a tool')
+
+
 def forces_call(options: RequestOptions) -> bool:
-    return options.get("tool_choice", "auto") not in ("auto", "none")
+    return tool_choice(options).mode == "required"
 
 
 def has_answer_format(options: RequestOptions) -> bool:
@@ -30,9 +57,10 @@ def has_answer_format(options: RequestOptions) -> bool:
 
 def reply_grammar(template: Template, options: RequestOptions, tools: list[Json], thinking: bool) -> Grammar | None:
     """None if the reply is free. It is compiled here, on the caller's thread."""
-    functions = _callable_functions(options, tools)
+    choice = tool_choice(options)
+    functions = _callable_functions(choice, tools)
     has_free_text = not forces_call(options) and not has_answer_format(options)
-    if has_free_text and not any(function.get("strict") for function in functions):
+    if has_free_text and choice.names is None and not any(function.get("strict") for function in functions):
         return None
     require(len(functions) <= MAX_ENFORCED_TOOLS, f"calls can be enforced for at most {MAX_ENFORCED_TOOLS} tools")
 
@@ -52,24 +80,18 @@ def reply_grammar(template: Template, options: RequestOptions, tools: list[Json]
     return writer.grammar(answers, [_usable(function, template) for function in functions])
 
 
-def _callable_functions(options: RequestOptions, tools: list[Json]) -> list[Json]:
-    choice = options.get("tool_choice", "auto")
-    functions = [tool["function"] for tool in tools]
-    if choice == "none":
+def _callable_functions(choice: ToolChoice, tools: list[Json]) -> list[Json]:
+    """The prompt shows every tool, whichever are allowed, so that it stays in the prefix cache."""
+    if choice.mode == "none":
         return []
-    if choice not in ("auto", "required"):
-        name = _chosen_name(choice)
-        functions = [function for function in functions if function["name"] == name]
-    require(functions or choice == "auto", f"tool_choice is {choice!r}, but no such tool was given")
+    functions = [tool["function"] for tool in tools]
+    if choice.names is not None:
+        allowed = set(choice.names)
+        unknown = sorted(allowed - {function["name"] for function in functions})
+        require(not unknown, f"tool_choice allows {', '.join(unknown)}, but no such tool was given")
+        functions = [function for function in functions if function["name"] in allowed]
+    require(functions or choice.mode == "auto", "tool_choice requires a call, but no such tool was given")
     return functions
-
-
-def _chosen_name(choice: Any) -> Any:
-    """From "name", {"name": ...} or {"function": {"name": ...}}."""
-    if not isinstance(choice, dict):
-        return choice
-    function = choice.get("function", choice)
-    return function.get("name") if isinstance(function, dict) else None
 
 
 def _unchecked(function: Json) -> Json:
