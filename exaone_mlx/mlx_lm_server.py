@@ -26,11 +26,11 @@ from .engine.request import Logprob, Update
 from .errors import ExaoneError, require
 from .llm import LLM
 from .runtime.events import Job
-from .server.access import Access, parse_body
+from .server.access import Access, parse_body, status_of
 from .server.app import Health, model_card
 from .server.fields import answer_formats, common_options, refuse_other_adapter
 from .server.monitoring import Activity
-from .server.protocol import openai_message, status_of
+from .server.protocol import openai_message
 from .support.process import plain_errors
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
@@ -195,10 +195,10 @@ class Handler(mlx_lm.APIHandler):
     def _take_body(self) -> None:
         """Read the body by our rules, and leave the handler only what it can be trusted with."""
         body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
-        _refuse_what_the_handler_cannot_do(body)
         refuse_other_adapter(body, self.llm.settings.adapter_path)
         chat = self.path.endswith("/chat/completions")
         self.response_generator.options = common_options(body, chat)
+        _refuse_what_the_handler_cannot_do(body)
         if chat:
             require(is_conversation(body.get("messages", [])), "messages must be a list with at least one message")
             self.response_generator.messages = body["messages"]

@@ -1,4 +1,4 @@
-"""Who may talk to the server, how much they may send, and the checking of their fields."""
+"""Who may talk to the server, and how much they may send."""
 
 import ipaddress
 import json
@@ -6,13 +6,11 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
 from ..config import Json
-from ..errors import ExaoneError, InputError, require
+from ..errors import CapacityError, ExaoneError, InputError, require
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_MARKS = 2**19  # twice the longest context, since a prompt may be token ids
@@ -23,13 +21,17 @@ MAX_QUOTED_LENGTH = 100
 MAX_CHOICES = 16
 MAX_QUEUE = 256  # replies running or waiting
 
-F = TypeVar("F", bound="Fields")
-
 
 class Refusal(ExaoneError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def status_of(error: BaseException) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return 400 if isinstance(error, InputError | CapacityError) else 500
 
 
 def quoted(text: str) -> str:
@@ -145,23 +147,3 @@ def _nesting(value: Any) -> int:
         for container in containers:
             level += container.values() if isinstance(container, dict) else container
     return depth
-
-
-class Fields(BaseModel):
-    """Clients send much that does not concern this server, so unknown fields pass."""
-
-    model_config = ConfigDict(extra="ignore", strict=True)
-
-
-def validated(model: type[F], data: Any, where: str = "") -> F:
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(filter(None, [where, *map(str, first["loc"])]))
-        raise InputError(f"{place}: {first['msg']}") from None
-
-
-def each_validated(model: type[F], items: list[Any], where: str) -> list[F]:
-    """One at a time: pydantic stops every other thread while it checks a list, and lists all of its errors."""
-    return [validated(model, item, f"{where}[{i}]") for i, item in enumerate(items)]

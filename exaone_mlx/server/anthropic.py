@@ -13,14 +13,13 @@ from ..chat.parser import Piece
 from ..config import Json
 from ..errors import ContextError, InputError, require
 from ..llm import LLM
-from .access import Fields, each_validated, validated
+from .access import status_of
 from .client_tools import ANTHROPIC_TOOLS, check_left_out
-from .fields import effort_budget
-from .protocol import BlockExchange, new_id, progress_field, refuse_fields, sse, status_of, tool_result
+from .fields import OFF, effort_budget, value_at
+from .protocol import BlockExchange, Fields, each_validated, new_id, progress_field, sse, tool_result, validated
 
 # A client sends a thinking block back with its signature, so the signature carries reasoning that it is not shown.
 OMITTED = "omitted:"
-
 SIGNATURE = "unsigned"  # clients drop thinking blocks that have none
 # The first text editors took the text to insert in `new_str`.
 OLD_EDITORS = ("text_editor_20241022", "text_editor_20250124", "text_editor_20250429")
@@ -65,7 +64,7 @@ class ContentBlock(Fields):
     context: str | None = None
 
 
-def hiding_signature(reasoning: str) -> str:
+def _hiding_signature(reasoning: str) -> str:
     return OMITTED + base64.b64encode(reasoning.encode()).decode()
 
 
@@ -78,14 +77,14 @@ def _reasoning(block: ContentBlock, where: str) -> str:
         raise InputError(f"a thinking block in {where} has a damaged signature") from None
 
 
-def read_turns(given: list[Any]) -> list[Turn]:
+def _read_turns(given: list[Any]) -> list[Turn]:
     """A system turn that only sets `output_config` has no content."""
     blank: Json = {"content": []}
     turns = [blank | turn if isinstance(turn, dict) and turn.get("output_config") else turn for turn in given]
     return each_validated(Turn, turns, "messages")
 
 
-def conversation(system: str | list[Any], turns: list[Turn]) -> list[Json]:
+def _conversation(system: str | list[Any], turns: list[Turn]) -> list[Json]:
     messages = list(_messages(Turn(role="system", content=system or []), "system"))
     last_user_turn = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
     for i, turn in enumerate(turns):
@@ -158,7 +157,7 @@ def _lines(*lines: str | None) -> str:
     return "\n".join(filter(None, lines))
 
 
-class ToolFields(Fields):
+class AnthropicTool(Fields):
     type: str | None = None
     name: str = ""
     description: str | None = None
@@ -180,14 +179,10 @@ class ToolFields(Fields):
         return self.input_schema is not None or self.type in (None, "custom") or self.family in ANTHROPIC_TOOLS
 
 
-class ToolChoice(Fields):
+class ChoiceFields(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
-
-
-class Thinking(Fields):
-    display: str | None = None
 
 
 class ContextEdit(Fields):
@@ -198,22 +193,16 @@ class ContextManagement(Fields):
     edits: list[Any] = []
 
 
-class Resumption(Fields):
-    type: Literal["disabled"] = "disabled"
-
-
 class MessageFields(Fields):
     messages: list[Any] = Field(min_length=1)
     system: str | list[Any] = ""
     tools: list[Any] = []
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: ChoiceFields = ChoiceFields()
     output_config: OutputConfig = OutputConfig()
-    thinking: Thinking | bool = False
     context_management: ContextManagement = ContextManagement()
-    resumption: Resumption = Resumption()
 
 
-def _as_function(tool: ToolFields) -> Json:
+def _as_function(tool: AnthropicTool) -> Json:
     function: Json = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
     if tool.input_schema is None and tool.family in ANTHROPIC_TOOLS:
         function = ANTHROPIC_TOOLS[tool.family].as_function(tool.name)
@@ -226,7 +215,7 @@ def _as_function(tool: ToolFields) -> Json:
     return function | {"strict": True} if tool.strict else function
 
 
-def _tool_choice(choice: ToolChoice) -> str | Json:
+def _tool_choice(choice: ChoiceFields) -> str | Json:
     if choice.type == "tool":
         return {"name": choice.name}
     return "required" if choice.type == "any" else choice.type
@@ -241,24 +230,27 @@ def _stop_reason(result: Result) -> str:
 
 
 class Message(BlockExchange):
+    unsupported = BlockExchange.unsupported | {
+        **dict.fromkeys(("compaction", "container", "mcp_servers", "thread"), OFF),
+        "resumption": ({}, {"type": "disabled"}),
+    }
+
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
         request = validated(MessageFields, body)
-        refuse_fields(body, "compaction", "container", "mcp_servers", "thread")
         for edit in each_validated(ContextEdit, request.context_management.edits, "context_management.edits"):
             # The chat template decides which earlier reasoning the model sees.
             require(edit.type.startswith("clear_thinking"), f"context_management: {edit.type} is not supported")
-        turns = read_turns(request.messages)
-        messages = conversation(request.system, turns)
+        turns = _read_turns(request.messages)
+        messages = _conversation(request.system, turns)
         self.id, self.prompts = new_id("msg_"), [messages]
-        tools = each_validated(ToolFields, request.tools, "tools")
+        tools = each_validated(AnthropicTool, request.tools, "tools")
         functions = [_as_function(tool) for tool in tools if tool.is_offered]
         check_left_out([tool.type or tool.name for tool in tools if not tool.is_offered], bool(functions))
         self.prefer(stop=body.get("stop_sequences"), tools=functions, tool_choice=_tool_choice(request.tool_choice))
         if body.get("max_tokens") == 0:
             self.prefill_only, self.options["max_tokens"] = True, None
-        display = request.thinking.display if isinstance(request.thinking, Thinking) else None
-        self._shows_reasoning = display in (None, "summarized")
+        self._shows_reasoning = value_at(body, "thinking.display") in (None, "summarized")
         if request.tool_choice.disable_parallel_tool_use:
             self.options["parallel_tool_calls"] = False
         if messages[-1]["role"] == "assistant":
@@ -314,7 +306,7 @@ class Message(BlockExchange):
         if isinstance(first, ToolCall):
             content = {"input": first.arguments}
         elif isinstance(first, Reasoning):
-            shown, signature = (text, SIGNATURE) if self._shows_reasoning else ("", hiding_signature(text))
+            shown, signature = (text, SIGNATURE) if self._shows_reasoning else ("", _hiding_signature(text))
             content = {"thinking": shown, "signature": signature}
             yield self._block_event("delta", delta={"type": "signature_delta", "signature": signature})
         else:

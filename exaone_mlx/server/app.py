@@ -23,10 +23,10 @@ from ..errors import CheckpointError, ContextError
 from ..llm import LLM
 from ..streaming.experts import reader_of
 from . import anthropic, page_files
-from .access import Access, Refusal
+from .access import Access, Refusal, status_of
 from .completions import ChatCompletion
 from .monitoring import CLIENT_LEFT, COUNTED, Activity
-from .protocol import Exchange, sse, status_of
+from .protocol import Exchange, sse
 from .responses import Response as ResponsesExchange
 from .service import LiveResponse, Service, json_response
 from .text_completions import Completion

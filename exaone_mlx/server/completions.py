@@ -14,9 +14,9 @@ from ..config import Json
 from ..engine.request import Logprob
 from ..errors import require
 from ..llm import LLM
-from .access import MAX_CHOICES, Fields, validated
+from .access import MAX_CHOICES
 from .client_tools import custom_input
-from .protocol import Exchange, new_id, sse
+from .protocol import Exchange, Fields, new_id, sse, validated
 
 
 class StreamOptions(Fields):

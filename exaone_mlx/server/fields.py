@@ -1,16 +1,21 @@
-"""Reading the fields of a request that mean the same on every protocol."""
+"""The fields of a request that mean the same on every protocol, turned into the options of `chat/options.py`.
+
+`batch` reads its plain lines with this module, and would start far more slowly if this imported pydantic.
+"""
 
 import os
+from itertools import chain
 from pathlib import Path
+from types import NoneType
 from typing import Any, NamedTuple
-
-from pydantic import Field
 
 from ..chat.options import ANSWER_FORMATS, OPTIONS, logit_bias_from_json
 from ..config import Json
 from ..engine.request import Sampling
 from ..errors import require
-from .access import Fields, parse_json, validated
+from .access import parse_json
+
+Neutral = dict[str, tuple[Any, ...]]  # fields, each with the values at which it changes nothing
 
 # A field, and all the spellings that other servers have for it. The first that a request gives wins.
 SPELLINGS = {
@@ -36,8 +41,8 @@ SENTINELS = {
 }
 
 OFF: tuple[Any, ...] = (False, "", [], {})  # False equals 0
-# Fields that would change the reply and are not implemented, with the values at which they change nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+# Fields that would change the reply and are not implemented.
+UNSUPPORTED: Neutral = {
     # OpenAI and OpenRouter
     **dict.fromkeys(("audio", "functions", "moderation", "suffix", "reasoning.exclude"), OFF),
     "function_call": ("none", "auto"),
@@ -78,7 +83,34 @@ PENALTY_WINDOWS = {
 }
 
 THINKING_BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192, "high": None, "xhigh": None, "max": None}
-THINKING_SWITCHES = ("enable_thinking", "think", "thinking", "reasoning", "reasoning_effort", "thinking_budget")
+THINKING_FIELDS = ("enable_thinking", "think", "thinking", "reasoning", "reasoning_effort", "thinking_budget")
+# A switch is one of these fields when it holds a boolean, and an effort when it holds a string. `think` is Ollama's.
+SWITCHES = ("enable_thinking", "think", "thinking", "reasoning", "reasoning.enabled", "reasoning.enable")
+EFFORTS = ("reasoning_effort", "reasoning.effort", "think")
+
+# The fields that ask for each format of answer. Those of `FORMAT_OBJECTS` wrap their schema in an object with a `type`.
+FORMAT_OBJECTS = ("response_format", "output_format", "text.format", "output_config.format")
+FORMAT_FIELDS = {
+    **dict.fromkeys((*FORMAT_OBJECTS, "guided_json", "json_schema", "structured_outputs.json"), "json_schema"),
+    **dict.fromkeys(("regex", "guided_regex", "structured_outputs.regex"), "regex"),
+    **dict.fromkeys(("choice", "guided_choice", "structured_outputs.choice"), "choice"),
+}
+
+# The types of the fields above that are not options, and so have no check of their own.
+TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("enable_thinking", "reasoning.enabled", "reasoning.enable"), (bool,)),
+    **dict.fromkeys(("reasoning_effort", "reasoning.effort", "thinking.type"), (str,)),
+    **dict.fromkeys(("thinking", "reasoning"), (bool, dict)),
+    **dict.fromkeys((*FORMAT_OBJECTS, "structured_outputs"), (dict,)),
+    "think": (bool, str),
+}
+TYPE_NAMES = {bool: "true or false", str: "a string", dict: "an object"}
+
+# Every field that chat and text completions read, besides the prompt.
+KNOWN_FIELDS = {
+    *(*OPTIONS, *chain(*SPELLINGS.values()), *UNSUPPORTED, *PENALTY_WINDOWS, *FORMAT_FIELDS, *TYPES),
+    *("adapters", "add_generation_prompt", "best_of", "echo", "n", "stream", "stream_options", "top_logprobs"),
+}
 
 
 def common_options(body: Json, chat: bool) -> Json:
@@ -88,13 +120,16 @@ def common_options(body: Json, chat: bool) -> Json:
     """
     body = _in_our_spelling(body)
     _refuse_unsupported(body, chat)
+    for name, types in TYPES.items():
+        expected = ", or ".join(TYPE_NAMES[kind] for kind in types)
+        require(isinstance(value_at(body, name), (*types, NoneType)), f"{name} must be {expected}")
     options = {name: body.get(name) for name in OPTIONS if name not in ANSWER_FORMATS}
     options["logit_bias"] = logit_bias_from_json(body.get("logit_bias") or {})
-    return options | thinking_options(body) | format_option(body)
+    return options | _thinking_options(body) | _format_option(body)
 
 
-def _value_at(body: Json, path: str) -> Any:
-    """Of a field such as "seed" or "reasoning.effort". None if the request does not give it."""
+def value_at(body: Json, path: str) -> Any:
+    """The value of a field such as "seed" or "reasoning.effort". None if the request does not give the field."""
     outer, _, inner = path.partition(".")
     value = body.get(outer)
     if not inner:
@@ -105,7 +140,7 @@ def _value_at(body: Json, path: str) -> Any:
 def _in_our_spelling(given: Json) -> Json:
     body = dict(given)
     for name, spellings in SPELLINGS.items():
-        values = (_value_at(body, spelling) for spelling in spellings)
+        values = (value_at(body, spelling) for spelling in spellings)
         body[name] = next((value for value in values if value is not None), None)
     for name, (sentinel, meaning) in SENTINELS.items():
         if body.get(name) == sentinel:
@@ -123,9 +158,13 @@ def refuse_other_adapter(body: Json, served: str | Path | None) -> None:
     require(is_served, "adapters: this server has only the adapter of its --adapter-path; leave the field out")
 
 
+def refuse_fields(body: Json, unsupported: Neutral, where: str = "") -> None:
+    for name, neutral in unsupported.items():
+        require(value_at(body, name) in (None, *neutral), f"{name} is not supported{where}")
+
+
 def _refuse_unsupported(body: Json, chat: bool) -> None:
-    for name, neutral in UNSUPPORTED.items():
-        require(_value_at(body, name) in (None, *neutral), f"{name} is not supported")
+    refuse_fields(body, UNSUPPORTED)
     for name, (whole, penalties) in PENALTY_WINDOWS.items():
         penalizes = any(body.get(penalty) not in (None, getattr(Sampling, penalty)) for penalty in penalties)
         require(not penalizes or body.get(name, whole) == whole, f"{name} is not supported: penalties have no window")
@@ -135,66 +174,24 @@ def _refuse_unsupported(body: Json, chat: bool) -> None:
     if chat:
         require(not body.get("echo"), "echo is supported only by /v1/completions")
     else:
-        for name in THINKING_SWITCHES:
+        for name in THINKING_FIELDS:
             require(name not in body, f"{name} needs messages: a plain prompt does not go through the chat template")
 
 
-class ThinkingField(Fields):
-    """As Anthropic spells it."""
-
-    type: str | None = None  # "disabled", or one of a growing list of ways to think
-
-
-class ReasoningField(Fields):
-    """As the Responses API and OpenRouter spell it."""
-
-    effort: str | None = None
-    enabled: bool | None = None
-    enable: bool | None = None  # SGLang's
-
-
-class Spellings(Fields):
-    """Fields that clients bring from other servers and protocols."""
-
-    enable_thinking: bool | None = None
-    think: bool | str | None = None  # Ollama's: a switch or an effort
-    thinking: ThinkingField = ThinkingField()
-    reasoning: ReasoningField = ReasoningField()
-    reasoning_effort: str | None = None
-    thinking_budget: int | None = Field(default=None, ge=0)
-    template_args: Json = {}
-
-
-def _spellings(body: Json) -> Spellings:
-    spelled_out = dict(body)
-    if isinstance(body.get("thinking"), bool):
-        spelled_out["thinking"] = {"type": "enabled" if body["thinking"] else "disabled"}
-    if isinstance(body.get("reasoning"), bool):
-        spelled_out["reasoning"] = {"enabled": body["reasoning"]}
-    return validated(Spellings, spelled_out)
-
-
-def thinking_options(body: Json) -> Json:
+def _thinking_options(body: Json) -> Json:
     """Where fields disagree, off wins over on, and a budget in tokens over an effort."""
-    given = _spellings(body)
-    switches = [given.enable_thinking, given.reasoning.enabled, given.reasoning.enable]
-    efforts = [given.reasoning_effort, given.reasoning.effort]
-    budgets = [given.thinking_budget]
-    if given.template_args.get("enable_thinking") is False:
+    switches = [value for name in SWITCHES if isinstance(value := value_at(body, name), bool)]
+    efforts = [value for name in EFFORTS if isinstance(value := value_at(body, name), str)]
+    budgets = [body.get("thinking_budget")]
+    if value_at(body, "template_args.enable_thinking") is False:
         switches.append(False)
-    if given.thinking.type:
-        switches.append(given.thinking.type != "disabled")
-    if isinstance(given.think, str):
-        efforts.append(given.think)
-    else:
-        switches.append(given.think)
+    if kind := value_at(body, "thinking.type"):  # Anthropic's: "disabled", or one of a growing list of ways to think
+        switches.append(kind != "disabled")
     for effort in filter(None, efforts):
         switches.append(effort != "none")
         budgets.append(effort_budget(effort))
-
-    stated = [switch for switch in switches if switch is not None]
     return {
-        "thinking": all(stated) if stated else None,
+        "thinking": all(switches) if switches else None,
         "thinking_budget": next((budget for budget in budgets if budget is not None), None),
     }
 
@@ -204,19 +201,13 @@ def effort_budget(effort: str) -> int | None:
     return THINKING_BUDGETS[effort]
 
 
-class Formats(Fields):
-    response_format: Json | None = None
-    output_format: Json | None = None
-    structured_outputs: Json = {}
-
-
 class AnswerFormat(NamedTuple):
     field: str  # as the request spells it
     option: str
     value: Any
 
 
-def format_option(body: Json) -> Json:
+def _format_option(body: Json) -> Json:
     formats = answer_formats(body)
     if not formats:
         return {}
@@ -228,42 +219,18 @@ def format_option(body: Json) -> Json:
 
 
 def answer_formats(body: Json) -> list[AnswerFormat]:
-    """What a request asks its answer to follow, in any spelling."""
-    given = validated(Formats, body)
-    structured = given.structured_outputs
-    for name, value in structured.items():
-        known = name in ("json", "json_object", "regex", "choice")
-        require(known or not value, f"structured_outputs.{name} is not supported")
-    schemas = {
-        "response_format": _format_schema(given.response_format),
-        "output_format": _format_schema(given.output_format),
-        "text.format": _format_schema(_inner_format(body, "text")),
-        "output_config.format": _format_schema(_inner_format(body, "output_config")),
-        "guided_json": body.get("guided_json"),
-        "json_schema": body.get("json_schema"),
-        "structured_outputs.json": structured.get("json"),
-        "structured_outputs.json_object": {"type": "object"} if structured.get("json_object") else None,
-    }
-    formats = [
-        AnswerFormat(field, "json_schema", _schema(schema, field))
-        for field, schema in schemas.items()
-        if schema is not None
-    ]
-    for option in ("regex", "choice"):
-        spellings = {
-            option: body.get(option),
-            f"guided_{option}": body.get(f"guided_{option}"),
-            f"structured_outputs.{option}": structured.get(option),
-        }
-        formats += [AnswerFormat(field, option, value) for field, value in spellings.items() if value is not None]
+    """What a request asks its answer to follow, in any spelling. `body` has passed the checks of `TYPES`."""
+    formats = []
+    for field, option in FORMAT_FIELDS.items():
+        value = _format_schema(value_at(body, field)) if field in FORMAT_OBJECTS else value_at(body, field)
+        if value is not None:
+            formats.append(AnswerFormat(field, option, _schema(value, field) if option == "json_schema" else value))
+    for name, value in body.get("structured_outputs", {}).items():
+        field = f"structured_outputs.{name}"
+        if value and field not in FORMAT_FIELDS:
+            require(name == "json_object", f"{field} is not supported")
+            formats.append(AnswerFormat(field, "json_schema", {"type": "object"}))
     return formats
-
-
-def _inner_format(body: Json, field: str) -> Json | None:
-    outer = body.get(field)
-    format = outer.get("format") if isinstance(outer, dict) else None
-    require(isinstance(format, dict | None), f"{field}.format must be an object")
-    return format
 
 
 def _schema(given: Any, field: str) -> Json:

@@ -13,22 +13,18 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from ..chat.events import Progress, Result, Stats
-from ..chat.options import OPTIONS
 from ..errors import CheckpointError
 from ..streaming.reader import Traffic
-from .access import quoted
-from .fields import PENALTY_WINDOWS, UNSUPPORTED
-from .protocol import status_of
+from .access import quoted, status_of
+from .fields import KNOWN_FIELDS
 
 log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 5
 CLIENT_LEFT = 499  # nginx's status for it
 # An error's message may quote the request, so the log takes from it only the name of a field.
 FIELDS = {
-    *(*OPTIONS, *UNSUPPORTED, *PENALTY_WINDOWS, "add_generation_prompt", "adapters", "best_of", "echo"),
-    *("body", "input", "instructions", "messages", "n", "prompt", "stream", "stream_options", "system", "top_logprobs"),
-    *("enable_thinking", "think", "reasoning", "reasoning_effort", "response_format", "structured_outputs"),
-    *("guided_choice", "guided_json", "guided_regex", "output_config", "output_format", "schema", "text.format"),
+    *KNOWN_FIELDS,
+    *("body", "input", "instructions", "messages", "prompt", "system", "output_config", "schema"),
     *("background", "conversation", "previous_response_id"),
 }
 FIELD = re.compile(rf"\b({'|'.join(map(re.escape, sorted(FIELDS, reverse=True)))})\b(\[\d{{1,6}}\])?")

@@ -5,17 +5,19 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..chat.events import Done, Event, Progress, Result, ToolCall
 from ..chat.messages import normalize_messages
 from ..chat.parser import Piece
 from ..chat.prompter import Prepared, Prompt
 from ..config import Json
-from ..errors import CapacityError, ContextError, InputError, require
+from ..errors import ContextError, InputError, require
 from ..llm import LLM
-from .access import Refusal
-from .fields import common_options, refuse_other_adapter
+from .access import status_of
+from .fields import OFF, Neutral, common_options, refuse_fields, refuse_other_adapter
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # What the model is told of a tool call that has not succeeded, by the status of its result.
@@ -26,11 +28,27 @@ STATUS_LINES = {
     "running": "[the tool call is still running]",
 }
 
+F = TypeVar("F", bound="Fields")
 
-def status_of(error: BaseException) -> int:
-    if isinstance(error, Refusal):
-        return error.status
-    return 400 if isinstance(error, InputError | CapacityError) else 500
+
+class Fields(BaseModel):
+    """Clients send much that does not concern this server, so unknown fields pass."""
+
+    model_config = ConfigDict(extra="ignore", strict=True)
+
+
+def validated(model: type[F], data: Any, where: str = "") -> F:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(filter(None, [where, *map(str, first["loc"])]))
+        raise InputError(f"{place}: {first['msg']}") from None
+
+
+def each_validated(model: type[F], items: list[Any], where: str) -> list[F]:
+    """One at a time: pydantic stops every other thread while it checks a list, and lists all of its errors."""
+    return [validated(model, item, f"{where}[{i}]") for i, item in enumerate(items)]
 
 
 def openai_message(error: BaseException) -> str:
@@ -55,11 +73,6 @@ def tool_result(call_id: str | None, content: Any, status: str | None) -> Json:
     return message
 
 
-def refuse_fields(fields: Json, *names: str, where: str = "") -> None:
-    for name in names:
-        require(not fields.get(name), f"{where}{name} is not supported on this route")
-
-
 def sse(data: Json) -> str:
     name = f"event: {data['type']}\n" if "type" in data else ""
     return f"{name}data: {json.dumps(data)}\n\n"
@@ -75,6 +88,7 @@ class Exchange(ABC):
     """One request in one protocol: what to generate, and how to spell what comes back."""
 
     chat: ClassVar[bool] = True  # whether its prompts are conversations
+    unsupported: ClassVar[Neutral] = {}  # besides the fields that no protocol supports
 
     def __init__(self, body: Json, llm: LLM) -> None:
         require(isinstance(body.get("stream", False), bool), "stream must be true or false")
@@ -83,6 +97,7 @@ class Exchange(ABC):
         self.stream = body.get("stream", False)
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
+        refuse_fields(body, self.unsupported, " on this route")
         refuse_other_adapter(body, llm.settings.adapter_path)
         self.options = common_options(body, self.chat)
 
@@ -133,10 +148,10 @@ class Exchange(ABC):
 class BlockExchange(Exchange):
     """For protocols whose reply is a list of blocks that are opened, filled and closed in turn."""
 
+    unsupported: ClassVar[Neutral] = {"n": (1,), "logprobs": OFF, "top_logprobs": OFF}
+
     def __init__(self, body: Json, llm: LLM) -> None:
         super().__init__(body, llm)
-        require(body.get("n", 1) == 1, "n is not supported on this route")
-        refuse_fields(body, "logprobs", "top_logprobs")
         self.prefill_only = False  # whether the request only puts its prompt in the prefix cache
         self.blocks: list[Json] = []
         self._open: Piece | None = None  # the event that began the last block, until that is complete

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ..chat.events import Progress, Reasoning, Result, Text, ToolCall
 from ..chat.messages import custom_as_function
@@ -12,9 +12,9 @@ from ..chat.prompter import Prepared, Prompt
 from ..config import Json
 from ..errors import ContextError, require
 from ..llm import LLM
-from .access import Fields, each_validated, validated
 from .client_tools import OPENAI_TOOLS, check_left_out, custom_input
-from .protocol import BlockExchange, new_id, openai_message, progress_field, refuse_fields, sse
+from .fields import OFF, refuse_fields
+from .protocol import BlockExchange, Fields, each_validated, new_id, openai_message, progress_field, sse, validated
 from .responses_history import Store, conversation, input_parts, item_name, loaded_tools, qualified, response_name
 
 # The fields of a request that its response repeats, and their values when they are absent.
@@ -90,13 +90,6 @@ class AllowedTools(Fields):
 
 class CacheOptions(Fields):
     prewarm: bool = False
-
-
-class ReasoningFields(Fields):
-    """The ways to reason that are not implemented."""
-
-    mode: Literal["standard"] | None = None
-    experimental: None = None
 
 
 class ResponseFields(Fields):
@@ -188,12 +181,15 @@ def _echoed(body: Json) -> Json:
 
 
 class Response(BlockExchange):
+    unsupported = BlockExchange.unsupported | {
+        **dict.fromkeys(("background", "context_management", "conversation", "prompt"), OFF),
+        "reasoning.mode": ("standard",),
+        "reasoning.experimental": (),
+    }
+
     def __init__(self, body: Json, llm: LLM, store: Store | None = None) -> None:
         super().__init__(body, llm)
         request = validated(ResponseFields, body)
-        refuse_fields(body, "conversation", "background", "prompt", "context_management", "moderation")
-        if isinstance(body.get("reasoning"), dict):
-            validated(ReasoningFields, body["reasoning"], "reasoning")
         with_logprobs = "message.output_text.logprobs" in request.include
         require(not with_logprobs, "include: message.output_text.logprobs is not supported")
         self.prefill_only = request.prompt_cache_options.prewarm
@@ -207,7 +203,7 @@ class Response(BlockExchange):
 
         self._tools = _offered_tools(request.tools + loaded_tools(self._parts))
         if any(tool.type in OPENAI_TOOLS for _, tool in self._tools.values()):
-            refuse_fields(body, "max_tool_calls")  # it limits no other kind of tool
+            refuse_fields(body, {"max_tool_calls": OFF}, " on this route")  # it limits no other kind of tool
         if isinstance(choice := body.get("tool_choice"), dict) and "function" not in choice:
             self.prefer(tool_choice=_tool_choice(choice, self._tools))
         self.prefer(

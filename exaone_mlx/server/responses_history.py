@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from ..chat.messages import flatten, left_out, require_content
 from ..config import Json
 from ..errors import require
-from .access import MAX_BODY_BYTES, Fields, each_validated, parse_json
-from .protocol import tool_result
+from .access import MAX_BODY_BYTES, parse_json
+from .protocol import Fields, each_validated, tool_result
 
 STORE_BYTES = 64 * 2**20
 ENTRY_BYTES = 400  # what Python needs for an entry of the store, beside its part
@@ -54,7 +54,7 @@ class Item(Fields):
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
 
-class Entry(NamedTuple):
+class StoredPart(NamedTuple):
     parent: str | None  # the key of the entry before this one in its conversation
     part: bytes  # as JSON; empty in an entry that only gives its parent an id
 
@@ -67,7 +67,7 @@ class Store:
     """
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._entries: OrderedDict[str, StoredPart] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
@@ -76,16 +76,16 @@ class Store:
         for part in parts:
             data = json.dumps(part).encode()
             key = hashlib.sha256(f"{parent}".encode() + data).hexdigest()
-            self._put(key, Entry(parent, data))
+            self._put(key, StoredPart(parent, data))
             parent = key
         return parent
 
     def keep(self, name: str, parent: str | None, items: list[Json]) -> None:
         """Keep output items after the entry `parent`, and let `name` recall all of that conversation."""
         parts = [_part(item, "output") for item in each_validated(Item, items, "output")]
-        self._put(name, Entry(self.extend(parent, parts), b""))
+        self._put(name, StoredPart(self.extend(parent, parts), b""))
 
-    def _put(self, key: str, entry: Entry) -> None:
+    def _put(self, key: str, entry: StoredPart) -> None:
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = entry

@@ -14,8 +14,9 @@ from ..config import Json
 from ..engine.request import MAX_TOP_LOGPROBS, Logprob
 from ..errors import require
 from ..llm import LLM
-from .access import MAX_CHOICES, validated
+from .access import MAX_CHOICES
 from .completions import Choices, CommonFields
+from .protocol import validated
 
 MAX_ECHOED_CHOICES = 128  # a benchmark sends many at once, and none of them runs for long
 MAX_ECHOED_LOGPROBS = 2**21

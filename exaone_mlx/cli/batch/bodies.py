@@ -9,9 +9,9 @@ from ...chat.prompter import Prepared, Prompt
 from ...config import Json
 from ...errors import require
 from ...llm import LLM
-from ...server.access import Refusal, parse_body
+from ...server.access import Refusal, parse_body, status_of
 from ...server.app import PROTOCOLS
-from ...server.protocol import Exchange, new_id, status_of
+from ...server.protocol import Exchange, new_id
 from ...server.service import Service
 from .requests import Request
 
