@@ -17,19 +17,19 @@ from mlx_lm import server as mlx_lm
 
 from .chat.events import Event, Progress, Reasoning, Result, Text, ToolCall
 from .chat.messages import is_custom
-from .chat.options import DEFAULT_MAX_TOKENS, checked, with_defaults
+from .chat.options import with_defaults
 from .chat.prompter import Prepared, is_conversation
 from .cli import serve
 from .cli.main import add_version_flag
 from .config import Json
 from .engine.request import Logprob, Update
-from .errors import ExaoneError, require
+from .errors import require
 from .llm import LLM
 from .runtime.events import Job
 from .server.access import Access, parse_body, status_of
-from .server.app import Health, model_card
-from .server.fields import answer_formats, common_options, refuse_other_adapter
-from .server.monitoring import Activity
+from .server.app import model_card
+from .server.fields import answer_formats, common_options
+from .server.monitoring import Activity, Health
 from .server.protocol import openai_message
 from .support.process import plain_errors
 
@@ -37,11 +37,15 @@ from .support.process import plain_errors
 TAGS = {state: f"\0{secrets.token_hex(8)}" for state in ("normal", "reasoning", "tool")}
 TRANSITIONS = [(tag, state) for state, tag in TAGS.items()]  # from any state, a tag leads to its own
 STATES = mlx_lm.TextStateMachine(dict.fromkeys(TAGS, TRANSITIONS))
-# The rest of a body is ours to read. The handler would refuse values that we take, such as a max_tokens of -1.
-HANDLER_FIELDS = ("model", "prompt", "messages", "tools", "stream", "stream_options", "logprobs", "top_logprobs")
+CHAT_PATHS, TEXT_PATH = ("/v1/chat/completions", "/chat/completions"), "/v1/completions"
+# The handler gets only the fields that shape its response. It would fetch the images in messages, and refuse values
+# that we take, such as a max_tokens of -1.
+HANDLER_FIELDS = ("model", "stream", "stream_options", "logprobs", "top_logprobs")
+# It checks these defaults for the other fields, and then passes them to `generate`, which does not read them.
+UNUSED_DEFAULTS = {"temp": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "max_tokens": 1, "num_draft_tokens": 0}
 
 
-def tagged(event: Event) -> str:
+def _tagged(event: Event) -> str:
     if isinstance(event, ToolCall):
         return TAGS["tool"] + json.dumps({"name": event.name, "arguments": event.arguments}) + TAGS["normal"]
     if isinstance(event, Reasoning):
@@ -54,20 +58,13 @@ def tagged(event: Event) -> str:
 class Generator:
     """What the handler expects of its `response_generator`, for one connection."""
 
-    def __init__(self, llm: LLM, defaults: Json, health: Health, connection: socket.socket) -> None:
-        self.llm, self.defaults, self.health, self.connection = llm, defaults, health, connection
-        self.options: Json = {}  # read from the body, since the handler passes on only some fields
-        self.messages: Any = None  # kept from the handler, which would fetch their images
-        self.failure: Exception | None = None
+    prepared: Prepared  # once the request's body has been read
+
+    def __init__(self, llm: LLM, health: Health, connection: socket.socket) -> None:
+        self.llm, self.health, self.connection = llm, health, connection
         self.activity: Activity | None = None  # once the request's line has been read
-        sampling = llm.prompter.sampling_for(checked(defaults))
-        self.cli_args = SimpleNamespace(
-            **vars(sampling),
-            temp=sampling.temperature,
-            max_tokens=DEFAULT_MAX_TOKENS,
-            num_draft_tokens=0,
-            allowed_origins=(),  # the handler compares them letter by letter, so it gets only the request's own
-        )
+        # The handler compares origins letter by letter, so it is given only the request's own.
+        self.cli_args = SimpleNamespace(**UNUSED_DEFAULTS, allowed_origins=())
 
     @property
     def is_healthy(self) -> bool:
@@ -76,35 +73,22 @@ class Generator:
     def generate(
         self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
     ) -> tuple[Any, Iterator[Any]]:
-        activity = self.activity
-        assert activity
-        options = self.options | {
-            "logprobs": args.top_logprobs if args.top_logprobs > 0 else args.logprobs,
-            "tools": request.tools,
-        }
-        prompt = self.messages if request.request_type == "chat" else request.prompt
-        try:
-            prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
-        except Exception as error:
-            self.failure = error
-            activity.fail(error)
-            raise ExaoneError(openai_message(error)) from error
         context = mlx_lm.GenerationContext(
             has_tool_calling=True,
             has_thinking=True,
             tool_parser=lambda text, tools: json.loads(text),
             text_sm=STATES,
             initial_state="normal",
-            prompt=prepared.request.prompt,
+            prompt=self.prepared.request.prompt,
         )
-        return context, self._responses(prepared, context, activity, progress_callback)
+        return context, self._responses(context, progress_callback)
 
-    def _responses(
-        self, prepared: Prepared, context: Any, activity: Activity, on_progress: Callable[[int, int], None]
-    ) -> Iterator[Any]:
-        """The handler takes one for each token. A step's text goes with its last token."""
+    def _responses(self, context: Any, on_progress: Callable[[int, int], None]) -> Iterator[Any]:
+        """The handler takes one response for each token. A step's text goes with the step's last token."""
+        activity = self.activity
+        assert activity
         updates: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
-        job = Job(self.llm, prepared, lambda _, update: updates.put(update))
+        job = Job(self.llm, self.prepared, lambda _, update: updates.put(update))
         result = job.reply.result
         activity.results = [result]
         try:
@@ -123,7 +107,7 @@ class Generator:
                     yield self._response(result, index)
                 # The handler drops the text of a response that says "stop", which is its default anyway.
                 reason = "length" if result.finish_reason == "length" else None
-                yield self._response(result, last, "".join(map(tagged, events)), reason)
+                yield self._response(result, last, "".join(map(_tagged, events)), reason)
         finally:
             job.cancel()
 
@@ -142,7 +126,7 @@ class Generator:
 
 
 def _refuse_what_the_handler_cannot_do(body: Json) -> None:
-    """It writes one choice, and has no way to report a grammar that fails midway."""
+    """The handler writes one choice, and has no way to report a grammar that fails midway."""
     names = [format.field for format in answer_formats(body)]
     defaults = {"tool_choice": "auto", "n": 1, "echo": False}
     names += [name for name, default in defaults.items() if body.get(name, default) != default]
@@ -159,8 +143,9 @@ class Handler(mlx_lm.APIHandler):
     def __init__(
         self, llm: LLM, defaults: Json, access: Access, health: Health, connection: socket.socket, *rest: Any
     ) -> None:
-        self.llm, self.access, self._role_sent = llm, access, False
-        super().__init__(Generator(llm, defaults, health, connection), connection, *rest)
+        self.llm, self.defaults, self.access = llm, defaults, access
+        self._role_sent = False
+        super().__init__(Generator(llm, health, connection), connection, *rest)
 
     def handle_one_request(self) -> None:
         self.response_generator.activity = None
@@ -184,26 +169,30 @@ class Handler(mlx_lm.APIHandler):
             self.response_generator.cli_args.allowed_origins = (origin,)
         try:
             self.access.check(self.command, self.path, self.headers)
-            if self.command == "POST":
+            if self.command == "POST" and self.path in (*CHAT_PATHS, TEXT_PATH):
                 self._take_body()
-        except ExaoneError as error:
+        except ConnectionError:
+            raise
+        except Exception as error:
             activity.fail(error)
-            self._answer(status_of(error), {"error": str(error)})
+            self._answer(status_of(error), {"error": openai_message(error)})
             return False
         return True
 
     def _take_body(self) -> None:
-        """Read the body by our rules, and leave the handler only what it can be trusted with."""
+        """Prepare the request by our rules, and leave the handler a body that it can be trusted with."""
         body = parse_body(self.rfile.read(int(self.headers.get("Content-Length", 0))))
-        refuse_other_adapter(body, self.llm.settings.adapter_path)
-        chat = self.path.endswith("/chat/completions")
-        self.response_generator.options = common_options(body, chat)
+        if body.get("top_logprobs") == -1:  # mlx-lm's value for none
+            del body["top_logprobs"]
+        chat = self.path in CHAT_PATHS
+        options = common_options(body, chat, self.llm.settings.adapter_path)
         _refuse_what_the_handler_cannot_do(body)
-        if chat:
-            require(is_conversation(body.get("messages", [])), "messages must be a list with at least one message")
-            self.response_generator.messages = body["messages"]
-            body["messages"] = []
-        data = json.dumps({name: body[name] for name in HANDLER_FIELDS if body.get(name, {}) != {}}).encode()
+        prompt = body.get("messages" if chat else "prompt", [])
+        require(not chat or is_conversation(prompt), "messages must be a list with at least one message")
+        self.response_generator.prepared = self.llm.prepare(prompt, **with_defaults(options, self.defaults))
+
+        kept = {name: body[name] for name in HANDLER_FIELDS if body.get(name, {}) != {}}
+        data = json.dumps(kept | {"messages": [], "prompt": ""}).encode()
         self.rfile.close()
         self.rfile = io.BytesIO(data)
         del self.headers["Content-Length"]
@@ -216,11 +205,6 @@ class Handler(mlx_lm.APIHandler):
             response["choices"][0].get("delta", {}).pop("role", None)
         self._role_sent = True
         return response
-
-    def _set_completion_headers(self, status_code: int = 200) -> None:
-        """The handler would answer every failure of `generate` with 404."""
-        failure = self.response_generator.failure
-        super()._set_completion_headers(status_of(failure) if failure else status_code)
 
     def handle_models_request(self) -> None:
         self._answer(200, {"object": "list", "data": [model_card(self.llm)]})

@@ -229,7 +229,7 @@ def _stop_reason(result: Result) -> str:
     return "stop_sequence" if result.stop_string else "end_turn"
 
 
-class Message(BlockExchange):
+class MessagesExchange(BlockExchange):
     unsupported = BlockExchange.unsupported | {
         **dict.fromkeys(("compaction", "container", "mcp_servers", "thread"), OFF),
         "resumption": ({}, {"type": "disabled"}),

@@ -113,19 +113,27 @@ KNOWN_FIELDS = {
 }
 
 
-def common_options(body: Json, chat: bool) -> Json:
+def common_options(body: Json, chat: bool, adapter: str | Path | None = None) -> Json:
     """Every option is a field of its own name on every protocol, and some have other spellings too.
 
-    A field that would change the reply is honoured or refused.
+    A field that would change the reply is honoured or refused. `adapter` is the path of the loaded one.
     """
     body = _in_our_spelling(body)
     _refuse_unsupported(body, chat)
+    _refuse_other_adapter(body, adapter)
     for name, types in TYPES.items():
         expected = ", or ".join(TYPE_NAMES[kind] for kind in types)
         require(isinstance(value_at(body, name), (*types, NoneType)), f"{name} must be {expected}")
     options = {name: body.get(name) for name in OPTIONS if name not in ANSWER_FORMATS}
+    options["logprobs"] = body.get("top_logprobs") or body.get("logprobs", False)
     options["logit_bias"] = logit_bias_from_json(body.get("logit_bias") or {})
     return options | _thinking_options(body) | _format_option(body)
+
+
+def is_known(name: str, value: Any) -> bool:
+    """A field such as `text` is known only by a key inside it, such as `text.format`."""
+    inner_keys = value if isinstance(value, dict) else []
+    return name in KNOWN_FIELDS or any(f"{name}.{key}" in KNOWN_FIELDS for key in inner_keys)
 
 
 def value_at(body: Json, path: str) -> Any:
@@ -142,13 +150,16 @@ def _in_our_spelling(given: Json) -> Json:
     for name, spellings in SPELLINGS.items():
         values = (value_at(body, spelling) for spelling in spellings)
         body[name] = next((value for value in values if value is not None), None)
-    for name, (sentinel, meaning) in SENTINELS.items():
-        if body.get(name) == sentinel:
-            body[name] = meaning
-    return {name: value for name, value in body.items() if value is not None}
+    return without_sentinels(body)
 
 
-def refuse_other_adapter(body: Json, served: str | Path | None) -> None:
+def without_sentinels(fields: Json) -> Json:
+    """Each sentinel becomes what it stands for, and fields that are None are dropped."""
+    meanings = {name: meaning for name, (sentinel, meaning) in SENTINELS.items() if fields.get(name) == sentinel}
+    return {name: value for name, value in (fields | meanings).items() if value is not None}
+
+
+def _refuse_other_adapter(body: Json, served: str | Path | None) -> None:
     """mlx-lm's clients name an adapter by its path. Paths are compared as text, so a request cannot probe the disk."""
     asked = body.get("adapters")
     if asked is None:

@@ -1,4 +1,4 @@
-"""What the log and the Prometheus metrics say of requests: numbers, and never their text."""
+"""The log, the Prometheus metrics and the health check. They hold numbers, and never the text of a request."""
 
 import itertools
 import logging
@@ -14,6 +14,8 @@ from prometheus_client.registry import Collector
 
 from ..chat.events import Progress, Result, Stats
 from ..errors import CheckpointError
+from ..llm import LLM
+from ..streaming.experts import reader_of
 from ..streaming.reader import Traffic
 from .access import quoted, status_of
 from .fields import KNOWN_FIELDS
@@ -29,16 +31,15 @@ FIELDS = {
 }
 FIELD = re.compile(rf"\b({'|'.join(map(re.escape, sorted(FIELDS, reverse=True)))})\b(\[\d{{1,6}}\])?")
 QUOTATION_MARK = re.compile(r"""[:"]|\B'""")
-_numbers = itertools.count(1)
-
-COUNTED = ("prompt_tokens", "cached_tokens", "generated_tokens", "drafted", "accepted")
+COUNTED = ("prompt_tokens", "cached_tokens", "generated_tokens", "drafted", "accepted")  # fields of `Stats`
+_request_numbers = itertools.count(1)
 
 
 class Activity:
     """One request, from its arrival to its line in the log."""
 
     def __init__(self, method: str, path: str) -> None:
-        self.name = f"#{next(_numbers)} {method} {quoted(path)}"
+        self.name = f"#{next(_request_numbers)} {method} {quoted(path)}"
         self.routine = method != "POST"  # health checks and metrics would drown the rest
         self.status = CLIENT_LEFT  # until a response starts
         self._cause = ""  # of a failure
@@ -100,7 +101,7 @@ def _describe(results: list[Result]) -> list[str]:
 
 
 class ExpertTraffic(Collector):
-    """From the pool's own totals, since replies that run together share their reads."""
+    """Reports the totals of the expert reader, since replies that run together share their reads."""
 
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
@@ -133,3 +134,25 @@ class Metrics:
             self.tokens.labels(name.removesuffix("_tokens")).inc(getattr(stats, name))
         if stats.generated_tokens:
             self.first_token.observe(stats.time_to_first_token)
+
+
+class Health:
+    """Whether a request could be answered now."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._engine_thread = llm.worker.thread
+        self._reader = reader_of(llm.worker.engine.model)
+        self._logged: str | None = None
+
+    def problem(self) -> str | None:
+        """May wait for a disk. The problem is logged when it begins, since /health needs no key and names no file."""
+        problem = None if self._engine_thread.is_alive() else "the engine has stopped"
+        try:
+            if self._reader:
+                self._reader.check_files()
+        except CheckpointError as error:
+            problem = str(error)
+        if problem and problem != self._logged:
+            log.error("%s", problem)
+        self._logged = problem
+        return problem

@@ -1,23 +1,25 @@
-"""What the protocols have in common."""
+"""What the protocols have in common: an `Exchange` reads one request, and spells the events of its reply."""
 
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..chat.events import Done, Event, Progress, Result, ToolCall
 from ..chat.messages import normalize_messages
+from ..chat.options import with_defaults
 from ..chat.parser import Piece
 from ..chat.prompter import Prepared, Prompt
 from ..config import Json
 from ..errors import ContextError, InputError, require
 from ..llm import LLM
 from .access import status_of
-from .fields import OFF, Neutral, common_options, refuse_fields, refuse_other_adapter
+from .fields import OFF, Neutral, common_options, refuse_fields, without_sentinels
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # What the model is told of a tool call that has not succeeded, by the status of its result.
@@ -98,12 +100,21 @@ class Exchange(ABC):
         self.prompts: list[Prompt] = []
         self.copies = 1  # of each prompt
         refuse_fields(body, self.unsupported, " on this route")
-        refuse_other_adapter(body, llm.settings.adapter_path)
-        self.options = common_options(body, self.chat)
+        self.options = common_options(body, self.chat, llm.settings.adapter_path)
 
     def prefer(self, **options: Any) -> None:
         """Options as this protocol spells them win over fields of the options' own names."""
-        self.options |= {name: value for name, value in options.items() if value is not None}
+        self.options |= without_sentinels(options)
+
+    def prepare_choices(self, defaults: Json) -> list[Prepared]:
+        """One for each choice of each prompt. `defaults` are the server's options."""
+        choices = []
+        for prompt in self.prompts:
+            first = self.prepare(prompt, with_defaults(self.options, defaults))
+            for index in range(self.copies):
+                request = replace(first.request, seed=first.request.seed + index)
+                choices.append(replace(first, request=request))
+        return choices
 
     def prepare(self, prompt: Prompt, options: Json) -> Prepared:
         """`options` are this request's, over the server's defaults."""
@@ -113,7 +124,7 @@ class Exchange(ABC):
         return iter(())
 
     def keep_alive(self, prefill: Progress | None) -> str:
-        """Something that this protocol's clients count as activity."""
+        """An event for a silent stream, which this protocol's clients count as activity."""
         return ": keep-alive\n\n"
 
     @abstractmethod
@@ -128,7 +139,7 @@ class Exchange(ABC):
         return ""
 
     def abandon(self) -> None:  # noqa: B027
-        """The client has left, or the reply has failed."""
+        """Called when the client has left, or the reply has failed."""
 
     @staticmethod
     def error(error: BaseException) -> Json:

@@ -44,7 +44,7 @@ class Environment(Fields):
     skills: list[Any] = []
 
 
-class ToolFields(Fields):
+class ResponsesTool(Fields):
     type: str
     name: str = ""
     description: str | None = None
@@ -70,7 +70,7 @@ class ToolFields(Fields):
 
 class Offered(NamedTuple):
     namespace: str | None
-    tool: ToolFields
+    tool: ResponsesTool
 
 
 class ChosenTool(Fields):
@@ -106,8 +106,8 @@ class ResponseFields(Fields):
 def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
     """By the name that the model sees."""
     entries = []
-    for i, tool in enumerate(each_validated(ToolFields, declared, "tools")):
-        members = each_validated(ToolFields, tool.tools, f"tools[{i}].tools")
+    for i, tool in enumerate(each_validated(ResponsesTool, declared, "tools")):
+        members = each_validated(ResponsesTool, tool.tools, f"tools[{i}].tools")
         if members and tool.description:  # the model sees no namespaces, so the first member describes this one
             paragraphs = [members[0].description, f"About {tool.name}: {tool.description}"]
             members[0].description = "\n\n".join(filter(None, paragraphs))
@@ -123,7 +123,7 @@ def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
     return offered
 
 
-def _as_function(name: str, tool: ToolFields) -> Json:
+def _as_function(name: str, tool: ResponsesTool) -> Json:
     """The model knows only functions."""
     if tool.type == "function":
         function: Json = {"name": name, "description": tool.description, "parameters": tool.parameters}
@@ -153,7 +153,7 @@ def _tool_choice(choice: Json, offered: dict[str, Offered]) -> Json:
     return {"type": "allowed_tools", "allowed_tools": {"mode": allowed.mode, "tools": names}}
 
 
-def _call_fields(tool: ToolFields, call: ToolCall) -> Json:
+def _call_fields(tool: ResponsesTool, call: ToolCall) -> Json:
     """The item for a call, in its tool's own kind.
 
     A call that does not fit that kind stays a function call, as the model wrote it, for the client to turn down.
@@ -180,7 +180,7 @@ def _echoed(body: Json) -> Json:
     return ECHOED | {name: value for name, value in given.items() if len(json.dumps(value)) <= MAX_ECHOED_BYTES}
 
 
-class Response(BlockExchange):
+class ResponsesExchange(BlockExchange):
     unsupported = BlockExchange.unsupported | {
         **dict.fromkeys(("background", "context_management", "conversation", "prompt"), OFF),
         "reasoning.mode": ("standard",),
@@ -255,7 +255,7 @@ class Response(BlockExchange):
         return sse(self._event("in_progress", response=self._response, **progress_field(prefill)))
 
     def _call_item(self, call: ToolCall) -> Json:
-        namespace, tool = self._tools.get(call.name, Offered(None, ToolFields(type="function", name=call.name)))
+        namespace, tool = self._tools.get(call.name, Offered(None, ResponsesTool(type="function", name=call.name)))
         item = {"id": new_id("fc_"), "call_id": call.id} | _call_fields(tool, call)
         return item | {"namespace": namespace} if namespace else item
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 
 import mlx.core as mx
 from starlette.concurrency import run_in_threadpool
@@ -13,16 +12,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..chat.events import Progress
-from ..chat.options import with_defaults
 from ..chat.prompter import Prepared
 from ..config import Json
 from ..llm import LLM
 from ..runtime.events import Delivery, JobGroup
-from . import responses
 from .access import MAX_QUEUE, Refusal, check_body_size, parse_body
 from .monitoring import Activity, Metrics
 from .protocol import Exchange, sse
-from .responses_history import Store
 
 KEEP_ALIVE_SECONDS = 5
 LARGE_BODY_BYTES = 2**20
@@ -36,15 +32,16 @@ def json_response(content: Json, status: int = 200) -> Response:
 
 
 class Service:
+    """The state that all requests share."""
+
     def __init__(self, llm: LLM, defaults: Json) -> None:
         self.llm, self.defaults, self.metrics = llm, defaults, Metrics(llm.expert_traffic)
         self.live: set[LiveResponse] = set()
         self.stopping = False
-        self._store = Store()
         # Large bodies take turns, so that together they use up neither the memory nor the threads that small ones need.
         self._large_bodies = asyncio.Lock()
         self.metrics.active.set_function(lambda: self.active_replies)
-        self.metrics.prefill.set_function(self._prefill_remaining)
+        self.metrics.prefill.set_function(lambda: sum(prefill.total - prefill.read for prefill in self.prefills))
         self.metrics.sequences.set_function(lambda: llm.running_sequences)
         self.metrics.memory.set_function(mx.get_active_memory)
 
@@ -52,9 +49,9 @@ class Service:
     def active_replies(self) -> int:
         return sum(len(response.prepared) for response in self.live)
 
-    def _prefill_remaining(self) -> int:
-        prefills = filter(None, (response.activity.prefill for response in self.live))
-        return sum(prefill.total - prefill.read for prefill in prefills)
+    @property
+    def prefills(self) -> list[Progress]:
+        return [prefill for response in self.live if (prefill := response.activity.prefill)]
 
     async def process(self, request: Request, respond: Callable[[Json], Response]) -> Response:
         """Read the body, then parse it and call `respond` on another thread, since both can take seconds."""
@@ -66,24 +63,6 @@ class Service:
             check_body_size(size)
         async with self._large_bodies if size > LARGE_BODY_BYTES else nullcontext():
             return await run_in_threadpool(lambda: respond(parse_body(b"".join(chunks))))
-
-    def exchange(self, protocol: type[Exchange], body: Json) -> Exchange:
-        if protocol is responses.Response:
-            return responses.Response(body, self.llm, self._store)
-        return protocol(body, self.llm)
-
-    def options_of(self, exchange: Exchange) -> Json:
-        return with_defaults(exchange.options, self.defaults)
-
-    def prepare(self, exchange: Exchange) -> list[Prepared]:
-        """One for each choice of each prompt."""
-        choices = []
-        for prompt in exchange.prompts:
-            first = exchange.prepare(prompt, self.options_of(exchange))
-            for index in range(exchange.copies):
-                request = replace(first.request, seed=first.request.seed + index)
-                choices.append(replace(first, request=request))
-        return choices
 
     def check_queue(self, more: int) -> None:
         if self.stopping:

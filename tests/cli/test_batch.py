@@ -11,8 +11,8 @@ import pytest
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli import flags
 from exaone_mlx.cli.batch.output import OutputFile
-from exaone_mlx.cli.batch.requests import Request
-from exaone_mlx.cli.batch.runner import Runner
+from exaone_mlx.cli.batch.requests import RequestLine
+from exaone_mlx.cli.batch.runner import LineRunner
 from exaone_mlx.cli.main import main
 from exaone_mlx.support import textfile
 from tests.support.processes import run
@@ -66,7 +66,7 @@ def test_each_line_has_its_own_options(batch, demo):
     ]
     batch.write(
         *({"id": i, "messages": ASK} | own for i, own in enumerate(options)),
-        {"prompt": "안녕\u2028a", "max_tokens": 2.0},
+        {"prompt": "안녕\u2028a", "max_tokens": 2.0, "thinking": False},
     )
     batch.input.write_bytes(b"\xef\xbb\xbf" + batch.input.read_bytes().replace(b"\n", b"\r\n \r\n"))
     results = batch.run("--system-prompt", "Be brief.")
@@ -112,8 +112,8 @@ def test_an_error_during_a_reply_costs_no_other(demo, monkeypatch):
         return submit(request, listener) if request.prompt != [7] else listener(RuntimeError("lost")) or 0
 
     monkeypatch.setattr(demo.worker, "submit", fail_one)
-    requests = (Request(token, {"prompt": [token]}) for token in (6, 7, 8))
-    outcomes = {outcome.request.number: outcome for outcome in Runner(demo, {"max_tokens": 1}, None).run(requests)}
+    requests = (RequestLine(token, {"prompt": [token]}) for token in (6, 7, 8))
+    outcomes = {outcome.request.number: outcome for outcome in LineRunner(demo, {"max_tokens": 1}, None).run(requests)}
     assert str(outcomes[7].error) == "lost" and outcomes[6].fields["tokens"] and outcomes[8].fields["tokens"]
 
 
@@ -169,9 +169,9 @@ def test_only_a_few_requests_are_held_and_none_is_paused(demo):
     def requests():
         for number in range(80):
             taken.append(number)
-            yield Request(number, {"prompt": [70], "max_tokens": 1 + number % 3})
+            yield RequestLine(number, {"prompt": [70], "max_tokens": 1 + number % 3})
 
-    held = [len(taken) - finished for finished, _ in enumerate(Runner(demo, {}, None).run(requests()))]
+    held = [len(taken) - finished for finished, _ in enumerate(LineRunner(demo, {}, None).run(requests()))]
     assert len(held) == 80 and max(held) == 2 * demo.settings.decode_concurrency
     assert demo.worker.engine.scheduler.preemptions == pauses
 
@@ -368,6 +368,9 @@ def test_a_plain_line_takes_the_fields_of_serve(batch, demo):
         ),
         ({"chat_template_kwargs": {"enable_thinking": False}, "logprobs": 2}, {"thinking": False, "logprobs": 2}),
         ({"thinking": {"type": "disabled"}, "repetition_penalty": 0}, {"thinking": False}),
+        ({"text": {"format": RESPONSE_FORMAT}, "think": False}, {"json_schema": SCHEMA, "thinking": False}),
+        ({"repeat_last_n": -1, "top_logprobs": 3}, {"logprobs": 3}),
+        ({"seed": -1, "temperature": 100}, {"seed": -1, "temperature": 100}),
         ({"n": 1, "stream": True, "store": False, "temp": None}, {}),
     ]
     batch.write(*({"messages": ASK} | fields for fields, _ in meanings))
@@ -382,6 +385,8 @@ def test_no_field_of_a_line_is_dropped_in_silence(batch):
         "unknown option: respons_format": {"messages": ASK, "reasoning_effort": "low", "respons_format": {}},
         "unknown option: max_token;": {"prompt": "a", "max_token": 1},
         "min_tokens is not supported": {"messages": ASK, "min_tokens": 3},
+        "unknown option: text": {"messages": ASK, "text": "a"},
+        "think needs messages": {"prompt": "a", "think": True},
         "n above 1": {"messages": ASK, "n": 2},
         "echo needs": {"prompt": "a", "echo": True},
         "must be one of /v1/chat/completions": openai_line("", "/v1/embeddings", {"input": "a"}),
@@ -390,7 +395,7 @@ def test_no_field_of_a_line_is_dropped_in_silence(batch):
         "a JSON object as its": openai_line("", "/v1/completions", "a"),
     }
     batch.write(*refused.values())
-    with pytest.raises(SystemExit, match="9 of 9 lines failed"):
+    with pytest.raises(SystemExit, match="11 of 11 lines failed"):
         batch.run()
     for number, named in enumerate(refused, 1):
         assert named in str(batch.results()[number]["error"])

@@ -8,9 +8,8 @@ import openai.types.chat
 import pytest
 
 from exaone_mlx.chat.options import OPTIONS
-from exaone_mlx.server.completions import ChatFields
+from exaone_mlx.server.completions import ChatFields, TextFields
 from exaone_mlx.server.fields import UNSUPPORTED
-from exaone_mlx.server.text_completions import TextFields
 from tests.support.questions import ANSWER, QUESTION
 from tools.rigs.servers import Server, serving
 
@@ -136,6 +135,20 @@ def test_minus_one_is_no_limit_and_no_seed(route):
     assert route.ask(max_tokens=-1, top_k=-1, **dict.fromkeys(BUDGETS, -1)) == whole
     assert route.ask(max_tokens=None, max_output_tokens=None, n_predict=-1) == whole
     assert len({route.ask(seed=-1, temperature=100, max_tokens=8) for _ in range(2)}) == 2
+
+
+@on(OURS)
+def test_minus_one_is_no_limit_in_every_spelling(route):
+    assert route.ask(max_tokens=-1, max_output_tokens=-1) == route.ask(max_tokens=500, max_output_tokens=500)
+
+
+@on(["chat", "mlx-lm chat"])
+def test_a_field_of_the_wrong_type_is_refused(route):
+    for name in ("enable_thinking", "think", "thinking", "reasoning", "reasoning_effort", "structured_outputs"):
+        assert name in route.refusal(**{name: 5})
+    assert "reasoning.effort" in route.refusal(reasoning={"effort": 5})
+    assert "text.format" in route.refusal(text={"format": "json"})
+    assert "thinking_budget" in route.refusal(thinking_token_budget=-2)
 
 
 # From the servers' own schemas: a value that changes a reply, and the value that their clients send by default.

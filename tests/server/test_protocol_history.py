@@ -3,9 +3,9 @@
 import pytest
 
 from exaone_mlx.chat.messages import left_out
-from exaone_mlx.server.anthropic import Message
-from exaone_mlx.server.completions import ChatCompletion
-from exaone_mlx.server.responses import Response
+from exaone_mlx.server.anthropic import MessagesExchange
+from exaone_mlx.server.completions import ChatExchange
+from exaone_mlx.server.responses import ResponsesExchange
 
 BYTES = "QUJDREVGRw=="
 USER = {"role": "user", "content": "Hello"}
@@ -46,9 +46,11 @@ def shown(demo):
 def test_anthropic_blocks(shown, block, expected):
     call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "Read", "input": {}}]}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [block]}
-    assert f"<tool_result>{expected}" in shown(Message, messages=[USER, call, {"role": "user", "content": [result]}])
+    assert f"<tool_result>{expected}" in shown(
+        MessagesExchange, messages=[USER, call, {"role": "user", "content": [result]}]
+    )
     for role in ("user", "assistant"):
-        assert expected in shown(Message, messages=[USER, {"role": role, "content": [block]}, USER])
+        assert expected in shown(MessagesExchange, messages=[USER, {"role": role, "content": [block]}, USER])
 
 
 @pytest.mark.parametrize(
@@ -77,12 +79,12 @@ def test_anthropic_blocks(shown, block, expected):
     ids=lambda value: value.get("type", "message") if isinstance(value, dict) else "",
 )
 def test_responses_items(shown, item, expected):
-    assert expected in shown(Response, input=[USER, item, USER])
+    assert expected in shown(ResponsesExchange, input=[USER, item, USER])
 
 
 def test_chat_messages(shown):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"path": "no'}}
     parts = [{"type": "text", "text": "done \ud83d"}, {"type": "image_url", "image_url": {"url": BYTES}}]
     messages = [USER, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": parts}]
-    prompt = shown(ChatCompletion, messages=messages)
+    prompt = shown(ChatExchange, messages=messages)
     assert '{"path": "no' in prompt and f"done \ufffd\n{left_out('image_url')}" in prompt

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from exaone_mlx import ToolCall
-from exaone_mlx.server.responses import Response
+from exaone_mlx.server.responses import ResponsesExchange
 from tests.support.clients import CHAT, ENDLESS, FUNCTION, ROLLS, TEXT, TOTAL, chat_dice_loop, nothing_is_fetched, post
 from tests.support.processes import HURRIED_SERVER, run
 from tests.support.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
@@ -214,7 +214,9 @@ GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: begin_patc
 )
 def test_a_custom_tool_shows_its_grammar_and_gets_its_text(demo, arguments, expected):
     """The demo model cannot write a patch, so the call is handed to the exchange."""
-    exchange = Response({"input": "a", "tools": [{"type": "custom", "name": "apply_patch", "format": GRAMMAR}]}, demo)
+    exchange = ResponsesExchange(
+        {"input": "a", "tools": [{"type": "custom", "name": "apply_patch", "format": GRAMMAR}]}, demo
+    )
     prompt = demo.prepare(exchange.prompts[0], **exchange.options).request.prompt
     assert GRAMMAR["definition"] in demo.tokenizer.decode(prompt)
     *_, done = demo.stream("a", max_tokens=1)

@@ -19,9 +19,9 @@ from ...support.textfile import read_text
 from .. import flags
 from ..display import note, progress_bar
 from ..flags import follow_rank_zero
-from .output import OutputFile, Setup
+from .output import JobSetup, OutputFile
 from .requests import Requests, digest
-from .runner import Outcome, Runner
+from .runner import LineOutcome, LineRunner
 
 # Those that change what the model answers. The others may differ when a job is resumed.
 ANSWER_SETTINGS = ("system_prompt", "dtype", "kv_bits")
@@ -39,7 +39,7 @@ class Tally:
     cut: int = 0
     tokens: int = 0
 
-    def count(self, outcome: Outcome) -> None:
+    def count(self, outcome: LineOutcome) -> None:
         if outcome.error:
             self.failed += 1
             self.first_failure = self.first_failure or f"line {outcome.request.number}: {outcome.error}"
@@ -104,7 +104,7 @@ def _check_defaults(llm: LLM, defaults: Json, requests: Requests) -> None:
     llm.prepare(prompt, **options)
 
 
-def _setup(args: argparse.Namespace, defaults: Json) -> Setup:
+def _setup(args: argparse.Namespace, defaults: Json) -> JobSetup:
     """All that decides an answer besides its own line."""
     options = {name: value for name, value in defaults.items() if name != "num_draft_tokens"}
     settings = {name: value for name in ANSWER_SETTINGS if (value := getattr(args, name))}
@@ -116,7 +116,7 @@ def _setup(args: argparse.Namespace, defaults: Json) -> Setup:
     files["eos_token_id in config.json"] = folder.raw_config.get("eos_token_id", "")
     given = {_flag_of(name): value for name, value in (settings | options).items()}
     parts = {name: digest({name: value})[:PART_DIGITS] for name, value in (weights | files | given).items()}
-    return Setup(digest(weights | settings | options), parts)
+    return JobSetup(digest(weights | settings | options), parts)
 
 
 def _flag_of(name: str) -> str:
@@ -135,7 +135,7 @@ def _answer(
 
     with progress_bar("Answering", shown=args.verbose) as advance:
         advance(tally.answered, tally.total)
-        for outcome in Runner(llm, defaults, args.system_prompt).run(requests.unanswered()):
+        for outcome in LineRunner(llm, defaults, args.system_prompt).run(requests.unanswered()):
             output.write(outcome.request, outcome.fields)
             tally.count(outcome)
             advance(tally.answered + tally.failed, tally.total)

@@ -19,18 +19,18 @@ from ...config import Json
 from ...errors import InputError, require
 from ...support.textfile import MAX_BYTES
 from ..display import note, printable_json
-from .requests import LABELS, Request, Requests
+from .requests import LABELS, RequestLine, Requests
 
 OPENING = b'{"line": '  # of every line that is written
 
 
-class Setup(NamedTuple):
+class JobSetup(NamedTuple):
     digest: str  # of the weights and the flags
     parts: dict[str, str]  # a digest for each of those and for each of the model's small files, by its name
 
 
 class OutputFile:
-    def __init__(self, path: Path, requests: Requests, setup: Setup) -> None:
+    def __init__(self, path: Path, requests: Requests, setup: JobSetup) -> None:
         self.name, self.requests, self.setup = str(path), requests, setup
         self.path = Path(os.path.expanduser(path))
         is_special = os.path.exists(self.path) and not os.path.isfile(self.path)
@@ -51,7 +51,7 @@ class OutputFile:
             on_error.pop_all()
         return file
 
-    def write(self, request: Request, fields: Json) -> None:
+    def write(self, request: RequestLine, fields: Json) -> None:
         labels = {name: request.fields[name] for name in LABELS if name in request.fields}
         digests = {"request": request.digest, "setup": self.setup.digest, "setup_parts": self.setup.parts}
         line = _encode({"line": request.number} | labels | fields | digests)

@@ -14,7 +14,7 @@ from ...support.textfile import Line, name_of, read_lines, waiting_for_end
 LABELS = ("id", "custom_id", "metadata")  # the user's own fields, which are copied to the result
 
 
-class Request(NamedTuple):
+class RequestLine(NamedTuple):
     number: int  # of its line, from 1
     fields: Json  # empty unless the line is a JSON object
     fault: str = ""
@@ -38,18 +38,18 @@ def digest(fields: Json) -> str:
     return hashlib.sha256(json.dumps(sorted(fields.items())).encode()).hexdigest()[:16]
 
 
-def parse(line: Line) -> Request:
+def parse(line: Line) -> RequestLine:
     if line.fault:
-        return Request(line.number, {}, f"the line {line.fault}")
+        return RequestLine(line.number, {}, f"the line {line.fault}")
     try:
         fields = json.loads(line.text, parse_float=_finite, parse_constant=_finite)
     except json.JSONDecodeError as error:
-        return Request(line.number, {}, f"the line is not valid JSON: {error.msg} (column {error.colno})")
+        return RequestLine(line.number, {}, f"the line is not valid JSON: {error.msg} (column {error.colno})")
     except (ValueError, RecursionError) as error:
-        return Request(line.number, {}, f"the line is not valid JSON: {error}")
+        return RequestLine(line.number, {}, f"the line is not valid JSON: {error}")
     if not isinstance(fields, dict):
-        return Request(line.number, {}, "the line is not a JSON object")
-    return Request(line.number, fields, _fault_of(fields))
+        return RequestLine(line.number, {}, "the line is not a JSON object")
+    return RequestLine(line.number, fields, _fault_of(fields))
 
 
 def _fault_of(fields: Json) -> str:
@@ -130,7 +130,7 @@ class Requests:
     def results(self) -> Iterator[bytes]:
         return (row[0] for row in self._execute("SELECT result FROM lines WHERE result IS NOT NULL ORDER BY number"))
 
-    def unanswered(self) -> Iterator[Request]:
+    def unanswered(self) -> Iterator[RequestLine]:
         # Through the index, SQLite would have to sort the whole input first.
         rows = self._execute("SELECT number, text, fault FROM lines NOT INDEXED WHERE result IS NULL ORDER BY number")
         return (parse(Line(*row)) for row in rows)
