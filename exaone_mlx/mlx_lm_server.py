@@ -41,7 +41,7 @@ CHAT_PATHS, TEXT_PATH = ("/v1/chat/completions", "/chat/completions"), "/v1/comp
 # The handler gets only the fields that shape its response. It would fetch the images in messages, and refuse values
 # that we take, such as a max_tokens of -1.
 HANDLER_FIELDS = ("model", "stream", "stream_options", "logprobs", "top_logprobs")
-# It checks these defaults for the other fields, and then passes them to `generate`, which does not read them.
+# The handler checks these defaults of the other fields, and passes them to `generate`, which ignores them.
 UNUSED_DEFAULTS = {"temp": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "max_tokens": 1, "num_draft_tokens": 0}
 
 

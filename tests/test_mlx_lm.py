@@ -91,6 +91,8 @@ def test_safe_defaults(server):
         == 403
     )
     assert server.call(TEXT, b"bigger")[0] == server.call(TEXT, {"prompt": "a", "n": 2})[0] == 400
+    custom = {"type": "custom", "custom": {"name": "a"}}
+    assert "custom tools" in server.call(CHAT, {"messages": [user("a")], "tools": [custom]})[1]["error"]
     nothing_is_fetched(server)
     post(server, ENDLESS).close()  # with one reply at a time, the next is answered only if this is cancelled
     assert server.call(TEXT, {"prompt": "a", "max_tokens": 1, "model": "/etc"})[0] == 200

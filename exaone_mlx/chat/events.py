@@ -10,7 +10,7 @@ from ..engine.request import Logprob
 
 @dataclass(frozen=True)
 class Progress:
-    """Of reading the prompt."""
+    """How far the prefill has come: `read` of the prompt's `total` tokens."""
 
     type: ClassVar[Literal["progress"]] = "progress"
     read: int
@@ -53,7 +53,7 @@ class Stats:
     prompt_tokens_per_second: float = 0.0
     tokens_per_second: float = 0.0
     peak_memory: int = 0
-    # With streamed experts: of all that the engine ran during this reply.
+    # With streamed experts. These count all that the engine ran during this reply.
     expert_hit_rate: float | None = None
     expert_bytes_read: int = 0
 
@@ -79,7 +79,7 @@ class Result:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)  # with the one that ended the turn
+    tokens: list[int] = field(default_factory=list)  # the token that ended the turn included
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str = ""  # "stop", "length", "tool_calls" or "cancelled"
     stop_string: str | None = None

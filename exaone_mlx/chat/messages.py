@@ -23,13 +23,13 @@ ROLES = {
     "function": "tool",
 }
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-# Those of OpenAI, Anthropic and MCP.
+# The kinds of part that OpenAI, Anthropic and MCP have besides text.
 OTHER_PARTS = (
     *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url"),
     *("document", "input_file", "resource", "resource_link", "search_result", "tool_reference", "refusal"),
 )
 REASONING_PARTS = ("thinking", "reasoning")
-# A message is read by these keys. Its labels say nothing to the model.
+# The keys of a message that reach the model, and the keys that only label the message.
 READ_KEYS = ("content", "refusal", "reasoning_content", "reasoning", "thinking", "tool_calls", "function_call")
 LABELS = ("role", "type", "name", "id", "tool_call_id", "call_id", "status", "phase")
 # Where other formats keep a message's text, and a call's arguments.

@@ -23,7 +23,7 @@ Check = Callable[[str, Any], None]
 
 
 class PydanticModel(Protocol):
-    """What `json_schema` needs of one. Importing pydantic itself would slow every start."""
+    """What `json_schema` needs of a pydantic model. Importing pydantic itself would slow every start."""
 
     @classmethod
     def model_json_schema(cls) -> Json: ...
@@ -197,7 +197,7 @@ def answer_schema(options: RequestOptions) -> Json | None:
 
 
 def answer_reader(options: RequestOptions) -> Callable[[str], Any] | None:
-    """From an answer that follows `json_schema` to `Result.parsed`."""
+    """The function that turns an answer that follows `json_schema` into `Result.parsed`."""
     given = options.get("json_schema")
     if given is None:
         return None
@@ -211,7 +211,7 @@ def stop_strings(options: RequestOptions) -> list[str]:
 
 
 def logit_bias_from_json(given: Any) -> dict[int, Any]:
-    """JSON's keys are strings."""
+    """The keys of a JSON object are strings, and those of `logit_bias` are token ids."""
     require(isinstance(given, dict), "logit_bias must map token ids to numbers")
     are_ids = all(key.isdecimal() and len(key) <= MAX_TOKEN_ID_DIGITS for key in given)
     require(are_ids, "logit_bias keys must be token ids")

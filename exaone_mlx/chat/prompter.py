@@ -30,7 +30,7 @@ Prompt = str | Sequence[int] | Sequence[Json]
 MAX_COUNTED_TOKENS = 2**20
 MIN_TOKENS_PER_MESSAGE = 3  # an empty one still has an opening mark, a closing mark and a line break
 MANY_CHARACTERS = 2**22
-MAX_SCORED_CHARACTERS = 2**23  # tokenizing takes some hundred bytes for each
+MAX_SCORED_CHARACTERS = 2**23  # tokenizing takes some hundred bytes a character
 BANNING_BIAS = -1e9
 ESTIMATE_MARGIN = 1.1  # for the tokens that counting in parts cuts in two
 
@@ -50,7 +50,7 @@ def is_conversation(prompt: Prompt) -> bool:
 class Prompter:
     def __init__(self, files: Files) -> None:
         self.model_context = files.config.context_length
-        self.context = self.model_context  # `LLM` lowers it to what memory holds
+        self.context = self.model_context  # lowered at load to what the memory holds
         self.tokenizer = Tokenizer(files)
         self.template = Template(files, self.tokenizer)
         given = files.read_json("generation_config.json", optional=True)
@@ -76,7 +76,7 @@ class Prompter:
         return self._valid_ids(tokens)
 
     def tokens_to_score(self, text: Any) -> list[int]:
-        """They may be more than the context holds."""
+        """Unlike a prompt, these tokens may be more than the context holds."""
         if not isinstance(text, str):
             require(not is_conversation(text), "score takes text or token ids, not messages")
             return self._valid_ids(_as_list(text))
@@ -91,7 +91,7 @@ class Prompter:
         return list(map(int, tokens))
 
     def count_tokens(self, prompt: Prompt, options: Mapping[str, Any]) -> int:
-        """The prompt's length, even beyond the context. Beyond `MAX_COUNTED_TOKENS` it is a `ContextError`.
+        """The prompt's length, even beyond the context. Beyond `MAX_COUNTED_TOKENS`, raises `ContextError`.
 
         Text far longer than the context is counted in parts, and each cut may add a token or two.
         """
@@ -120,9 +120,8 @@ class Prompter:
         conversation = self._conversation(prompt, options, self.context)
         thinking, begun, tools = False, "", []
         if conversation:
-            prompt, thinking = conversation.render()
+            prompt, thinking, begun = conversation.render()
             tools = conversation.tools
-            begun = conversation.begun_reasoning if thinking else conversation.begun_answer
         tokens = self.token_ids(prompt)
 
         bias = self._logit_bias(options.get("logit_bias", {}))
@@ -180,7 +179,7 @@ class Prompter:
         return conversation
 
     def _estimate(self, markup: str, limit: int) -> int:
-        """Roughly the tokens of a long text, and 0 for a short one. Far beyond `limit`, the rest is left unread."""
+        """Roughly the tokens of a long text, and 0 for a short one. Raises once the count is far beyond `limit`."""
         count = 0
         for count in self.tokenizer.running_counts(markup):
             if count > ESTIMATE_MARGIN * limit:

@@ -85,18 +85,11 @@ class Template:
         except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise InputError(f"the chat template refused the conversation: {error}") from None
 
-    def encode_up_to_next_turn(self, messages: list[Json], tools: list[Json], arguments: Json) -> list[int]:
-        """How the next prompt will begin, whatever the next message says."""
-        role = "tool" if messages[-1].get("tool_calls") else "user"
-        markup = self.render([*messages, {"role": role, "content": ""}], tools, arguments, reply=False)
-        tokens = self.tokenizer.encode(markup)
-        marks = [i for i, token in enumerate(tokens) if token in self.tokenizer.boundaries]
-        return tokens[: max(marks, default=0) + 1]
-
 
 class Rendered(NamedTuple):
     markup: str
     thinking: bool  # whether the reply starts inside its reasoning
+    begun: str  # the caller's text that the reply carries on from
 
 
 class Conversation:
@@ -124,14 +117,10 @@ class Conversation:
             self.begun_reasoning = self.begun_answer.removeprefix(THINK).lstrip()
             self.begun_answer = ""
 
-    @property
-    def has_begun_reply(self) -> bool:
-        return bool(self.begun_reasoning or self.begun_answer)
-
     def render(self) -> Rendered:
         tokenizer = self.template.tokenizer
         arguments = self.arguments
-        if self.has_begun_reply:
+        if self.begun_reasoning or self.begun_answer:
             arguments = arguments | {"enable_thinking": bool(self.begun_reasoning)}
         markup = self.template.render(self.messages, self.tools, arguments)
         thinking = markup.rstrip().endswith(THINK) and END_THINK in tokenizer.control
@@ -139,13 +128,17 @@ class Conversation:
             markup += f"{tokenizer.shield(self.begun_reasoning.rstrip())}\n{END_THINK}{AFTER_REASONING}"
             thinking = False
         begun = self.begun_reasoning if thinking else self.begun_answer
-        return Rendered(markup + tokenizer.shield(begun), thinking)
+        return Rendered(markup + tokenizer.shield(begun), thinking, begun)
 
     def next_turn(self, result: Result) -> list[int]:
-        """How the conversation's next prompt will begin."""
+        """How the conversation's next prompt will begin, whatever the next message says."""
         reply: Json = result.message | {
             "content": self.begun_answer + result.text,
             "reasoning_content": self.begun_reasoning + result.reasoning,
         }
         messages = self.messages + normalize_messages([reply])
-        return self.template.encode_up_to_next_turn(messages, self.tools, self.arguments)
+        next_message = {"role": "tool" if result.tool_calls else "user", "content": ""}
+        markup = self.template.render([*messages, next_message], self.tools, self.arguments, reply=False)
+        tokens = self.template.tokenizer.encode(markup)
+        marks = [i for i, token in enumerate(tokens) if token in self.template.tokenizer.boundaries]
+        return tokens[: max(marks, default=0) + 1]

@@ -1,1 +1,1 @@
-"""HTTP. Each protocol is a thin adapter over one stream of events."""
+"""The HTTP server. Each protocol is a thin adapter over the events of a reply."""

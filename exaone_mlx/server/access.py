@@ -40,7 +40,7 @@ def quoted(text: str) -> str:
 
 
 def parse_origins(given: str) -> tuple[str, ...]:
-    """As browsers send them: in lower case, with no slash at the end."""
+    """The origins as browsers send them: in lower case, with no slash at the end."""
     origins = tuple(filter(None, (origin.strip().lower().rstrip("/") for origin in given.split(","))))
     for origin in origins:
         can_match = origin in ("*", "null") or re.fullmatch(r"[^/]+://[^/]+", origin)
@@ -48,7 +48,7 @@ def parse_origins(given: str) -> tuple[str, ...]:
     return origins
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
@@ -63,7 +63,7 @@ class Access:
     page_paths: frozenset[str] = frozenset()  # the files of the server's own page, if it has one
 
     def __post_init__(self) -> None:
-        require(self.api_key or is_loopback(self.host), f"listening on {self.host or 'all addresses'} needs --api-key")
+        require(self.api_key or _is_loopback(self.host), f"listening on {self.host or 'all addresses'} needs --api-key")
 
     def allows(self, origin: str) -> bool:
         """A * stands for any text. Nothing else is special, since an IPv6 address has brackets."""
@@ -86,7 +86,7 @@ class Access:
     def check(self, method: str, path: str, headers: Mapping[str, str] | Any) -> None:
         host = headers.get("host", "")
         # A web page can point its own name at 127.0.0.1, but it cannot hide that name.
-        if is_loopback(self.host) and not (is_loopback(host) or is_loopback(host.rpartition(":")[0])):
+        if _is_loopback(self.host) and not (_is_loopback(host) or _is_loopback(host.rpartition(":")[0])):
             raise Refusal(403, f"this server answers only to a loopback Host, not {quoted(host)}")
         origin = headers.get("origin")
         if origin is not None and not (self.allows(origin) or self._is_own_page(origin, host)):

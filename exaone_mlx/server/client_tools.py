@@ -132,7 +132,7 @@ ANTHROPIC_TOOLS: dict[str, type[Arguments]] = {"bash": Bash, "text_editor": Text
 
 
 def check_left_out(types: list[str], any_offered: bool) -> None:
-    """`types` are those of the tools that the model is not offered, such as web search, which a host would run.
+    """`types` names the tools that the model is not offered, such as web search, which a host would run.
 
     Codex declares web search beside its own tools by default, and works without it. But a request that has no other
     tool relies on the hosted one, and the model would make up its results.

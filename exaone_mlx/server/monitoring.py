@@ -49,7 +49,7 @@ class Activity:
 
     @property
     def prefill(self) -> Progress | None:
-        """Summed over the choices. None before any has started, and after all have been prefilled."""
+        """The sum over the choices. None before any choice has started, and after all have been prefilled."""
         parts = self._prefills.values()
         read, total = sum(part.read for part in parts), sum(part.total for part in parts)
         return Progress(read, total, sum(part.cached for part in parts)) if read < total else None

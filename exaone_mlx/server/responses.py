@@ -104,7 +104,7 @@ class ResponseFields(Fields):
 
 
 def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
-    """By the name that the model sees."""
+    """The tools that the model is offered, by the names that it sees."""
     entries = []
     for i, tool in enumerate(each_validated(ResponsesTool, declared, "tools")):
         members = each_validated(ResponsesTool, tool.tools, f"tools[{i}].tools")
@@ -124,7 +124,7 @@ def _offered_tools(declared: list[Any]) -> dict[str, Offered]:
 
 
 def _as_function(name: str, tool: ResponsesTool) -> Json:
-    """The model knows only functions."""
+    """The model knows only functions, so it is shown every kind of tool as one."""
     if tool.type == "function":
         function: Json = {"name": name, "description": tool.description, "parameters": tool.parameters}
         return function | {"strict": True} if tool.strict else function
@@ -225,7 +225,7 @@ class ResponsesExchange(BlockExchange):
         self._numbers = count()
 
     def prepare(self, prompt: Prompt, options: Json) -> Prepared:
-        """The input is stored here: it is known to fit the context, and this is not the event loop's thread."""
+        """Also stores the input, which is now known to fit the context. This runs off the event loop's thread."""
         prepared = super().prepare(prompt, options)
         if self._store:
             self._input_key = self._store.extend(None, self._parts)

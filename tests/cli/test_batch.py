@@ -350,6 +350,14 @@ def test_openais_lines_get_what_serve_answers_and_resume(batch):
     assert second.pop(6)["custom_id"] == "mended" and second == {number: first[number] for number in range(1, 6)}
 
 
+def test_the_echoed_prompts_of_a_line_share_their_prefix(batch):
+    question = list(range(140, 100, -1))
+    body = {"prompt": [[*question, 7, 8], [*question, 9, 8]], "echo": True, "logprobs": 0, "max_tokens": 0}
+    batch.write(openai_line("choices", "/v1/completions", body))
+    usage = batch.run()[1]["response"]["body"]["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == len(question) - 1
+
+
 def test_the_system_prompt_reaches_every_route(batch, demo):
     bodies = {"/v1/responses": {"input": ASK}, "/v1/messages": {"messages": ASK, "thinking": {"type": "adaptive"}}}
     batch.write(*(openai_line(url, url, body) for url, body in bodies.items()), {"messages": ASK, "user": "me"})

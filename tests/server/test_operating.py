@@ -1,15 +1,18 @@
-"""What an operator relies on, in both servers: /health, the allowed origins and the limit on open files."""
+"""What an operator relies on: /health, the key, the allowed origins, the limit on open files and shutting down."""
 
 import os
 import resource
 import shutil
+import signal
 import socket
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
+import openai
 import pytest
 
-from tests.support.processes import run
+from tests.support.clients import ENDLESS, post
+from tests.support.processes import HURRIED_SERVER, run
 from tools.models import checkpoints
 from tools.rigs.servers import serving, wait_for
 
@@ -93,3 +96,41 @@ def test_health_follows_the_streamed_weights(module, tiny_folder, tmp_path):
         if module == MODULES["ours"]:
             status = server.call("/status")[1]
             assert not status["alive"] and shard.name in status["problem"]
+
+
+def test_a_key_allowed_origins_keep_alives_and_a_clean_shutdown():
+    flags = ["--api-key", "secret", "--allowed-origins", "http://app.example", "--decode-concurrency", 1]
+    with serving(*flags, module=HURRIED_SERVER) as server:
+        attempts = [
+            {},
+            {"x_api_key": "é"},
+            {"x_api_key": "secret"},
+            {"Authorization": "Bearer secret", "Origin": "http://app.example"},
+        ]
+        assert [server.call("/v1/models", **headers)[0] for headers in attempts] == [401, 401, 200, 200]
+        assert server.call("/health")[0] == 200
+        assert "cannot listen" in run("-m", "exaone_mlx", "serve", "--port", server.port).stderr
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret", max_retries=0)
+        running = client.completions.create(model="m", stream=True, **ENDLESS)
+        next(running)
+        with client.completions.with_streaming_response.create(model="m", prompt="a", stream=True) as waiting:
+            lines = waiting.iter_lines()
+            assert next(lines) == ": keep-alive"
+            server.process.send_signal(signal.SIGTERM)
+            assert "shutting down" in "".join(lines)
+        assert server.process.wait(120) == 0 and "Traceback" not in server.log.read_text()
+
+
+def test_repeated_ctrl_c_exits_cleanly(module):
+    with (
+        serving("--prefill-step-size", 512, module=module) as server,  # a pass still outlasts many signals
+        post(server, {"prompt": [5] * 100_000, "stream": True}) as connection,
+    ):
+        assert b" 200 " in connection.recv(100)
+
+        def exited():
+            server.process.send_signal(signal.SIGINT)
+            return server.process.poll() is not None
+
+        wait_for(exited)
+        assert server.process.returncode == 130 and "Traceback" not in server.log.read_text()

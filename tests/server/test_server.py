@@ -1,7 +1,6 @@
 """A real server process, through the official clients."""
 
 import json
-import signal
 
 import anthropic
 import openai
@@ -12,7 +11,6 @@ from hypothesis import strategies as st
 from exaone_mlx import ToolCall
 from exaone_mlx.server.responses import ResponsesExchange
 from tests.support.clients import CHAT, ENDLESS, FUNCTION, ROLLS, TEXT, TOTAL, chat_dice_loop, nothing_is_fetched, post
-from tests.support.processes import HURRIED_SERVER, run
 from tests.support.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
 from tools.demo.conversations import user
 from tools.models.checkpoints import tokens
@@ -274,45 +272,6 @@ def test_foreign_hosts_and_origins_are_refused(server):
     assert server.call("/v1/models")[1]["data"][0]["id"] == "demo"
     assert server.call("/v1/models", Host="attacker.example")[0] == 403
     assert server.call(TEXT, {"prompt": "a"}, Origin="http://attacker.example")[0] == 403
-
-
-def test_a_key_allowed_origins_keep_alives_and_a_clean_shutdown():
-    flags = ["--api-key", "secret", "--allowed-origins", "http://app.example", "--decode-concurrency", 1]
-    with serving(*flags, module=HURRIED_SERVER) as server:
-        attempts = [
-            {},
-            {"x_api_key": "é"},
-            {"x_api_key": "secret"},
-            {"Authorization": "Bearer secret", "Origin": "http://app.example"},
-        ]
-        assert [server.call("/v1/models", **headers)[0] for headers in attempts] == [401, 401, 200, 200]
-        assert server.call("/health")[0] == 200
-        assert "cannot listen" in run("-m", "exaone_mlx", "serve", "--port", server.port).stderr
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret", max_retries=0)
-        running = client.completions.create(model="m", stream=True, **ENDLESS)
-        next(running)
-        with client.completions.with_streaming_response.create(model="m", prompt="a", stream=True) as waiting:
-            lines = waiting.iter_lines()
-            assert next(lines) == ": keep-alive"
-            server.process.send_signal(signal.SIGTERM)
-            assert "shutting down" in "".join(lines)
-        assert server.process.wait(120) == 0 and "Traceback" not in server.log.read_text()
-
-
-@pytest.mark.parametrize("module", [["exaone_mlx", "serve"], ["exaone_mlx.mlx_lm_server"]], ids=["ours", "mlx-lm"])
-def test_repeated_ctrl_c_exits_cleanly(module):
-    with (
-        serving("--prefill-step-size", 512, module=module) as server,  # a pass still outlasts many signals
-        post(server, {"prompt": [5] * 100_000, "stream": True}) as connection,
-    ):
-        assert b" 200 " in connection.recv(100)
-
-        def exited():
-            server.process.send_signal(signal.SIGINT)
-            return server.process.poll() is not None
-
-        wait_for(exited)
-        assert server.process.returncode == 130 and "Traceback" not in server.log.read_text()
 
 
 SCALARS = (

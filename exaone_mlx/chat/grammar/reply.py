@@ -11,7 +11,6 @@ from ..schema import listed, properties, referenced
 from ..template import Template
 from ..tokenizer import AFTER_REASONING, CALL, END_CALL, END_THINK, Tokenizer
 from . import lark
-from .xml_calls import SHARED_RULES, XmlArguments
 
 # llguidance would tokenize text that the grammar dictates, and take a "<think>" in it for the control token.
 NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -56,7 +55,7 @@ def has_answer_format(options: RequestOptions) -> bool:
 
 
 def reply_grammar(template: Template, options: RequestOptions, tools: list[Json], thinking: bool) -> Grammar | None:
-    """None if the reply is free. It is compiled here, on the caller's thread."""
+    """None if the reply is free. The grammar is compiled here, on the caller's thread."""
     choice = tool_choice(options)
     functions = _callable_functions(choice, tools)
     has_free_text = not forces_call(options) and not has_answer_format(options)
@@ -67,7 +66,7 @@ def reply_grammar(template: Template, options: RequestOptions, tools: list[Json]
     writer = _Writer(template, thinking)
     answers = [writer.answer(options)] if has_answer_format(options) else []
     if has_free_text:
-        # Only a strict tool has asked for its schema. That would also fix the order of the others' arguments.
+        # Only a strict tool is held to its schema, since a schema also fixes the order of the arguments.
         functions = [function if function.get("strict") else _unchecked(function) for function in functions]
         answers.append(f"{lark.ANY_TEXT} (call {lark.ANY_TEXT})*")
     elif functions:
@@ -90,7 +89,7 @@ def _callable_functions(choice: ToolChoice, tools: list[Json]) -> list[Json]:
         unknown = sorted(allowed - {function["name"] for function in functions})
         require(not unknown, f"tool_choice allows {', '.join(unknown)}, but no such tool was given")
         functions = [function for function in functions if function["name"] in allowed]
-    require(functions or choice.mode == "auto", "tool_choice requires a call, but no such tool was given")
+    require(functions or choice.mode == "auto", "tool_choice requires a call, but there is no tool to call")
     return functions
 
 
@@ -99,7 +98,7 @@ def _unchecked(function: Json) -> Json:
 
 
 def _usable(function: Json, template: Template) -> Json:
-    """Tries one tool alone, to find which spoiled the grammar. Unless it is strict, its arguments are left free."""
+    """Tries one tool alone. One that spoils the grammar is refused if it is strict, or else gets free arguments."""
     writer = _Writer(template, thinking=False)
     writer.parameters(function)  # a schema beyond the limits is refused, strict or not
     try:
@@ -133,7 +132,7 @@ class _Writer:
             start = f"{lark.ANY_TEXT} {self._token(END_THINK)} {lark.literal(AFTER_REASONING)} {start}"
         if functions:
             if self.xml:
-                rules += SHARED_RULES
+                rules += lark.XML_RULES
             bodies = []
             for function in functions:
                 bodies.append(self._call_body(function, rules))
@@ -162,7 +161,7 @@ class _Writer:
         schema = self.parameters(function)
         if self.xml:
             opening, closing = f"\n<function={name}>\n", "</function>\n"
-            arguments = XmlArguments(schema, strict, rules).rule()
+            arguments = lark.XmlArguments(schema, strict, rules).rule()
         else:
             opening, closing = f'{{"name": {lark.literal(name)}, "arguments": ', "}"
             arguments = lark.json_value(schema, lark.CALL_STYLE, strict)

@@ -21,12 +21,12 @@ from ...support.textfile import MAX_BYTES
 from ..display import note, printable_json
 from .requests import LABELS, RequestLine, Requests
 
-OPENING = b'{"line": '  # of every line that is written
+OPENING = b'{"line": '  # how every line that is written begins
 
 
 class JobSetup(NamedTuple):
     digest: str  # of the weights and the flags
-    parts: dict[str, str]  # a digest for each of those and for each of the model's small files, by its name
+    parts: dict[str, str]  # a digest for the weights, each flag and each small file of the model, by name
 
 
 class OutputFile:
@@ -156,7 +156,7 @@ class OutputFile:
         return self.requests.result_of(record["line"]) == _encode(record) if record else _is_torn(line)
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        self._file.flush()  # also drops what was read ahead, which the file may no longer hold
+        self._file.flush()  # also drops the read buffer, whose bytes the file may no longer hold
         offset = self._file.seek(0)
         while line := self._file.readline(MAX_BYTES):
             if line.removeprefix(codecs.BOM_UTF8).strip():
@@ -200,7 +200,7 @@ def _encode(record: Json) -> bytes:
 
 
 def _decode(line: bytes) -> Json | None:
-    """None unless it is a whole result or error line."""
+    """None unless the line is a whole result or error line."""
     try:
         record = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except (ValueError, RecursionError):

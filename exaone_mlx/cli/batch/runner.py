@@ -22,7 +22,7 @@ from .requests import LABELS, RequestLine
 if TYPE_CHECKING:
     from ...server.protocol import Exchange
 
-# One runs and one waits, so a slot that falls free is filled in the next step.
+# One job runs and one waits, so a slot that falls free is filled in the next step.
 JOBS_PER_SLOT = 2
 # Whatever model a line names, the loaded one answers, as on the server.
 NOT_OPTIONS = ("messages", "prompt", "model", *LABELS)
