@@ -213,6 +213,18 @@ def test_a_strict_tool_is_held_to_its_schema_under_auto(prompter):
     assert prompter.prepare(GO, {"tools": [other]}).request.grammar is None
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_can_be_called(prompter, mode):
+    tools = [{"name": name, "parameters": holding(n=INTEGER)} for name in ("f", "f2", "g")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [{"function": {"name": "f"}}]}}
+    prepared = prompter.prepare(GO, {"tools": tools, "tool_choice": choice})
+    assert prepared.request.prompt == prompter.prepare(GO, {"tools": tools}).request.prompt
+    for name in ("f", "f2", "g"):
+        call = spelled(prompter, {"n": 1}, name)
+        assert allows(prompter, prepared, f"hm\n</think>\n\n{call}") == (name == "f")
+        assert not allows(prompter, prepared, f"hm\n{call}")
+
+
 def nested(levels, innermost):
     for _ in range(levels):
         innermost = {"type": "array", "items": innermost}
