@@ -133,7 +133,10 @@ def _message(given: Any, where: str) -> Json:
         return _assistant_message(given, where)
     if ROLES[role] == "tool":
         return _tool_result(given, where)
-    return {"role": ROLES[role], "content": flatten(given.get("content"), f"{where}.content")}
+    content = flatten(given.get("content"), f"{where}.content")
+    if given.get("images"):  # as Ollama's clients send them
+        content += "\n" + left_out("image")
+    return {"role": ROLES[role], "content": content}
 
 
 def _assistant_message(given: Json, where: str) -> Json:

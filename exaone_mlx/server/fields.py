@@ -20,14 +20,14 @@ Neutral = dict[str, tuple[Any, ...]]  # fields, each with the values at which it
 # A field, and all the spellings that other servers have for it. The first that a request gives wins.
 SPELLINGS = {
     "template_args": ("chat_template_kwargs", "template_args"),
-    "max_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"),
+    "max_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "max_new_tokens"),
     "stop": ("stop", "stop_sequences"),
     "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
     "thinking": ("thinking", "template_args.thinking"),
     "reasoning_effort": ("reasoning_effort", "reasoning.reasoning_effort", "template_args.reasoning_effort"),
     "thinking_budget": (
         *("thinking.budget_tokens", "thinking_budget", "reasoning.max_tokens", "thinking_token_budget"),
-        *("reasoning_budget_tokens", "thinking_budget_tokens"),
+        *("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget"),
         *("template_args.thinking_budget", "custom_params.thinking_budget"),
     ),
 }
@@ -73,6 +73,8 @@ UNSUPPORTED: Neutral = {
     "reasoning_format": ("auto", "deepseek"),
     # LM Studio
     "preset": OFF,
+    # Ollama, OpenRouter and transformers
+    **dict.fromkeys(("format", "options", "top_a", "no_repeat_ngram_size"), OFF),
 }
 # Our penalties have no window. Each window of llama.cpp and mlx-lm, its value for "no window", and its penalties.
 PENALTY_WINDOWS = {

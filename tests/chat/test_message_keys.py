@@ -57,6 +57,10 @@ def test_the_spellings_of_other_servers_are_read(demo):
         assert "hello" in prompt and prompt == prompt_of(demo, {"role": "assistant"} | ours)
 
 
+def test_the_model_is_told_of_images_beside_the_content(demo):
+    assert "look\n[image left out" in prompt_of(demo, {"role": "user", "content": "look", "images": ["AAAA"]})
+
+
 def test_a_clients_own_notes_pass(demo):
     notes = {"id": "1", "created_at": "today", "provider_specific_fields": {"a": 1}}
     for message in (

@@ -123,7 +123,7 @@ def test_off_wins_over_on(route):
 
 @on(["chat", "mlx-lm chat"])
 def test_other_spellings_of_options(route):
-    for name in ("n_predict", "max_completion_tokens", "max_output_tokens"):
+    for name in ("n_predict", "max_new_tokens", "max_completion_tokens", "max_output_tokens"):
         assert route.ask(**{"max_tokens": None, "max_output_tokens": None, name: 2}).tokens == 2
     assert route.ask(stop_sequences=["than"], think=False).text == "3.9 is bigger "
     assert route.ask(repeat_penalty=50) == route.ask(repetition_penalty=50) != route.ask()
@@ -181,6 +181,10 @@ FOREIGN = {
     "reasoning_format": ("none", "auto"),
     "reasoning_budget_message": ("Time is up.", ""),
     "preset": ("mine", None),
+    "format": ("json", ""),
+    "options": ({"num_predict": 5}, {}),
+    "top_a": (0.5, 0),
+    "no_repeat_ngram_size": (3, 0),
 }
 
 
@@ -192,6 +196,12 @@ def test_a_foreign_field_is_refused_unless_it_is_neutral(route):
         assert window in route.refusal(**{window: 64, penalty: 1.5})
     neutral = {name: value for name, (_, value) in FOREIGN.items()}
     assert route.ask(**neutral, repeat_last_n=64, repeat_penalty=1.0, logit_bias=[]) == route.ask()
+
+
+@on(PLAIN)
+def test_a_system_prompt_in_another_protocols_field_is_refused(route):
+    for name in ("system", "instructions"):
+        assert name in route.refusal(**{name: "Answer in French."})
 
 
 def test_every_field_of_openais_requests_has_been_considered():
