@@ -121,21 +121,6 @@ def markdown(report: Json) -> str:
             sections.append(f"{result['name']}: the longest gap in a stream was {1e3 * result['longest_gap']:.0f} ms.")
     for streamed in report["streamed"]:
         sections += _streamed_sections(streamed)
-    if report["counted"]:
-        rows = [
-            [name, step["operations"], step["kernels"], f"{step['python_ms']:.2f}"]
-            for name, step in report["counted"].items()
-        ]
-        sections += [
-            "Counted for one step at K-EXAONE-236B's shapes.",
-            table(["", "Graph operations", "Kernels", "Python ms"], rows),
-        ]
-    if report["projected"]:
-        header = ["", *report["projected"][0]["speedup"]]
-        sections += [
-            "Projected, not measured: the default size on an M3 Ultra, over mlx-lm's 6-bit speed, and tokens a second.",
-            table(header, [_projected_row(setup) for setup in report["projected"]]),
-        ]
     return "\n\n".join(sections)
 
 
@@ -177,8 +162,3 @@ def _figure(summary: Json, metric: str) -> str:
     spread = (max(values) - min(values)) / 2 / max(1e-9, median)
     value = f"{median * 1e3:.0f} ms" if metric == "first_token" else f"{median:.1f}"
     return f"{value} ±{spread:.0%}"
-
-
-def _projected_row(setup: Json) -> list[str]:
-    speeds = setup["tokens_per_second"]
-    return [setup["name"], *(f"{speedup:.2f}x ({speeds[name]:.0f})" for name, speedup in setup["speedup"].items())]

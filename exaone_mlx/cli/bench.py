@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ..bench import counts, projection, scale, suite, workloads
+from ..bench import scale, suite, workloads
 from ..checkpoint.files import DEMO, Folder
 from ..checkpoint.hub.download import download
 from ..config import Json
@@ -25,13 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--drafter", metavar="SOURCE", help="with --model, where our engine takes the MTP layer from")
     add("--repeats", type=int, default=3)
     add("--max-tokens", type=int, default=192)
-    add(
-        "--only",
-        nargs="+",
-        metavar="WORD",
-        help='the workloads whose names contain one of these; "counts" is the counted and projected tables, '
-        'and "streaming" is experts read from the disk',
-    )
+    add("--only", nargs="+", metavar="WORD", help='the workloads whose names contain one of these, or "streaming"')
     add(
         "--mtp-variants",
         action="store_true",
@@ -58,9 +52,8 @@ def run(args: argparse.Namespace) -> None:
     subject, every = _workloads(args, folder)
     chosen = [workload for workload in every if wanted(workload.name)]
     streams = wanted("streaming") and not args.model
-    others = "counts" if args.model else "counts; streaming"
-    names = "; ".join(workload.name for workload in every)
-    require(chosen or streams or wanted("counts"), f"--only matches none of: {names}; {others}")
+    names = [workload.name for workload in every] + ([] if args.model else ["streaming"])
+    require(chosen or streams, f"--only matches none of: {'; '.join(names)}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.scale_dir or Path(scratch)) / f"{'real' if args.real_width else 'scale'}-{args.layers}"
         if chosen and not folder:
@@ -75,18 +68,12 @@ def run(args: argparse.Namespace) -> None:
 
         measured = suite.measure(chosen, locate, args.repeats, note, args.adapter_path)
         streamed = _measure_streaming(args, root) if streams else []
-    counted, projected = {}, []
-    if wanted("counts"):
-        counted = counts.count()
-        projected = projection.project(counted[counts.STOCK]["kernels"], counted[counts.FUSED]["kernels"])
     figures = {
         "model": subject,
         "repeats": args.repeats,
         "hardware": suite.hardware(),
         "measured": measured,
         "streamed": streamed,
-        "counted": counted,
-        "projected": projected,
     }
     print(json.dumps(figures, indent=1) if args.json else suite.markdown(figures))
 

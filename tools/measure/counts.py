@@ -1,4 +1,7 @@
-"""What carries over to Metal, counted on graphs of the real 236B shapes that are never evaluated."""
+"""Counts the operations and kernels of one decoding step, beside mlx-lm's: python -m tools.measure.counts
+
+The graphs have K-EXAONE-236B's shapes and are never evaluated, so the counts need no GPU and hold on Metal too.
+"""
 
 import io
 import re
@@ -13,19 +16,20 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from ..config import Config, Json
-from ..engine.request import Request, Sampling
-from ..engine.sequence import Phase, Sequence
-from ..engine.speculate.mtp import FirstDraft, MTPDrafter
-from ..engine.work import NO_DRAFT, Draft, Work
-from ..kernels import selection
-from ..kernels.language import Kernel, Output
-from ..model.cache import Cache
-from ..model.linear import Format, Linear
-from ..model.network import Model
-from ..model.runner import Runner
-from ..model.synthetic import REAL_WIDTH, raw_config
-from ..runtime.startup import make_stepper
+from exaone_mlx.config import Config, Json
+from exaone_mlx.engine.request import Request, Sampling
+from exaone_mlx.engine.sequence import Phase, Sequence
+from exaone_mlx.engine.speculate.mtp import FirstDraft, MTPDrafter
+from exaone_mlx.engine.work import NO_DRAFT, Draft, Work
+from exaone_mlx.kernels import selection
+from exaone_mlx.kernels.language import Kernel, Output
+from exaone_mlx.model.cache import Cache
+from exaone_mlx.model.linear import Format, Linear
+from exaone_mlx.model.network import Model
+from exaone_mlx.model.runner import Runner
+from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
+from exaone_mlx.runtime.startup import make_stepper
+from exaone_mlx.support.units import table
 
 STOCK, FUSED = "plain, stock operations", "plain, fused kernels"
 CONTEXT = 1024
@@ -94,7 +98,7 @@ def _operations(arrays: list[mx.array]) -> Counter[str]:
 
 
 def _measure(step: Step) -> Json:
-    """`step` returns all that a step leaves behind; the graph grows by one step's operations each time."""
+    """`step` returns the outputs of every step so far, so their graph grows by one step's operations at each call."""
     for _ in range(WARM_UP_STEPS):
         before = step()
     before_count = _operations(before)
@@ -166,3 +170,8 @@ def count() -> dict[str, Json]:
             "3 drafts, stock operations": _measure(_our_step(config, depth=3, fused=False)),
             "3 drafts, fused kernels": _measure(_our_step(config, depth=3, fused=True)),
         }
+
+
+if __name__ == "__main__":
+    rows = [[name, step["operations"], step["kernels"], f"{step['python_ms']:.2f}"] for name, step in count().items()]
+    print(table(["", "Graph operations", "Kernels", "Python ms"], rows))

@@ -1,14 +1,18 @@
-"""The time of a pass on an M3 Ultra, at the default size. A projection: docs/performance.md has its sources."""
+"""Projects the default conversion's decoding speed on an M3 Ultra: python -m tools.measure.projection
+
+docs/performance.md has the source of each figure.
+"""
 
 from dataclasses import dataclass
 
-from ..config import Json
-from ..engine.speculate.draft_head import PASSES_BETWEEN_LISTS
-from ..machine.plan import DRAFT_VOCABULARY
-from ..model.synthetic import REAL_WIDTH
+from exaone_mlx.engine.speculate.draft_head import PASSES_BETWEEN_LISTS
+from exaone_mlx.machine.plan import DRAFT_VOCABULARY
+from exaone_mlx.model.synthetic import REAL_WIDTH
+from exaone_mlx.support.units import table
+from tools.measure import counts
 
 MLX_LM_6_BIT_TOKENS_PER_SECOND = 28.2  # published, in mlx-lm's pull request 719
-ACCEPTANCES = (0.6, 0.8, 0.9)
+ACCEPTANCES = {"plain": 0, "acceptance 0.6": 0.6, "acceptance 0.8": 0.8, "acceptance 0.9": 0.9}
 
 # In milliseconds. Bytes are read at 726 GB/s, which fits mlx-lm's published speeds at 4, 6 and 8 bits.
 FIXED, FIXED_KERNELS = 7.5, 1335  # the fixed time of a step with that many kernels
@@ -16,8 +20,8 @@ DISPATCH = 0.0016
 COMMITS = 1.6  # what wide command buffers save: 5% of a step, the least that others have measured up to the M3
 OTHER_WEIGHTS = 11.0  # all but the routed experts, read once a pass
 OTHER_ARITHMETIC, OTHER_ARITHMETIC_A_ROW = 1.5, 2.8
-EXPERTS = 13.3  # one row's
-READ_BACK = 0.5  # a pass that drafts cannot run ahead
+EXPERTS = 13.3  # reading the routed experts of one row
+READ_BACK = 0.5  # the host waits for a pass with drafts before it launches the next
 MTP_LAYER = 0.82
 WHOLE_HEAD = 1.05
 SHORTLIST = WHOLE_HEAD * DRAFT_VOCABULARY / REAL_WIDTH["vocab_size"]
@@ -30,7 +34,6 @@ OVERLAP_SAVING = 0.6
 
 @dataclass(frozen=True)
 class Setup:
-    name: str
     kernels: int  # in a plain step
     experts_read_once: bool
 
@@ -53,15 +56,19 @@ class Setup:
         return max(speeds)
 
 
-def project(stock_kernels: int, fused_kernels: int) -> list[Json]:
-    setups = [
-        Setup("every kernel wins", fused_kernels, experts_read_once=True),
-        Setup("no kernel wins", stock_kernels, experts_read_once=False),
-    ]
+def main() -> None:
+    counted = counts.count()
+    setups = {
+        "every kernel wins": Setup(counted[counts.FUSED]["kernels"], experts_read_once=True),
+        "no kernel wins": Setup(counted[counts.STOCK]["kernels"], experts_read_once=False),
+    }
     rows = []
-    for setup in setups:
-        speeds = {"plain": setup.tokens_per_second(0)}
-        speeds |= {f"acceptance {rate}": setup.tokens_per_second(rate) for rate in ACCEPTANCES}
-        speedups = {name: speed / MLX_LM_6_BIT_TOKENS_PER_SECOND for name, speed in speeds.items()}
-        rows.append({"name": setup.name, "tokens_per_second": speeds, "speedup": speedups})
-    return rows
+    for name, setup in setups.items():
+        speeds = [setup.tokens_per_second(acceptance) for acceptance in ACCEPTANCES.values()]
+        rows.append([name, *(f"{speed / MLX_LM_6_BIT_TOKENS_PER_SECOND:.2f}x ({speed:.0f})" for speed in speeds)])
+    print("Projected, not measured: the speed-up over mlx-lm at 6 bits, and tokens a second.")
+    print(table(["", *ACCEPTANCES], rows))
+
+
+if __name__ == "__main__":
+    main()
