@@ -1,8 +1,8 @@
-"""What `load` can be told."""
+"""The settings of `load`, each declared once with its type, default and help. The flags follow from this."""
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from .chat.options import require_known
 from .checkpoint.adapter import drafter_file
@@ -12,27 +12,30 @@ from .machine import memory
 from .machine.plan import CONCURRENCY, PREFILL_ROWS
 from .support.units import parse_bytes
 
+KV_BITS = (4, 8)
+KERNELS = ("auto", "off")
+
 
 @dataclass(frozen=True)
 class Settings:
     """The keyword arguments of `load`. docs/python.md describes them."""
 
-    dtype: str | None = None
-    kv_bits: int | None = None
-    prefill_step_size: int = PREFILL_ROWS
-    decode_concurrency: int = CONCURRENCY
-    prompt_cache_bytes: int | str = "16GB"
-    prompt_cache_dir: str | Path | None = None
-    prompt_cache_dir_bytes: int | str = "32GB"
-    memory_limit: int | str | None = None
-    read_ahead: bool = True
-    mtp_window: int | None = None
-    mtp_rope: bool = True
-    kernels: str = "auto"
-    drafter: str | Path | None = None
-    adapter_path: str | Path | None = None
-    stream_experts: bool | str = "auto"
-    revision: str | None = None
+    dtype: Annotated[str | None, "float32, bfloat16 or float16 (default: as stored)"] = None
+    kv_bits: Annotated[int | None, "quantize the global layers' keys and values"] = None
+    prefill_step_size: Annotated[int, "the most prompt tokens in one pass"] = PREFILL_ROWS
+    decode_concurrency: Annotated[int, "the most replies generated at once"] = CONCURRENCY
+    prompt_cache_bytes: Annotated[int | str, "memory for cached prompts, if it is free"] = "16GB"
+    prompt_cache_dir: Annotated[str | Path | None, "also cache prompts in this folder, across restarts"] = None
+    prompt_cache_dir_bytes: Annotated[int | str, "the most that the folder of cached prompts holds"] = "32GB"
+    memory_limit: Annotated[int | str | None, "for weights and caches (default: what the GPU may wire)"] = None
+    read_ahead: Annotated[bool, "while idle, prefetch the prompt of a conversation's next turn"] = True
+    mtp_window: Annotated[int | None, "the MTP layer's attention span; 0 is all (default: as in config.json)"] = None
+    mtp_rope: Annotated[bool, "the MTP layer uses RoPE, unless this is turned off"] = True
+    kernels: Annotated[str, "off uses only stock MLX operations"] = "auto"
+    drafter: Annotated[str | Path | None, "take the MTP layer from this file, folder or Hugging Face id"] = None
+    adapter_path: Annotated[str | Path | None, "a LoRA adapter: the folder of mlx_lm.lora, or a checkpoint"] = None
+    stream_experts: Annotated[bool | str, "leave experts on the disk; auto does if the model does not fit"] = "auto"
+    revision: Annotated[str | None, "the Hub id's branch, tag or commit; main updates it (default: as cached)"] = None
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -42,8 +45,8 @@ class Settings:
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def __post_init__(self) -> None:
-        require(self.kv_bits in (None, 4, 8), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
-        require(self.kernels in ("auto", "off"), f'kernels must be "auto" or "off", not {self.kernels!r}')
+        require(self.kv_bits in (None, *KV_BITS), f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
+        require(self.kernels in KERNELS, f'kernels must be "auto" or "off", not {self.kernels!r}')
         is_a_choice = isinstance(self.stream_experts, bool) or self.stream_experts == "auto"
         require(is_a_choice, f'stream_experts must be "auto", True or False, not {self.stream_experts!r}')
         for name in ("drafter", "adapter_path"):
@@ -73,7 +76,7 @@ class Settings:
         return replace(self, drafter=trained) if trained.is_file() else self
 
     def configure(self, config: Config) -> Config:
-        """With the MTP layer attending as these settings ask."""
+        """The config, with the MTP layer attending as these settings ask."""
         mtp = config.mtp
         if self.mtp_window is not None:
             mtp = replace(mtp, window=self.mtp_window or None)  # 0 is the whole context

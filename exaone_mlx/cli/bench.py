@@ -13,36 +13,31 @@ from ..config import Json
 from ..errors import check_number, require
 from ..model.synthetic import REAL_WIDTH
 from ..runtime.startup import Settings, must_stream
+from . import flags
 from .display import note
-from .flags import add_revision_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a folder or a Hugging Face id (default: random scale models of 7.3 GB, built on the spot)")
-    add_revision_flag(parser)
-    add("--adapter-path", metavar="DIR", help="with --model, a LoRA adapter for both engines")
-    add("--drafter", metavar="SOURCE", help="with --model, where our engine takes the MTP layer from")
     add("--repeats", type=int, default=3)
     add("--max-tokens", type=int, default=192)
     add("--only", nargs="+", metavar="WORD", help='the workloads whose names contain one of these, or "streaming"')
-    add(
-        "--mtp-variants",
-        action="store_true",
-        help="with --model, compare the MTP layer's attention variants by acceptance",
-    )
     add("--layers", type=int, default=48, help="of the scale model")
     add("--real-width", action="store_true", help="the quantized scale model at full width, for a GPU: 3.2 GiB a layer")
     add("--seed", type=int, default=0, help="of the scale model's prompts")
     add("--scale-dir", type=Path, help="keep the scale model here, for the next run")
     add("--json", action="store_true")
+    group = parser.add_argument_group("with --model", "Both engines get the adapter, and only ours the drafter.")
+    group.add_argument("--mtp-variants", action="store_true", help="compare the kinds of MTP attention by acceptance")
+    flags.add_setting_flags(group, "revision", "adapter_path", "drafter")
 
 
 def run(args: argparse.Namespace) -> None:
-    for name, low in (("repeats", 1), ("max_tokens", 6), ("layers", 2)):
-        check_number(f"--{name.replace('_', '-')}", getattr(args, name), low, whole=True)
-    for name in ("mtp_variants", "adapter_path", "drafter", "revision"):
-        require(args.model or not getattr(args, name), f"--{name.replace('_', '-')} needs --model")
+    check_number("--repeats", args.repeats, 1, whole=True)
+    check_number("--max-tokens", args.max_tokens, 6, whole=True)
+    check_number("--layers", args.layers, 2, whole=True)
+    flags.require_model_for(args, "mtp_variants", "adapter_path", "drafter", "revision")
     require(not (args.model and args.real_width), "--real-width is for the scale model, not for --model")
 
     def wanted(name: str) -> bool:

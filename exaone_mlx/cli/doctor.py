@@ -7,24 +7,19 @@ import sys
 from dataclasses import asdict
 
 from ..doctor.examine import examine, markdown
-from ..errors import require
 from ..kernels import selection
+from . import flags
 from .display import note
-from .flags import add_revision_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="load this conversion, and try the kernels anew on its own weights")
-    add_revision_flag(parser)
-    parser.add_argument("--adapter-path", metavar="DIR", help="with --model, load it with this LoRA adapter")
-    parser.add_argument("--drafter", metavar="SOURCE", help="with --model, load it with this drafter")
+    flags.add_setting_flags(parser.add_argument_group("with --model"), "revision", "adapter_path", "drafter")
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    require(args.model or args.adapter_path is None, "--adapter-path needs --model")
-    require(args.model or args.drafter is None, "--drafter needs --model")
-    require(args.model or args.revision is None, "--revision needs --model")
+    flags.require_model_for(args, "adapter_path", "drafter", "revision")
     selection.log.setLevel(logging.ERROR)  # the report says the same
     findings = examine(args.model, note, args.adapter_path, args.drafter, args.revision)
     if args.json:

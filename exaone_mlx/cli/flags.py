@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""The flags that commands share: the settings of `load`, the options of a request, and the rest of mlx-lm's flags."""
 
 import argparse
 import json
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, get_args
 
 from ..chat.options import OPTIONS, Option
 from ..config import Json
-from ..errors import InputError
+from ..errors import InputError, require
 from ..llm import LLM, load
-from ..settings import Settings
+from ..settings import KERNELS, KV_BITS, Settings
 from ..support.process import launched_rank
 from ..support.textfile import read_text
 
@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 DEMO_NOTICE = "Using the bundled demo model, a toy that knows a few tricks. Give --model for the real K-EXAONE."
 NO_TOKEN_LIMIT = 2**31 - 1  # more than any context, which then sets the limit
 
-NEEDLESS = ("prompt-concurrency", "prompt-cache-size", "kv-group-size", "quantized-kv-start", "xtc-threshold")
-NEEDLESS_SWITCHES = ("trust-remote-code", "use-default-chat-template", "pipeline")
+
+def unicode_text(text: str) -> str:
+    """In the C locale, Python hands over each byte of a Korean argument as a surrogate."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def json_object(text: str) -> Json:
+def _json_object(text: str) -> Json:
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -32,101 +34,106 @@ def json_object(text: str) -> Json:
     return value
 
 
-def json_or_file(value: str) -> Any:
-    inline = value.lstrip().startswith(("{", "["))
-    try:
-        return json.loads(value if inline else read_text(value))
-    except InputError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{'the argument' if inline else value} is not valid JSON: {error}") from None
-
-
-def draft_depth(text: str) -> int | str:
+def _draft_depth(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
-def token_limit(text: str) -> int:
+def _token_limit(text: str) -> int:
     """-1 is no limit, as in mlx-lm."""
     limit = int(text)
     return NO_TOKEN_LIMIT if limit == -1 else limit
 
 
-def true_or_false(text: str) -> bool:
+def _true_or_false(text: str) -> bool:
     return text.lower() not in ("false", "f")  # mlx-lm's rule
 
 
-def unicode_text(text: str) -> str:
-    """In the C locale, Python hands over each byte of a Korean argument as a surrogate."""
-    return text.encode(errors="surrogateescape").decode(errors="replace")
-
-
-def add_verbose_flag(parser: argparse.ArgumentParser, hides: str) -> None:
-    parser.add_argument(
-        "--verbose",
-        type=true_or_false,
-        nargs="?",
-        const=True,
-        default=True,
-        metavar="BOOL",
-        help=f"False hides {hides}",
-    )
-
-
-def add_concurrency_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--decode-concurrency", type=int, help="the most replies generated at once (default: 16)")
-
-
-def stream_choice(text: str) -> bool | str:
+def _auto_on_or_off(text: str) -> bool | str:
     choices: dict[str, bool | str] = {"auto": "auto", "on": True, "true": True, "off": False, "false": False}
     if text.lower() not in choices:
         raise argparse.ArgumentTypeError(f"expected auto, on or off, not {text!r}")
     return choices[text.lower()]
 
 
-def add_revision_flag(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--revision", help="a branch, tag or commit of that id; main updates it (default: as cached)")
-
-
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("model")
-    add = group.add_argument
-    add("--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
-    add_revision_flag(group)
-    add("--drafter", metavar="SOURCE", help="a drafter file, a folder or a Hugging Face id to take the MTP layer from")
-    add("--adapter-path", metavar="PATH", help="a LoRA adapter: the folder of mlx_lm.lora, or a checkpoint in it")
-    add("--dtype", help="float32, bfloat16 or float16 (default: as stored)")
-    add("--kv-bits", type=int, choices=[4, 8], help="quantize the global layers' keys and values")
-    add("--prefill-step-size", type=int, help="the most prompt tokens read in one pass (default: 2048)")
-    add("--memory-limit", metavar="SIZE", help="for weights and caches (default: what the GPU may wire)")
-    add("--prompt-cache-bytes", metavar="SIZE", help="memory for prompts already read (default: 16GB, if free)")
-    add("--prompt-cache-dir", metavar="DIR", help="also keep them in this folder, across restarts")
-    add("--prompt-cache-dir-bytes", metavar="SIZE", help="the most that the folder holds (default: 32GB)")
-    add("--kernels", choices=["auto", "off"], help="off uses only stock MLX operations (default: auto)")
-    add(
-        "--stream-experts",
-        nargs="?",
-        const=True,
-        type=stream_choice,
-        metavar="auto|on|off",
-        help="leave experts on the disk, and read them as needed (default: auto, if the model does not fit)",
-    )
-    add("--mtp-window", type=int, help="the MTP layer's attention span; 0 is all (default: as in config.json)")
-    add("--no-mtp-rope", dest="mtp_rope", action="store_false", help="run the MTP layer without RoPE")
-    add_arguments(parser)
-
-
-# How a flag's text is read, where the option's type does not say.
-SPELLINGS: dict[str, Json] = {
-    "max_tokens": {"type": token_limit},
-    "num_draft_tokens": {"type": draft_depth},
+# The arguments of `add_argument` for a setting or an option, where its declared type does not say enough.
+SYNTAX: dict[str, Json] = {
+    "kv_bits": {"type": int, "choices": KV_BITS},
+    "prompt_cache_bytes": {"metavar": "SIZE"},
+    "prompt_cache_dir": {"metavar": "DIR"},
+    "prompt_cache_dir_bytes": {"metavar": "SIZE"},
+    "memory_limit": {"metavar": "SIZE"},
+    "mtp_rope": {"action": "store_false"},
+    "kernels": {"choices": KERNELS},
+    "drafter": {"metavar": "SOURCE"},
+    "adapter_path": {"metavar": "PATH"},
+    "stream_experts": {"type": _auto_on_or_off, "nargs": "?", "const": True, "metavar": "auto|on|off"},
+    "max_tokens": {"type": _token_limit},
+    "num_draft_tokens": {"type": _draft_depth},
     "thinking": {"action": "store_false", "default": None},
-    "template_args": {"type": json_object, "metavar": "JSON"},
+    "template_args": {"type": _json_object, "metavar": "JSON"},
     "stop": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
     "choice": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
     "json_schema": {"metavar": "JSON"},
     "tools": {"metavar": "JSON"},
 }
+
+
+def _add_flag(group: argparse._ActionsContainer, name: str, option: Option) -> None:
+    value_type, *_ = get_args(option.annotation) or [option.annotation]  # the first of a union
+    syntax = SYNTAX.get(name) or {"type": value_type}
+    group.add_argument(*option.flags or [_flag_of(name)], dest=name, help=option.help, **syntax)
+
+
+def _flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+# The settings of `load`.
+
+SETTINGS = {field.name: field for field in fields(Settings)}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", help="a folder or a Hugging Face id (default: the bundled toy model)")
+    add_setting_flags(group, *(name for name in SETTINGS if name not in ("read_ahead", "decode_concurrency")))
+    _add_mlx_lm_flags(parser)
+
+
+def add_concurrency_flag(parser: argparse.ArgumentParser) -> None:
+    add_setting_flags(parser, "decode_concurrency")
+
+
+def add_setting_flags(group: argparse._ActionsContainer, *names: str) -> None:
+    for name in names:
+        annotation, help = get_args(SETTINGS[name].type)
+        default = SETTINGS[name].default
+        if default not in (None, True):
+            help += f" (default: {default})"
+        flag = _flag_of(f"no_{name}" if default is True else name)
+        _add_flag(group, name, Option(help, flags=(flag,), annotation=annotation))
+
+
+def require_model_for(args: argparse.Namespace, *names: str) -> None:
+    for name in names:
+        require(args.model or getattr(args, name) in (None, False), f"{_flag_of(name)} needs --model")
+
+
+def settings(args: argparse.Namespace) -> Json:
+    return {name: getattr(args, name, None) for name in SETTINGS}
+
+
+def load_model(args: argparse.Namespace, **overrides: Any) -> LLM:
+    return load(args.model, **settings(args) | overrides)
+
+
+def follow_rank_zero(args: argparse.Namespace) -> None:
+    """Only rank 0 returns, and runs the command. Any other loads its share of the model, and exits with rank 0."""
+    if launched_rank():
+        load_model(args)
+
+
+# The options of a request.
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -142,9 +149,7 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_option_flags(group: argparse._ArgumentGroup, per_request: bool) -> None:
     for name, option in _flagged_options(per_request).items():
-        names = option.flags or [f"--{name.replace('_', '-')}"]
-        spelling = SPELLINGS.get(name) or {"type": get_args(option.annotation)[0]}
-        group.add_argument(*names, dest=name, help=option.help, **spelling)
+        _add_flag(group, name, option)
 
 
 def _flagged_options(per_request: bool) -> dict[str, Option]:
@@ -166,19 +171,40 @@ def request_options(args: argparse.Namespace) -> Json:
     """From the flags of `add_request_flags`, with the files that they name read."""
     options = _given_options(args, per_request=True)
     if "tools" in options:
-        tools = json_or_file(options["tools"])
+        tools = _json_or_file(options["tools"])
         options["tools"] = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
     if "json_schema" in options:
-        options["json_schema"] = json_or_file(options["json_schema"])
+        options["json_schema"] = _json_or_file(options["json_schema"])
     return options
 
 
-def settings(args: argparse.Namespace) -> Json:
-    return {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+def _json_or_file(value: str) -> Any:
+    inline = value.lstrip().startswith(("{", "["))
+    try:
+        return json.loads(value if inline else read_text(value))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{'the argument' if inline else value} is not valid JSON: {error}") from None
 
 
-def load_model(args: argparse.Namespace, **overrides: Any) -> LLM:
-    return load(args.model, **settings(args) | overrides)
+# The rest of mlx-lm's flags. --verbose works, and the others are ignored with a notice or refused with advice.
+
+
+def add_verbose_flag(parser: argparse.ArgumentParser, hides: str) -> None:
+    parser.add_argument(
+        "--verbose",
+        type=_true_or_false,
+        nargs="?",
+        const=True,
+        default=True,
+        metavar="BOOL",
+        help=f"False hides {hides}",
+    )
+
+
+IGNORED = ("prompt-concurrency", "prompt-cache-size", "kv-group-size", "quantized-kv-start", "xtc-threshold")
+IGNORED_SWITCHES = ("trust-remote-code", "use-default-chat-template", "pipeline")
 
 
 class Unsupported(NamedTuple):
@@ -190,7 +216,7 @@ class Unsupported(NamedTuple):
 UNSUPPORTED = {
     "draft-model": Unsupported("the model's own MTP layer drafts, or the one that --drafter names"),
     "chat-template": Unsupported("save the template as chat_template.jinja in the model's folder"),
-    "prompt-cache-file": Unsupported("use --prompt-cache-dir, which keeps every prompt that has been read"),
+    "prompt-cache-file": Unsupported("use --prompt-cache-dir, which keeps every prompt that has been prefilled"),
     "max-kv-size": Unsupported("the context is never dropped, so bound its memory with --memory-limit or --kv-bits"),
     "extra-eos-token": Unsupported("the checkpoint's end tokens already apply; for other text use --stop", nargs="+"),
     "image": Unsupported("this model reads only text, so give a document with --prompt-file", nargs="+"),
@@ -211,19 +237,13 @@ class Refuse(argparse.Action):
             raise InputError(f"mlx-lm's {flag} is not supported; {unsupported.advice}")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_mlx_lm_flags(parser: argparse.ArgumentParser) -> None:
     """Parsing may then raise an `InputError`."""
     hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-    for name in NEEDLESS:
+    for name in IGNORED:
         parser.add_argument(f"--{name}", action=Ignore, **hidden)
-    for name in NEEDLESS_SWITCHES:
+    for name in IGNORED_SWITCHES:
         parser.add_argument(f"--{name}", action=Ignore, nargs=0, **hidden)
     parser.add_argument("--quantize-activations", "-qa", action=Ignore, nargs=0, **hidden)
     for name, flag in UNSUPPORTED.items():
         parser.add_argument(f"--{name}", action=Refuse, const=flag, type=type(flag.off), nargs=flag.nargs, **hidden)
-
-
-def follow_rank_zero(args: argparse.Namespace) -> None:
-    """Only rank 0 returns, and runs the command. Any other loads its share of the model, and exits with rank 0."""
-    if launched_rank():
-        load_model(args)
