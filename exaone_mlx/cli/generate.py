@@ -9,10 +9,8 @@ import sys
 from ..config import Json
 from ..errors import require
 from ..support.textfile import read_text, stdin_is_launchers
-from . import flags
-from .chat import command
+from . import chat, flags
 from .display import Printer, note, printable_json, show
-from .flags import follow_rank_zero
 
 STDIN_NAMES = ("-", "/dev/stdin")
 PIPE_PEEK_BYTES = 4096
@@ -36,11 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the start of the answer, for the model to carry on from",
     )
     add("--json", action="store_true", help="print the whole result as one JSON object")
-    command.add_arguments(parser)
+    chat.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    follow_rank_zero(args)
+    flags.follow_rank_zero(args)
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
     interactive = at_terminal and args.prompt is None and not args.prompt_file
     require(
@@ -52,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         "--continue-final-message takes a prompt and the chat template",
     )
     if interactive:
-        command.run(args)
+        chat.run(args)
     else:
         require(not args.load, "--load continues a chat, so it takes no prompt")
         _answer(args)

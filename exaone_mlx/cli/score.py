@@ -9,7 +9,6 @@ from ..errors import require
 from ..support.textfile import name_of, read_text
 from . import flags
 from .display import note, progress_bar
-from .flags import follow_rank_zero
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    follow_rank_zero(args)
+    flags.follow_rank_zero(args)
     # Blank lines around a text are how the file was saved, not part of it.
     text = read_text(args.file).rstrip().lstrip("\n")
     require(text, f"{name_of(args.file)} is empty")

@@ -18,7 +18,6 @@ from ..server.access import Access, parse_origins
 from ..streaming.reader import raise_open_file_limit
 from . import flags
 from .display import note
-from .flags import follow_rank_zero
 
 
 class Serving(NamedTuple):
@@ -70,7 +69,7 @@ def serving(args: argparse.Namespace) -> Iterator[Serving]:
     defaults = flags.sampling_options(args)
     if args.seed is not None:
         defaults["seed"] = args.seed
-    follow_rank_zero(args)
+    flags.follow_rank_zero(args)
     listener = _listen(args.host, args.port)  # before the minutes that loading takes
     signal.signal(signal.SIGTERM, _stop_once)
     with listener, flags.load_model(args) as llm:

@@ -283,3 +283,8 @@ def test_a_servers_name_and_seed(demo):
             reply = server.call("/v1/completions", {"prompt": "a"} | own)[1]
             expected = demo.generate("a", temperature=50, max_tokens=8, seed=own.get("seed", 1))
             assert (reply["model"], reply["choices"][0]["text"]) == ("my/model", expected.text)
+
+
+def test_an_answer_does_not_wait_for_the_chats_imports():
+    imports = run("-X", "importtime", "generate.py", "-p", "a", "-m", 1).stderr
+    assert "exaone_mlx.llm" in imports and not re.search(r"\| +(prompt_toolkit|rich)$", imports, re.MULTILINE)

@@ -1,5 +1,40 @@
-"""The chat in the terminal."""
+"""exaone-mlx chat"""
 
-from .command import add_arguments, run
+import argparse
+from pathlib import Path
 
-__all__ = ["add_arguments", "run"]
+from .. import flags
+from ..display import note
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system-prompt", type=flags.unicode_text, metavar="TEXT")
+    flags.add_verbose_flag(parser, hides="the reasoning, progress and figures")
+    add = parser.add_argument_group("the chat").add_argument
+    add("--load", type=Path, metavar="FILE", help="continue a saved chat")
+    add("--no-history", dest="history", action="store_false", help="keep nothing that is typed on disk")
+    add("--no-markdown", dest="markdown", action="store_false", help="show answers as the model wrote them")
+    flags.add_request_flags(parser)
+    flags.add_sampling_flags(parser)
+    flags.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    # Imported here, since prompt_toolkit and rich would delay every `generate` that is not a chat.
+    from . import saved
+    from .keyboard import open_keyboard
+    from .session import COMMANDS, Session
+
+    flags.follow_rank_zero(args)
+    options = flags.sampling_options(args) | flags.request_options(args)
+    transcript, file = saved.load(args.load) if args.load else (saved.Transcript(), None)  # before the slow load
+    if args.system_prompt is not None:
+        transcript.system = args.system_prompt
+    if "thinking" in options:
+        transcript.thinking = options.pop("thinking")
+
+    with flags.load_model(args) as llm, open_keyboard(list(COMMANDS), args.history) as keyboard:
+        llm.prepare([{"role": "user", "content": "Hello"}], **options)  # a bad flag fails now, not at every message
+        if llm.is_demo:
+            note(flags.DEMO_NOTICE)
+        Session(llm, keyboard, options, transcript, file, args.markdown, args.verbose).run()

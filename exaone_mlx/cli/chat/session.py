@@ -1,6 +1,5 @@
-"""exaone-mlx chat: its flags, its loop and its commands."""
+"""The loop of a chat in the terminal, and its slash commands."""
 
-import argparse
 import os
 import re
 import shlex
@@ -19,9 +18,7 @@ from ...errors import ExaoneError, InputError, require
 from ...llm import LLM
 from ...support.process import printable
 from ...support.textfile import read_text
-from .. import flags
 from ..display import Printer, Writer, note, say, show
-from ..flags import follow_rank_zero
 from . import saved
 from .drawing import LiveMarkdown
 from .keyboard import Keyboard, Pipe, as_stored
@@ -34,41 +31,6 @@ Enter sends. Ctrl-J or Alt-Enter starts a new line. A paste stays one message.
 Up and Ctrl-R find earlier messages, and Tab completes. Ctrl-C stops a reply.
 To send a line that looks like a command, put a space before it."""
 RECALLED_CHARACTERS = 2000  # of each message that is shown after loading
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--system-prompt", type=flags.unicode_text, metavar="TEXT")
-    flags.add_verbose_flag(parser, hides="the reasoning, progress and figures")
-    add = parser.add_argument_group("the chat").add_argument
-    add("--load", type=Path, metavar="FILE", help="continue a saved chat")
-    add("--no-history", dest="history", action="store_false", help="keep nothing that is typed on disk")
-    add("--no-markdown", dest="markdown", action="store_false", help="show answers as the model wrote them")
-    flags.add_request_flags(parser)
-    flags.add_sampling_flags(parser)
-    flags.add_model_flags(parser)
-
-
-def run(args: argparse.Namespace) -> None:
-    # Imported here, since prompt_toolkit and rich would delay every `generate` that is not a chat.
-    from . import saved
-    from .keyboard import open_keyboard
-
-    pass
-    from .saved import Transcript
-
-    follow_rank_zero(args)
-    options = flags.sampling_options(args) | flags.request_options(args)
-    transcript, file = saved.load(args.load) if args.load else (Transcript(), None)  # before the slow load
-    if args.system_prompt is not None:
-        transcript.system = args.system_prompt
-    if "thinking" in options:
-        transcript.thinking = options.pop("thinking")
-
-    with flags.load_model(args) as llm, open_keyboard(list(COMMANDS), args.history) as keyboard:
-        llm.prepare([{"role": "user", "content": "Hello"}], **options)  # a bad flag fails now, not at every message
-        if llm.is_demo:
-            note(flags.DEMO_NOTICE)
-        Session(llm, keyboard, options, transcript, file, args.markdown, args.verbose).run()
 
 
 class Session:
@@ -171,7 +133,7 @@ class Session:
                 ending = text if len(text) <= RECALLED_CHARACTERS else f"...{text[-RECALLED_CHARACTERS:]}"
                 note(f">>> {ending}")
 
-    # The commands.
+    # The slash commands.
 
     def help(self) -> None:
         lines = [f"{name} {command.argument}".ljust(20) + command.help for name, command in COMMANDS.items()]
@@ -248,23 +210,23 @@ class Session:
         raise EOFError
 
 
-class Command(NamedTuple):
+class SlashCommand(NamedTuple):
     run: Callable[..., None]
     argument: str
     help: str
 
 
 COMMANDS = {
-    "/help": Command(Session.help, "", "show this"),
-    "/think": Command(Session.think, "[on|off]", "reason before answering, or not"),
-    "/system": Command(Session.system, "[TEXT|off]", "show, set or remove the system prompt"),
-    "/attach": Command(Session.attach, "FILE", "send a text file with your next message"),
-    "/retry": Command(Session.retry, "", "answer your last message again"),
-    "/undo": Command(Session.undo, "", "drop the attached files, or else your last message"),
-    "/save": Command(Session.save, "[FILE]", "save the chat; a name that ends in .md gets Markdown"),
-    "/load": Command(Session.load, "FILE", "continue a saved chat, in place of this one"),
-    "/clear": Command(Session.clear, "", "start over"),
-    "/exit": Command(Session.exit, "", "leave; so does Ctrl-D"),
+    "/help": SlashCommand(Session.help, "", "show this"),
+    "/think": SlashCommand(Session.think, "[on|off]", "reason before answering, or not"),
+    "/system": SlashCommand(Session.system, "[TEXT|off]", "show, set or remove the system prompt"),
+    "/attach": SlashCommand(Session.attach, "FILE", "send a text file with your next message"),
+    "/retry": SlashCommand(Session.retry, "", "answer your last message again"),
+    "/undo": SlashCommand(Session.undo, "", "drop the attached files, or else your last message"),
+    "/save": SlashCommand(Session.save, "[FILE]", "save the chat; a name that ends in .md gets Markdown"),
+    "/load": SlashCommand(Session.load, "FILE", "continue a saved chat, in place of this one"),
+    "/clear": SlashCommand(Session.clear, "", "start over"),
+    "/exit": SlashCommand(Session.exit, "", "leave; so does Ctrl-D"),
 }
 
 
