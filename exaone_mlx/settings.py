@@ -28,9 +28,9 @@ class Settings:
     prompt_cache_dir: Annotated[str | Path | None, "also cache prompts in this folder, across restarts"] = None
     prompt_cache_dir_bytes: Annotated[int | str, "the most that the folder of cached prompts holds"] = "32GB"
     memory_limit: Annotated[int | str | None, "for weights and caches (default: what the GPU may wire)"] = None
-    read_ahead: Annotated[bool, "while idle, prefetch the prompt of a conversation's next turn"] = True
+    read_ahead: Annotated[bool, "prefetching of a conversation's next turn"] = True
     mtp_window: Annotated[int | None, "the MTP layer's attention span; 0 is all (default: as in config.json)"] = None
-    mtp_rope: Annotated[bool, "the MTP layer uses RoPE, unless this is turned off"] = True
+    mtp_rope: Annotated[bool, "RoPE in the MTP layer"] = True
     kernels: Annotated[str, "off uses only stock MLX operations"] = "auto"
     drafter: Annotated[str | Path | None, "take the MTP layer from this file, folder or Hugging Face id"] = None
     adapter_path: Annotated[str | Path | None, "a LoRA adapter: the folder of mlx_lm.lora, or a checkpoint"] = None

@@ -19,12 +19,15 @@ DEMO_NOTICE = "Using the bundled demo model, a toy that knows a few tricks. Give
 NO_TOKEN_LIMIT = 2**31 - 1  # more than any context, which then sets the limit
 
 
+# Types of arguments. argparse shows their names in its errors.
+
+
 def unicode_text(text: str) -> str:
     """In the C locale, Python hands over each byte of a Korean argument as a surrogate."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def _json_object(text: str) -> Json:
+def json_object(text: str) -> Json:
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -34,21 +37,21 @@ def _json_object(text: str) -> Json:
     return value
 
 
-def _draft_depth(text: str) -> int | str:
+def draft_depth(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
-def _token_limit(text: str) -> int:
+def token_limit(text: str) -> int:
     """-1 is no limit, as in mlx-lm."""
     limit = int(text)
     return NO_TOKEN_LIMIT if limit == -1 else limit
 
 
-def _true_or_false(text: str) -> bool:
+def true_or_false(text: str) -> bool:
     return text.lower() not in ("false", "f")  # mlx-lm's rule
 
 
-def _auto_on_or_off(text: str) -> bool | str:
+def auto_on_or_off(text: str) -> bool | str:
     choices: dict[str, bool | str] = {"auto": "auto", "on": True, "true": True, "off": False, "false": False}
     if text.lower() not in choices:
         raise argparse.ArgumentTypeError(f"expected auto, on or off, not {text!r}")
@@ -66,11 +69,11 @@ SYNTAX: dict[str, Json] = {
     "kernels": {"choices": KERNELS},
     "drafter": {"metavar": "SOURCE"},
     "adapter_path": {"metavar": "PATH"},
-    "stream_experts": {"type": _auto_on_or_off, "nargs": "?", "const": True, "metavar": "auto|on|off"},
-    "max_tokens": {"type": _token_limit},
-    "num_draft_tokens": {"type": _draft_depth},
+    "stream_experts": {"type": auto_on_or_off, "nargs": "?", "const": True, "metavar": "auto|on|off"},
+    "max_tokens": {"type": token_limit},
+    "num_draft_tokens": {"type": draft_depth},
     "thinking": {"action": "store_false", "default": None},
-    "template_args": {"type": _json_object, "metavar": "JSON"},
+    "template_args": {"type": json_object, "metavar": "JSON"},
     "stop": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
     "choice": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
     "json_schema": {"metavar": "JSON"},
@@ -78,10 +81,9 @@ SYNTAX: dict[str, Json] = {
 }
 
 
-def _add_flag(group: argparse._ActionsContainer, name: str, option: Option) -> None:
-    value_type, *_ = get_args(option.annotation) or [option.annotation]  # the first of a union
-    syntax = SYNTAX.get(name) or {"type": value_type}
-    group.add_argument(*option.flags or [_flag_of(name)], dest=name, help=option.help, **syntax)
+def _syntax(name: str, annotation: Any) -> Json:
+    value_type, *_ = get_args(annotation) or [annotation]  # the first of a union
+    return SYNTAX.get(name, {"type": value_type})
 
 
 def _flag_of(name: str) -> str:
@@ -108,10 +110,12 @@ def add_setting_flags(group: argparse._ActionsContainer, *names: str) -> None:
     for name in names:
         annotation, help = get_args(SETTINGS[name].type)
         default = SETTINGS[name].default
-        if default not in (None, True):
+        flag = _flag_of(name)
+        if default is True:
+            flag, help = _flag_of(f"no_{name}"), f"turn off {help}"
+        elif default is not None:
             help += f" (default: {default})"
-        flag = _flag_of(f"no_{name}" if default is True else name)
-        _add_flag(group, name, Option(help, flags=(flag,), annotation=annotation))
+        group.add_argument(flag, dest=name, help=help, **_syntax(name, annotation))
 
 
 def require_model_for(args: argparse.Namespace, *names: str) -> None:
@@ -149,7 +153,8 @@ def add_request_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_option_flags(group: argparse._ArgumentGroup, per_request: bool) -> None:
     for name, option in _flagged_options(per_request).items():
-        _add_flag(group, name, option)
+        names = option.flags or [_flag_of(name)]
+        group.add_argument(*names, dest=name, help=option.help, **_syntax(name, option.annotation))
 
 
 def _flagged_options(per_request: bool) -> dict[str, Option]:
@@ -194,7 +199,7 @@ def _json_or_file(value: str) -> Any:
 def add_verbose_flag(parser: argparse.ArgumentParser, hides: str) -> None:
     parser.add_argument(
         "--verbose",
-        type=_true_or_false,
+        type=true_or_false,
         nargs="?",
         const=True,
         default=True,
