@@ -1,15 +1,15 @@
 """exaone-mlx convert"""
 
 import argparse
-import logging
 import shlex
 import statistics
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+
+from rich.progress import BarColumn, TimeElapsedColumn
 
 from ..converter.advice import sysctl_on_this_mac
 from ..converter.conversion import convert
@@ -18,7 +18,7 @@ from ..converter.options import MLX_LM_KEYWORDS, Options
 from ..converter.publish import upload
 from ..errors import require
 from ..support.units import format_bytes, format_duration
-from .display import note
+from .display import note, open_bar
 
 UNTYPICAL_SHARDS = 2  # the embedding and the dense layer, which say little about the layers of experts
 SHARDS_REMEMBERED = 5
@@ -46,12 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-quantize", dest="quantize", action="store_false")
     add = parser.add_argument_group("calibration").add_argument
     add("--calibration-data", metavar="FILE", help="text or JSON to calibrate on, beside the bundled text")
-    add(
-        "--no-calibration",
-        dest="calibration",
-        action="store_false",
-        help="faster, with more error and no quality report",
-    )
+    add("--no-calibration", dest="calibration", action="store_false", help="faster; more error, and no quality report")
     add = parser.add_argument_group("sharing").add_argument
     add("--upload-repo", metavar="ID", help="upload the result there; without --hf-path, the conversion at --mlx-path")
     add("--public", action="store_true", help="make that repository public (default: private)")
@@ -91,16 +86,10 @@ def _upload(args: argparse.Namespace) -> None:
 def _convert(args: argparse.Namespace) -> None:
     if not args.hf_path:
         note("Converting the bundled demo model, a toy. Give --hf-path for the real K-EXAONE.")
-    names = [
-        "revision",
-        "upload_repo",
-        "public",
-        "dry_run",
-        *MLX_LM_KEYWORDS,
-        *(field.name for field in fields(Options)),
-    ]
+    names = [*MLX_LM_KEYWORDS, *(field.name for field in fields(Options))]
+    names += ["revision", "upload_repo", "public", "dry_run"]
     keywords = {name: getattr(args, name) for name in names}
-    with conversion_progress() as progress:
+    with _progress() as progress:
         result = convert(args.hf_path, args.mlx_path, progress=progress, **keywords)
 
     print(*result.summary.lines(), sep="\n")
@@ -119,7 +108,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 class TimeLeft:
-    """From the latest shards that this run made. Their median is not misled by an outage."""
+    """An estimate from the times of the latest shards that this run made. An outage does not move their median."""
 
     def __init__(self) -> None:
         self._durations: deque[float] = deque(maxlen=SHARDS_REMEMBERED)
@@ -127,7 +116,7 @@ class TimeLeft:
         self._since = 0.0
 
     def update(self, done: int, total: int, now: float) -> float | None:
-        """In seconds, or None while it is unknown. `done` stands still while finished shards are gone through again."""
+        """In seconds, or None while it is unknown. `done` stands still while a resumed run replays its shards."""
         if self._done == done - 1 and done > UNTYPICAL_SHARDS:
             self._durations.append(now - self._since)
         self._done, self._since = done, now
@@ -135,14 +124,7 @@ class TimeLeft:
 
 
 @contextmanager
-def conversion_progress() -> Iterator[Callable[[int, int], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TimeElapsedColumn
-
-    console = Console(stderr=True)
-    columns = ("Converting", BarColumn(), TimeElapsedColumn(), "{task.description}")
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal)
-    task = bar.add_task("", total=None)
+def _progress() -> Iterator[Callable[[int, int], None]]:
     time_left = TimeLeft()
     shown = 0
 
@@ -152,24 +134,12 @@ def conversion_progress() -> Iterator[Callable[[int, int], None]]:
         if seconds := time_left.update(done, total, time.monotonic()):
             status += f", about {format_duration(seconds)} left"
         bar.update(task, completed=done, total=total, description=status)
-        if not console.is_terminal and done != shown:
+        if bar.disable and done != shown:
             note(status)
         shown = done
         if done == total:
             bar.stop()  # an upload shows bars of its own
 
-    stderr = sys.stderr
-    handlers = [handler for handler in logging.root.handlers if getattr(handler, "stream", None) is stderr]
-    with bar:
-        # The bar has replaced sys.stderr with a stream that prints above it.
-        _redirect(handlers, sys.stderr)
-        try:
-            yield progress
-        finally:
-            _redirect(handlers, stderr)
-
-
-def _redirect(handlers: list[logging.Handler], stream: object) -> None:
-    for handler in handlers:
-        if isinstance(handler, logging.StreamHandler):
-            handler.setStream(stream)
+    with open_bar("Converting", BarColumn(), TimeElapsedColumn(), "{task.description}") as bar:
+        task = bar.add_task("", total=None)
+        yield progress

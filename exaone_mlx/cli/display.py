@@ -1,40 +1,26 @@
-"""Shows a reply: the answer on stdout; reasoning, progress and figures on stderr."""
+"""What commands show. Answers go to stdout; reasoning, notes, progress and figures go to stderr."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from typing import Protocol, TextIO
+from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
 from ..chat.events import Done, Progress, Reasoning, Result, Text, ToolCall
 from ..runtime.events import Stream
 from ..support.process import printable
 from ..support.units import format_bytes
 
-LONG_PROMPT = 1024
+if TYPE_CHECKING:
+    import rich.progress
+
+LONG_PROMPT = 1024  # tokens to prefill; a longer prompt gets a progress bar
 
 # JSON allows these as they are, but a terminal obeys the controls, and `splitlines` breaks at the separators.
 UNESCAPED_CONTROLS = re.compile(r"[\x7f-\x9f\u2028\u2029]")
-
-
-@contextmanager
-def progress_bar(description: str, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
-    if not shown or not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn
-    from rich.progress import Progress as Bar
-
-    columns = (*Bar.get_default_columns(), MofNCompleteColumn())
-    # Drawing takes Python's lock from the engine's thread, so it is done seldom.
-    with Bar(
-        *columns, console=Console(stderr=True), transient=True, speed_estimate_period=3600, refresh_per_second=2
-    ) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def printable_json(value: object, indent: int | None = None) -> str:
@@ -52,6 +38,44 @@ def say(text: str, file: TextIO, dim: bool = False, end: str = "") -> None:
 
 def note(text: str) -> None:
     say(text, sys.stderr, dim=True, end="\n")
+
+
+@contextmanager
+def open_bar(*columns: Any) -> Iterator["rich.progress.Progress"]:
+    """A progress bar of rich's, which is disabled unless stderr is a terminal. rich is slow to import."""
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    stderr = sys.stderr
+    bar = Bar(
+        *columns,
+        console=Console(stderr=True),
+        disable=not stderr.isatty(),
+        transient=True,
+        speed_estimate_period=3600,
+        refresh_per_second=2,  # drawing takes the GIL from the engine's thread
+    )
+    with bar, ExitStack() as restore:
+        # The bar has replaced sys.stderr with a file that prints above it, and warnings must go there too.
+        for handler in logging.root.handlers:
+            if isinstance(handler, logging.StreamHandler) and handler.stream is stderr:
+                handler.setStream(sys.stderr)
+                restore.callback(handler.setStream, stderr)
+        yield bar
+
+
+@contextmanager
+def progress_bar(description: str, shown: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes how many items are done, and of how many."""
+    if not shown or not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.progress import MofNCompleteColumn
+    from rich.progress import Progress as Bar
+
+    with open_bar(*Bar.get_default_columns(), MofNCompleteColumn()) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 class Writer(Protocol):

@@ -1,19 +1,17 @@
 """exaone-mlx train-drafter"""
 
 import argparse
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn
 
 from ..errors import require
 from ..support.process import launched_rank
 from ..training.run import DEFAULT_MINUTES, Watcher, train_drafter
 from . import flags
-from .display import note
+from .display import note, open_bar
 
 SECONDS_BETWEEN_LINES = 60  # where there is no terminal to draw a bar on
 
@@ -48,7 +46,6 @@ def run(args: argparse.Namespace) -> None:
 
 @contextmanager
 def _watcher() -> Iterator[Watcher]:
-    columns = (TextColumn("{task.description}"), BarColumn())
     next_line, last_phase = 0.0, ""
 
     def watch(doing: str, seconds: float, limit: float) -> None:
@@ -60,9 +57,6 @@ def _watcher() -> Iterator[Watcher]:
             note(text)
             next_line, last_phase = seconds + SECONDS_BETWEEN_LINES, phase
 
-    console = Console(stderr=True)
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not sys.stderr.isatty()
-    ) as bar:
+    with open_bar("{task.description}", BarColumn()) as bar:
         task = bar.add_task("Starting", total=None)
         yield watch
