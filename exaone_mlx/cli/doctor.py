@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     flags.require_model_for(args, "adapter_path", "drafter", "revision")
-    selection.log.setLevel(logging.ERROR)  # the report says the same
-    findings = examine(args.model, note, args.adapter_path, args.drafter, args.revision)
+    selection.log.setLevel(logging.ERROR)  # the report names faulty kernels itself
+    findings = examine(args.model, note, adapter_path=args.adapter_path, drafter=args.drafter, revision=args.revision)
     if args.json:
         report = asdict(findings)
         for name, outcome in findings.kernels.items():

@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _import_command(name: str) -> ModuleType:
-    """Ctrl-C simply ends the process meanwhile. As an exception, an extension would turn it into an ImportError."""
+    """Ctrl-C kills the process during the import. A C extension would turn KeyboardInterrupt into an ImportError."""
     previous = signal.getsignal(signal.SIGINT)
     if previous is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -69,8 +69,8 @@ def _import_command(name: str) -> ModuleType:
 
 
 def _allow_any_character() -> None:
-    """The C locale claims ASCII, and another may have no Hangul."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            encoding = "utf-8" if stream.encoding == "ascii" else stream.encoding
-            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+    """Printing must not fail in the C locale, which claims ASCII, or in a locale that has no Hangul."""
+    for file in (sys.stdout, sys.stderr):
+        if isinstance(file, io.TextIOWrapper):
+            encoding = "utf-8" if file.encoding == "ascii" else file.encoding
+            file.reconfigure(encoding=encoding, errors="backslashreplace")

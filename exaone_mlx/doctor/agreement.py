@@ -1,4 +1,4 @@
-"""Compares the GPU with the CPU on a small model that takes the kernels that the real one does."""
+"""Compares the GPU with the CPU on a small model that runs the same MLX kernels as K-EXAONE does."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -30,7 +30,7 @@ SMALL = {
 FORMATS = {"gate_proj": Format(5, 128), "up_proj": Format(5, 128), "down_proj": Format(4, 64), "o_proj": Format(8, 64)}
 OTHER_FORMAT = Format(6, 64)
 # Metal changes its attention kernel at 1024 keys, and at 5 and 9 rows.
-PASSES = (1040, 1, 2, 4, 6, 8, 20)
+PASSES = (1040, 1, 2, 4, 6, 8, 20)  # the rows of each
 KV_BITS = (None, 8)
 TOLERANCE = {"float32": 5e-3, "bfloat16": 8e-2}  # with 8-bit KV, a last bit can round a code the other way
 
@@ -61,7 +61,7 @@ def compare_with_cpu() -> list[Agreement]:
 
 
 def _logits(dtype: mx.Dtype, kv_bits: int | None) -> list[np.ndarray]:
-    """Of each pass. The weights are the same numbers in any type."""
+    """The logits of each pass. The weights are the same numbers whatever `dtype` is."""
     config = Config.parse(raw_config(SMALL, layers=len(LAYER_TYPES)))
     weights = RandomWeights(mx.bfloat16, lambda path: FORMATS.get(path.rpartition(".")[2], OTHER_FORMAT))
     model = Model(config, weights)

@@ -1,10 +1,11 @@
-"""Gathers what the doctor reports."""
+"""What `exaone-mlx doctor` finds out about this machine, and its report."""
 
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,7 +17,6 @@ from ..converter.options import Options
 from ..converter.recipe import Recipe
 from ..errors import ExaoneError
 from ..kernels import language, selection
-from ..kernels.selection import machine
 from ..kernels.trial import Outcome
 from ..llm import LLM
 from ..machine import memory
@@ -44,7 +44,7 @@ class Findings:
 
 
 class SampleLayers(nn.Module):
-    """What kernels replace, at the real width, with random weights in a default conversion's formats."""
+    """The modules that kernels replace, at the real width, with random weights in a default conversion's formats."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,20 +62,13 @@ class SampleLayers(nn.Module):
             self.layers.append(layer)
 
 
-def examine(
-    model: str | None,
-    tell: Callable[[str], None],
-    adapter_path: str | None = None,
-    drafter: str | None = None,
-    revision: str | None = None,
-) -> Findings:
+def examine(model: str | None, tell: Callable[[str], None], **settings: Any) -> Findings:
     findings = Findings()
     if model:
         tell("Loading the model")
-        settings = Settings(kernels="off", adapter_path=adapter_path, drafter=drafter, revision=revision)
-        _try_on_model(model, settings, findings)
+        _try_on_model(model, Settings(kernels="off", **settings), findings)
     _describe_system(findings)
-    if not model and (pool := _default_streamed(memory.physical_memory())):
+    if not model and (pool := _default_pool(memory.physical_memory())):
         tell("Timing the disk")
         _time_disk(findings, "streamed", pool, probe.rate_of_scratch_file)
     if not language.backend():
@@ -105,7 +98,7 @@ def examine(
 
 
 def _try_on_model(model: str, settings: Settings, findings: Findings) -> None:
-    """The outcomes replace those that `load` had kept for it."""
+    """The outcomes of these kernel trials replace those that `load` had recorded for the model."""
     try:
         with LLM(model, settings) as llm:
             findings.system["model"] = f"{llm.name} loads"
@@ -124,12 +117,12 @@ def _try_on_model(model: str, settings: Settings, findings: Findings) -> None:
 
 
 def _describe_system(findings: Findings) -> None:
-    this, installed, wired = machine(), memory.physical_memory(), memory.wired_limit()
+    machine, installed, wired = selection.machine(), memory.physical_memory(), memory.wired_limit()
     system = {
-        "chip": this["chip"],
-        "system": f"{this['system']}, {platform.machine()}",
+        "chip": machine["chip"],
+        "system": f"{machine['system']}, {platform.machine()}",
         "GPU": language.NAMES.get(language.backend(), "none"),
-        "software": f"exaone-mlx {version('exaone-mlx')}, {this['mlx']}, Python {platform.python_version()}",
+        "software": f"exaone-mlx {version('exaone-mlx')}, {machine['mlx']}, Python {platform.python_version()}",
         "memory": format_bytes(installed),
         "wired limit": format_bytes(wired) if wired else "none",
         "a model may use": format_bytes(memory.device_memory()),
@@ -144,7 +137,7 @@ def _describe_system(findings: Findings) -> None:
 
 
 def _conversion_that_fits(installed: int, advice: list[str]) -> str:
-    fitting, streams = advise(Config.parse(raw_config(REAL_WIDTH)), installed), _default_streamed(installed)
+    fitting, streams = advise(Config.parse(raw_config(REAL_WIDTH)), installed), _default_pool(installed)
     summary = fitting.summary
     if fitting.sysctl or streams:
         _advise_higher_limit(advice)
@@ -168,8 +161,8 @@ def _advise_higher_limit(advice: list[str]) -> None:
         advice.append(line)
 
 
-def _default_streamed(installed: int) -> PoolPlan | None:
-    """The default conversion's pool under today's wired limit, on a machine that could hold it under none."""
+def _default_pool(installed: int) -> PoolPlan | None:
+    """The default conversion's pool under today's wired limit. None if some wired limit lets the whole model fit."""
     recipe = Recipe(Config.parse(raw_config(REAL_WIDTH)), mtp=True, itemsize=mx.bfloat16.size, options=Options())
     if recipe.summary().memory <= memory.usable_on_mac(installed):
         return None
@@ -183,7 +176,12 @@ def _time_disk(findings: Findings, name: str, pool: PoolPlan, measure: Callable[
         findings.faults.append(f"The disk could not be timed: {error.strerror}.")
         return
     findings.system["disk"] = f"{rate / 1e9:.1f} GB/s in parallel reads"
-    findings.system[name] = str(project(pool, rate))
+    speed = project(pool, rate)
+    findings.system[name] = (
+        f"{pool.slots} of each layer's {pool.sizes.count} experts in memory, and {format_bytes(speed.read_per_token)} "
+        f"a token from a {rate / 1e9:.1f} GB/s disk: a projected {speed.tokens_per_second:.1f} tokens a second, "
+        f"or {speed.least_tokens_per_second:.1f} if routing has no pattern"
+    )
 
 
 def markdown(findings: Findings) -> str:

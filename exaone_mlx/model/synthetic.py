@@ -48,7 +48,7 @@ def default_format(path: str) -> Format:
 
 
 class RandomWeights:
-    """`Weights` whose matrices keep the size of their input, times `branch_gain` into the residual stream."""
+    """`Weights` whose matrices keep their input's magnitude. `branch_gain` scales those that add to the residual."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class RandomWeights:
         return mx.array(values).astype(dtype or self.dtype)
 
     def linear(self, path: str, *shape: int) -> Linear:
-        """Random codes, so that nothing has to be quantized."""
+        """The quantized codes are themselves random, which is much faster than quantizing a random matrix."""
         format = self.format_of(path)
         *leading, columns = shape
         words = self._rng.integers(2**32, size=(*leading, columns * format.bits // 32), dtype=np.uint32)

@@ -1,4 +1,8 @@
-"""How many of each layer's experts fit in memory, and the projected speed of that."""
+"""Plans the pool of a model with streamed experts, and projects its speed.
+
+Each layer has slots, which keep some of its experts in memory. A pass that needs more experts than that reads the
+others in waves, through buffers that all layers share.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,7 +18,7 @@ from ..model.network import Model
 from ..support.units import format_bytes
 from .slots import BUFFERS, buffer_bytes, matrices_of
 
-# Of the memory that the other weights and a pass leave, this much goes to contexts and prefixes, and the rest to slots.
+# The share of spare memory that goes to KV caches. The rest goes to slots.
 CACHE_SHARE = 0.1
 WAVES_A_LAYER = 8
 
@@ -33,11 +37,11 @@ MISS_RATES = (1.0, 0.435, 0.18, 0.054, 0.0)
 class ExpertSizes:
     count: int  # in a layer
     layers: tuple[int, ...]  # the bytes of one expert, in each sparse layer
-    most_slots: int  # that kernels can index in one stack
+    most_slots: int  # the most experts that kernels can index in one stack
 
     @classmethod
     def of(cls, model: Model) -> "ExpertSizes":
-        """`model` is unstreamed, and may be of placeholders."""
+        """`model` has all its experts, which may be placeholders."""
         count = model.config.experts
         layers = []
         most_elements = 1  # in one expert's part of a stack
@@ -53,7 +57,7 @@ class ExpertSizes:
         return self.count * sum(self.layers)
 
     def wave_size(self, slots: int) -> int:
-        """A small pool gets small waves, and a whole one none."""
+        """The experts in one wave. It is 0 when every expert has a slot."""
         most_in_a_buffer = MAX_ELEMENTS // buffer_bytes(1, max(self.layers))
         return min(slots, self.count - slots, math.ceil(self.count / WAVES_A_LAYER), most_in_a_buffer)
 
@@ -75,7 +79,7 @@ class PoolPlan:
 
     @classmethod
     def within(cls, resident: MemoryPlan, sizes: ExpertSizes, limit: int) -> "PoolPlan":
-        """The largest pool that fits. If none does, the smallest, for `require_room` to refuse."""
+        """The largest pool that fits. If none does, the smallest, which `require_room` then refuses."""
         spare = limit - (memory.least_needed(resident) - sizes.total)
         room = spare * (1 - CACHE_SHARE)
         fitting = [slots for slots in range(1, sizes.most_slots + 1) if sizes.pool_bytes(slots) <= room]
@@ -87,6 +91,7 @@ class PoolPlan:
 
 
 def notice(pool: PoolPlan, resident: MemoryPlan, limit: int, is_limit_given: bool) -> str:
+    """Tells the user that experts are streamed, and what would be faster."""
     sizes = pool.sizes
     held = format_bytes(pool.slots * sum(sizes.layers))
     state = (
@@ -110,23 +115,13 @@ def notice(pool: PoolPlan, resident: MemoryPlan, limit: int, is_limit_given: boo
 
 
 class Projection(NamedTuple):
-    slots: int
-    experts: int
-    disk_rate: float
-    read_per_token: int
+    read_per_token: float  # bytes
     tokens_per_second: float
     least_tokens_per_second: float  # if routing had no pattern at all
 
-    def __str__(self) -> str:
-        return (
-            f"{self.slots} of each layer's {self.experts} experts in memory, and {format_bytes(self.read_per_token)} "
-            f"a token from a {self.disk_rate / 1e9:.1f} GB/s disk: a projected {self.tokens_per_second:.1f} tokens "
-            f"a second, or {self.least_tokens_per_second:.1f} if routing has no pattern"
-        )
-
 
 def project(pool: PoolPlan, disk_rate: float = SSD_RATE) -> Projection:
-    """For one reply with no drafts, on a Max chip."""
+    """The decoding speed of one reply with no drafts, on a Max chip."""
     sizes = pool.sizes
     routed = pool.memory.layout.config.experts_per_token * sum(sizes.layers)
     others = pool.memory.weights - sizes.pool_bytes(pool.slots)
@@ -134,10 +129,7 @@ def project(pool: PoolPlan, disk_rate: float = SSD_RATE) -> Projection:
     read = routed * float(np.interp(pool.share, RESIDENT_SHARES, MISS_RATES))
     read_at_most = routed * (1 - pool.share)
     return Projection(
-        pool.slots,
-        sizes.count,
-        disk_rate,
-        int(read),
+        read_per_token=read,
         tokens_per_second=1 / (computing + read / disk_rate),
         least_tokens_per_second=1 / (computing + read_at_most / disk_rate),
     )

@@ -21,13 +21,13 @@ def launched_rank() -> int | None:
 
 
 def printable(text: str) -> str:
-    """What the model writes must not be able to drive the terminal."""
+    """Drops control characters, so that what the model writes cannot drive the terminal."""
     return TERMINAL_CONTROLS.sub("", text)
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Around a whole program: an error that the user can act on is one line, with no traceback."""
+    """Wraps a whole program, so that an error that the user can act on is one line, with no traceback."""
     logging.basicConfig(format="%(message)s", level=logging.ERROR if launched_rank() else logging.WARNING)
     try:
         yield

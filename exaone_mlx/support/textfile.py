@@ -23,7 +23,6 @@ UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a b
 HAS_NULS = "has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text"
 QUIET_WAIT_SECONDS = 2
 STILL_WAITING = "Waiting for standard input to end. If it has nothing for this command, add < /dev/null."
-
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
@@ -46,7 +45,7 @@ def read_text(path: str | Path) -> str:
 
 
 def read_lines(path: str | Path) -> Iterator[Line]:
-    """For a file of any size. A line that cannot be read does not cost the others."""
+    """The lines of a file of any size. A line that cannot be read has a `fault`, and the others still come."""
     with _opened(path) as binary, io.TextIOWrapper(binary, "utf-8", "surrogateescape") as file:
         for number in count(1):
             line = file.readline(MAX_LINE_CHARACTERS + 1)
@@ -77,7 +76,7 @@ def stdin_is_launchers() -> bool:
 
 @contextmanager
 def waiting_for_end(path: str | Path) -> Iterator[None]:
-    """Around the reading of a whole input. A slow pipe looks like one that nobody writes to, so the user is told."""
+    """Tells the user when standard input is slow to end, since it may be a pipe that nobody writes to."""
     notice = threading.Timer(QUIET_WAIT_SECONDS, log.warning, [STILL_WAITING])
     if path == "-":
         require(not stdin_is_launchers(), "mlx.launch never ends standard input; give a file")
@@ -101,7 +100,7 @@ def _opened(path: str | Path) -> Iterator[BinaryIO]:
 
 
 def values_in(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
-    """Each value, after the words that say where it is. A file that is not named as JSON is one string."""
+    """Each value in a JSON or JSON Lines file, with its place for error messages. Any other file is one string."""
     if Path(path).suffix.lower() not in JSON_SUFFIXES:
         yield str(path), text
         return
@@ -109,7 +108,7 @@ def values_in(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" or not text.strip():
-            yield from _lines(text, path)
+            yield from _json_lines(text, path)
             return
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
@@ -120,7 +119,7 @@ def values_in(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
         yield str(path), whole
 
 
-def _lines(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
+def _json_lines(text: str, path: str | Path) -> Iterator[tuple[str, object]]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
