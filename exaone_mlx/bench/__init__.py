@@ -1,1 +1,1 @@
-"""Measures us and mlx-lm in turn, on the same weights."""
+"""Times this engine and mlx-lm in turn, on the same weights."""

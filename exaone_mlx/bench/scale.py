@@ -24,7 +24,7 @@ BRANCH_GAIN = 0.01
 LOGIT_SPREAD = 3.0
 COPY_LOGIT = 17  # of the next token, in the copying variant
 CONTROL_TOKENS = 107
-NOISE = {"0.8": 0.105, "0.6": 0.275, "0.2": 0.95, "copy": 1.4}
+NOISE = {"0.8": 0.105, "0.6": 0.275, "0.2": 0.95, "copy": 1.4}  # by variant; a number is its acceptance
 QUANTIZED = " quantized"  # after a variant's name: in bfloat16, and a default conversion's formats
 FC_FORMAT = Format(8, 64)  # fewer bits would add to the noise that sets the acceptance
 SCALE_WIDTH = {
@@ -36,7 +36,7 @@ SCALE_WIDTH = {
     "intermediate_size": 1152,
     "vocab_size": 9600,
 }
-# Reading a streamed expert takes some Python whatever its size, and the scale model's are 44 times too small.
+# For streaming. Each read costs the same Python time, and the scale model's experts are 44 times too small to hide it.
 QUARTER_WIDTH = SCALE_WIDTH | {"hidden_size": 1536, "moe_intermediate_size": 512}
 QUARTER_WIDTH_LAYERS = 3
 
@@ -44,7 +44,7 @@ Tensors = dict[str, mx.array]
 
 
 def build(root: Path, layers: int, variants: set[str], width: Json = SCALE_WIDTH) -> None:
-    """One folder for each variant. They share the files of a trunk, and a trunk that exists is kept."""
+    """Writes one folder for each variant. Variants share their layers' files, which are kept from an earlier run."""
     raw = raw_config(width, layers)
     for variant in variants - {"4-bit"}:
         _build_variant(root, raw, variant)
@@ -114,7 +114,7 @@ def _save(path: Path, tensors: Tensors) -> None:
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
-    """The demo model's, with its template, and made-up words for the ids that it lacks."""
+    """The demo model's tokenizer and template, and made-up words for the ids that it lacks."""
     for name in ("tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
         shutil.copyfile(DEMO / name, folder / name)
     tokenizer = json.loads((DEMO / "tokenizer.json").read_bytes())

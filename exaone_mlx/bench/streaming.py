@@ -1,4 +1,7 @@
-"""Times streamed experts against the same model in memory, in a process of its own. Reads are cold, except on macOS."""
+"""Times streamed experts against the same model in memory, in a process of its own.
+
+Reads miss the system's page cache, except on macOS.
+"""
 
 import json
 import logging
@@ -26,38 +29,38 @@ from .scale import CONTROL_TOKENS
 from .timing import SAMPLING, WARM_UP_TOKENS
 
 PREFILL_ROWS = 512
-LIMIT_SHARE = 1 / 3
-# The most that each may take, as a multiple of its reference.
+LIMIT_SHARE = 1 / 3  # the memory limit, over the model's size
+# The most time that each row may take, as a multiple of its reference.
 STEP_TARGET, PREFILL_TARGET, WHOLE_POOL_TARGET = 1.15, 1.2, 1.1
 
 
-class Sample(NamedTuple):
-    """Of one pass, on average."""
+class PassCost(NamedTuple):
+    """The mean over the passes of one reply, and that reply's tokens."""
 
     seconds: float
     bytes_read: float
     tokens: list[int]
 
 
-def sample(llm: LLM, prompt: list[int], passes: int, seed: int) -> Sample:
+def _time_passes(llm: LLM, prompt: list[int], passes: int, seed: int) -> PassCost:
     traffic = llm.expert_traffic or Traffic()
     before, started = replace(traffic), time.perf_counter()
     result = llm.generate(prompt, max_tokens=passes, num_draft_tokens=0, seed=seed, ignore_eos=True, **SAMPLING)
     seconds = time.perf_counter() - started
-    return Sample(seconds / passes, traffic.since(before).bytes_read / passes, result.tokens)
+    return PassCost(seconds / passes, traffic.since(before).bytes_read / passes, result.tokens)
 
 
-def prompts(llm: LLM, length: int, count: int) -> Iterator[tuple[int, list[int]]]:
+def _prompts(llm: LLM, length: int, count: int) -> Iterator[tuple[int, list[int]]]:
     for seed in range(count):
         yield seed, np.random.default_rng(seed).integers(CONTROL_TOKENS, llm.config.vocab_size, length).tolist()
 
 
-def compare(streamed: LLM, resident: LLM, folder: Folder, rows: int, passes: int, repeats: int) -> list[Json]:
-    """The two take turns, and the disk is measured beside each, so that drift favours nobody."""
+def _compare(streamed: LLM, resident: LLM, folder: Folder, rows: int, passes: int, repeats: int) -> list[Json]:
+    """The two models take turns, and the disk is timed in every round, so that drift favours neither."""
     rounds = []
-    for seed, prompt in prompts(resident, rows, repeats):
+    for seed, prompt in _prompts(resident, rows, repeats):
         probe.forget(folder)
-        ours, reference = sample(streamed, prompt, passes, seed), sample(resident, prompt, passes, seed)
+        ours, reference = _time_passes(streamed, prompt, passes, seed), _time_passes(resident, prompt, passes, seed)
         rate = probe.rate_of_model(folder) if ours.bytes_read else float("inf")
         rounds.append(
             {
@@ -71,7 +74,7 @@ def compare(streamed: LLM, resident: LLM, folder: Folder, rows: int, passes: int
     return rounds
 
 
-def row(name: str, rounds: list[Json], target: float, overlaps: bool = False) -> Json:
+def _row(name: str, rounds: list[Json], target: float, overlaps: bool = False) -> Json:
     """With `overlaps`, the reference is the longer of computing and reading, and otherwise their sum."""
     combine = max if overlaps else sum
     ratios = [each["seconds"] / combine((each["computing"], each["reading"])) for each in rounds]
@@ -80,9 +83,9 @@ def row(name: str, rounds: list[Json], target: float, overlaps: bool = False) ->
     return figures | {"name": name, "ratio": statistics.median(ratios), "ratios": ratios, "target": target}
 
 
-def warm_up(llm: LLM) -> None:
-    for seed, prompt in prompts(llm, llm.settings.prefill_step_size, 1):
-        sample(llm, prompt, WARM_UP_TOKENS, seed)
+def _warm_up(llm: LLM) -> None:
+    for seed, prompt in _prompts(llm, llm.settings.prefill_step_size, 1):
+        _time_passes(llm, prompt, WARM_UP_TOKENS, seed)
 
 
 def measure(folder: Folder, tokens: int, repeats: int, prefill_rows: int = PREFILL_ROWS) -> Json:
@@ -92,20 +95,20 @@ def measure(folder: Folder, tokens: int, repeats: int, prefill_rows: int = PREFI
     limit = max(int(LIMIT_SHARE * outline.plan.weights), memory.least_needed(smallest))
 
     streamed = load(folder.path, memory_limit=limit, stream_experts=True, **settings)
-    warm_up(streamed)
+    _warm_up(streamed)
     peak = memory.peak_resident_memory()  # before another model is in this process
     with streamed, load(folder.path, stream_experts=False, **settings) as resident:
-        warm_up(resident)
-        steps = compare(streamed, resident, folder, 1, tokens, repeats)
-        chunks = compare(streamed, resident, folder, prefill_rows, 1, repeats)
+        _warm_up(resident)
+        steps = _compare(streamed, resident, folder, 1, tokens, repeats)
+        chunks = _compare(streamed, resident, folder, prefill_rows, 1, repeats)
         streamed.close()
         with load(folder.path, stream_experts=True, **settings) as whole:
-            warm_up(whole)
-            whole_steps = compare(whole, resident, folder, 1, tokens, repeats)
+            _warm_up(whole)
+            whole_steps = _compare(whole, resident, folder, 1, tokens, repeats)
     rows = [
-        row("a step", steps, STEP_TARGET),
-        row(f"prefill, {prefill_rows} tokens", chunks, PREFILL_TARGET, overlaps=True),
-        row("a step, with every expert in the pool", whole_steps, WHOLE_POOL_TARGET),
+        _row("a step", steps, STEP_TARGET),
+        _row(f"prefill, {prefill_rows} tokens", chunks, PREFILL_TARGET, overlaps=True),
+        _row("a step, with every expert in the pool", whole_steps, WHOLE_POOL_TARGET),
     ]
     return {
         "expert_bytes": max(outline.experts.layers),
@@ -116,12 +119,8 @@ def measure(folder: Folder, tokens: int, repeats: int, prefill_rows: int = PREFI
     }
 
 
-def main() -> None:
+if __name__ == "__main__":
     job = json.load(sys.stdin)
     logging.disable(logging.WARNING)
     with plain_errors():
         print(json.dumps(measure(Folder(Path(job["model"])), job["tokens"], job["repeats"])))
-
-
-if __name__ == "__main__":
-    main()

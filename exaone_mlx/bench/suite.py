@@ -1,4 +1,4 @@
-"""Runs workloads in rounds, one process at a time, and sums them up."""
+"""Times workloads in rounds, one process at a time, and reports their medians."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from itertools import zip_longest
 from typing import Any
@@ -20,7 +20,7 @@ from ..errors import require
 from ..kernels import language
 from ..machine.memory import physical_memory
 from ..support.units import format_bytes, table
-from .workloads import OURS, Run, Workload
+from .workloads import OURS, Case, Workload
 
 POSITIONS_SHOWN = 4
 
@@ -37,30 +37,22 @@ def hardware() -> Json:
 
 
 def measure(
-    workloads: list[Workload],
-    locate: Callable[[str], str],
-    repeats: int,
-    tell: Callable[[str], None],
-    adapter_path: str | None = None,
+    workloads: list[Workload], locate: Callable[[Case], Case], repeats: int, tell: Callable[[str], None]
 ) -> list[Json]:
     """Only one process holds weights at a time. Rounds alternate their order, so that drift favours neither engine."""
     groups = _by_process(workloads)
-    samples: dict[str, list[Json]] = defaultdict(list)  # by the run's repr, since a run holds lists
+    samples: dict[str, list[Json]] = defaultdict(list)  # by the case's repr, since a case holds lists
     for number in range(1, repeats + 1):
         in_order = groups if number % 2 == 1 else groups[::-1]
-        for place, runs in enumerate(in_order, 1):
-            first = runs[0]
+        for place, cases in enumerate(in_order, 1):
+            first = cases[0]
             step = f"round {number} of {repeats}, process {place} of {len(groups)}"
-            tell(f"{step}: {len(runs)} runs of {first.engine} on {first.model} ({first.interface})")
-            located = [asdict(replace(run, model=locate(run.model), adapter_path=adapter_path)) for run in runs]
-            figures = in_own_process("timing", {"seed": number, "runs": located}, first.engine)
-            for run, sample in zip(runs, figures, strict=True):
-                samples[repr(run)].append(sample)
-
-    results = []
-    for workload in workloads:
-        results.append(_result(workload, samples[repr(workload.run)], samples[repr(workload.baseline)]))
-    return results
+            tell(f"{step}: {len(cases)} cases of {first.engine} on {first.model} ({first.interface})")
+            located = [asdict(locate(case)) for case in cases]
+            figures = in_own_process("timing", {"seed": number, "cases": located}, first.engine)
+            for case, sample in zip(cases, figures, strict=True):
+                samples[repr(case)].append(sample)
+    return [_result(each, samples[repr(each.case)], samples[repr(each.baseline)]) for each in workloads]
 
 
 def in_own_process(module: str, job: Json, name: str) -> Any:
@@ -72,14 +64,14 @@ def in_own_process(module: str, job: Json, name: str) -> Any:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _by_process(workloads: list[Workload]) -> list[list[Run]]:
-    """Every run once. Those that can share a loaded model are together."""
-    groups: dict[str, list[Run]] = defaultdict(list)
+def _by_process(workloads: list[Workload]) -> list[list[Case]]:
+    """Every distinct case, grouped so that the cases of a group can share one loaded model."""
+    groups: dict[str, list[Case]] = defaultdict(list)
     for workload in workloads:
-        for run in filter(None, (workload.run, workload.baseline)):
-            group = groups[repr((run.model, run.interface, run.engine, run.settings))]
-            if run not in group:
-                group.append(run)
+        for case in filter(None, (workload.case, workload.baseline)):
+            group = groups[repr((case.model, case.interface, case.engine, case.settings))]
+            if case not in group:
+                group.append(case)
     return [groups[key] for key in sorted(groups)]
 
 
@@ -89,17 +81,18 @@ def _result(workload: Workload, ours: list[Json], baseline: list[Json]) -> Json:
         return {"median": statistics.median(values), "values": values, "peak_memory": samples[-1].get("peak_memory")}
 
     def summed(name: str) -> list[int]:
-        return [sum(column) for column in zip_longest(*(sample.get(name, []) for sample in ours), fillvalue=0)]
+        replies = [counts for sample in ours for counts in sample.get(name, [])]
+        return [sum(column) for column in zip_longest(*replies, fillvalue=0)]
 
     result: Json = {"name": workload.name, "metric": workload.metric, "target": workload.target, "ours": summary(ours)}
     counts = zip(summed("accepted_by_position"), summed("drafted_by_position"), strict=True)
     result["acceptance_by_position"] = [accepted / drafted for accepted, drafted in counts]
-    if workload.run.streams:
+    if workload.case.other_replies:
         result["longest_gap"] = max(sample["longest_gap"] for sample in ours)
     if workload.baseline:
         engine = workload.baseline.engine
         if engine == OURS:
-            engine = "ours, alone" if workload.run.streams else "ours, plain"
+            engine = "ours, alone" if workload.case.other_replies else "ours, plain"
         result["baseline"] = summary(baseline) | {"engine": engine}
         ratio = result["ours"]["median"] / max(1e-9, result["baseline"]["median"])
         result["speedup"] = 1 / ratio if workload.metric == "first_token" else ratio

@@ -1,4 +1,4 @@
-"""Times runs of one engine on one model, in a process of their own: reads runs on stdin, prints figures."""
+"""Times the cases of one engine on one model. As a program, it reads the cases on stdin and prints their figures."""
 
 import json
 import re
@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import zip_longest
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -23,23 +22,24 @@ from ..engine.request import Update
 from ..errors import ExaoneError, require
 from ..llm import LLM, load
 from ..support.process import plain_errors
-from .workloads import OURS, Run
+from .workloads import OURS, Case
 
 SAMPLING: Json = {"temperature": 1.0, "top_p": 0.95}
 WARM_UP_TOKENS = 4
-LEARNING_TOKENS = 48  # of a warm-up in which the draft policy runs its first experiments
-Timer = Callable[[Run, int], Json]
+LEARNING_TOKENS = 48  # of a warm-up in which the speculator learns what drafts cost
+Timer = Callable[[Case, int], Json]  # from a case and a seed to its figures
+open_url = urllib.request.build_opener(urllib.request.ProxyHandler({})).open  # loopback needs no proxy
 
 
-class Answer(NamedTuple):
-    """A server's, to one prompt."""
+class Usage(NamedTuple):
+    """Of one reply over HTTP."""
 
     first_token_at: float
     prompt_tokens: int
     reply_tokens: int
 
 
-def rates(prompt: int, replies: list[int], first_token: float, total: float) -> Json:
+def _rates(prompt: int, replies: list[int], first_token: float, total: float) -> Json:
     return {
         "first_token": first_token,
         "prefill": prompt / first_token,
@@ -49,7 +49,7 @@ def rates(prompt: int, replies: list[int], first_token: float, total: float) -> 
 
 
 @contextmanager
-def streaming(llm: LLM, count: int) -> Iterator[list[float]]:
+def _other_replies(llm: LLM, count: int) -> Iterator[list[float]]:
     """Keeps `count` replies going, and gives the seconds between one token and the next in each."""
     gaps: list[float] = []
 
@@ -78,29 +78,30 @@ def streaming(llm: LLM, count: int) -> Iterator[list[float]]:
 
 
 @contextmanager
-def ours(first: Run) -> Iterator[Timer]:
-    def timer(run: Run, seed: int) -> Json:
-        with streaming(llm, run.streams) as gaps:
+def _our_timer(first: Case) -> Iterator[Timer]:
+    def timer(case: Case, seed: int) -> Json:
+        with _other_replies(llm, case.other_replies) as gaps:
             started = time.perf_counter()
-            options: Json = {"max_tokens": run.max_tokens, "num_draft_tokens": run.depth, "thinking": run.thinking}
-            results = llm.generate_batch(run.prompts, seed=seed, **options, **SAMPLING)
+            options: Json = {"max_tokens": case.max_tokens, "num_draft_tokens": case.depth, "thinking": case.thinking}
+            results = llm.generate_batch(case.prompts, seed=seed, **options, **SAMPLING)
             total = time.perf_counter() - started
         stats = [result.stats for result in results]
         first_token = total - max(s.total_time for s in stats) + max(s.time_to_first_token for s in stats)
-        figures = rates(sum(s.prompt_tokens for s in stats), [s.generated_tokens for s in stats], first_token, total)
+        figures = _rates(sum(s.prompt_tokens for s in stats), [s.generated_tokens for s in stats], first_token, total)
         for name in ("drafted_by_position", "accepted_by_position"):
-            figures[name] = [sum(column) for column in zip_longest(*(getattr(s, name) for s in stats), fillvalue=0)]
+            figures[name] = [getattr(s, name) for s in stats]
         if gaps:
             figures["longest_gap"] = max(gaps)
         return figures
 
-    # Runs share prompts, and must each read theirs.
-    with load(first.model, prompt_cache_bytes=0, adapter_path=first.adapter_path, **first.settings) as llm:
+    settings = first.settings | {"adapter_path": first.adapter_path, "drafter": first.drafter}
+    # The prompt cache is off, since cases share prompts and each must prefill its own.
+    with load(first.model, prompt_cache_bytes=0, **settings) as llm:
         yield timer
 
 
 @contextmanager
-def theirs(first: Run) -> Iterator[Timer]:
+def _their_timer(first: Case) -> Iterator[Timer]:
     import mlx_lm
     from mlx_lm.sample_utils import make_sampler
 
@@ -109,23 +110,23 @@ def theirs(first: Run) -> Iterator[Timer]:
         model.set_dtype(mx.float32)  # as we do: the CPU has no other type for experts
     sampler = make_sampler(SAMPLING["temperature"], SAMPLING["top_p"])
 
-    def timer(run: Run, seed: int) -> Json:
+    def timer(case: Case, seed: int) -> Json:
         mx.random.seed(seed)
         started = time.perf_counter()
         prompts = [
             tokenizer.apply_chat_template(p, add_generation_prompt=True) if is_conversation(p) else p
-            for p in run.prompts
+            for p in case.prompts
         ]
         prompts = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
         if len(prompts) > 1:
-            stats = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=run.max_tokens, sampler=sampler).stats
+            stats = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=case.max_tokens, sampler=sampler).stats
             return {
                 "decode": stats.generation_tps,
                 "throughput": stats.generation_tokens / (time.perf_counter() - started),
             }
-        stream = mlx_lm.stream_generate(model, tokenizer, prompts[0], max_tokens=run.max_tokens, sampler=sampler)
+        stream = mlx_lm.stream_generate(model, tokenizer, prompts[0], max_tokens=case.max_tokens, sampler=sampler)
         times = [time.perf_counter() - started for _ in stream]
-        return rates(len(prompts[0]), [len(times)], times[0], times[-1])
+        return _rates(len(prompts[0]), [len(times)], times[0], times[-1])
 
     yield timer
 
@@ -151,42 +152,39 @@ def server(command: list[str]) -> Iterator[str]:
         process.wait()
 
 
-open_url = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-
-
-def _model_flags(run: Run) -> list[str]:
-    adapter = ["--adapter-path", run.adapter_path] if run.adapter_path else []
-    drafter = ["--drafter", run.settings["drafter"]] if "drafter" in run.settings else []
-    return ["--model", run.model, *adapter, *drafter]
+def _model_flags(case: Case) -> list[str]:
+    adapter = ["--adapter-path", case.adapter_path] if case.adapter_path else []
+    drafter = ["--drafter", case.drafter] if case.drafter and case.engine == OURS else []
+    return ["--model", case.model, *adapter, *drafter]
 
 
 @contextmanager
-def over_http(first: Run) -> Iterator[Timer]:
-    def ask(run: Run, prompt: str, seed: int) -> Answer:
+def _http_timer(first: Case) -> Iterator[Timer]:
+    def ask(case: Case, prompt: str, seed: int) -> Usage:
         body = SAMPLING | {
             "prompt": prompt,
-            "max_tokens": run.max_tokens,
+            "max_tokens": case.max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if run.engine == OURS:  # a seed would turn mlx-lm's batching off
-            body |= {"num_draft_tokens": run.depth, "seed": seed}
+        if case.engine == OURS:  # a seed would turn mlx-lm's batching off
+            body |= {"num_draft_tokens": case.depth, "seed": seed}
         with open_url(f"{url}/v1/completions", json.dumps(body).encode()) as response:
             events = (line.removeprefix(b"data: ") for line in response if line.startswith(b"data: {"))
             chunks = [next(events)]
             first_token_at = time.perf_counter()
             chunks += events
         usage = json.loads(chunks[-1])["usage"]
-        return Answer(first_token_at, usage["prompt_tokens"], usage["completion_tokens"])
+        return Usage(first_token_at, usage["prompt_tokens"], usage["completion_tokens"])
 
-    def timer(run: Run, seed: int) -> Json:
+    def timer(case: Case, seed: int) -> Json:
         started = time.perf_counter()
-        with ThreadPoolExecutor(len(run.prompts)) as pool:
-            answers = list(pool.map(lambda prompt: ask(run, prompt, seed), run.prompts))
-        return rates(
-            prompt=sum(answer.prompt_tokens for answer in answers),
-            replies=[answer.reply_tokens for answer in answers],
-            first_token=max(answer.first_token_at for answer in answers) - started,
+        with ThreadPoolExecutor(len(case.prompts)) as pool:
+            usages = list(pool.map(lambda prompt: ask(case, prompt, seed), case.prompts))
+        return _rates(
+            prompt=sum(usage.prompt_tokens for usage in usages),
+            replies=[usage.reply_tokens for usage in usages],
+            first_token=max(usage.first_token_at for usage in usages) - started,
             total=time.perf_counter() - started,
         )
 
@@ -196,15 +194,15 @@ def over_http(first: Run) -> Iterator[Timer]:
 
 
 @contextmanager
-def as_command(first: Run) -> Iterator[Timer]:
+def _command_timer(first: Case) -> Iterator[Timer]:
     """The whole process is timed, from the start of Python to its exit."""
 
-    def timer(run: Run, seed: int) -> Json:
-        (prompt,) = run.prompts
+    def timer(case: Case, seed: int) -> Json:
+        (prompt,) = case.prompts
         flags = ["-p", prompt[-1]["content"]] if is_conversation(prompt) else ["-p", prompt, "--ignore-chat-template"]
-        flags += [*_model_flags(run), "-m", run.max_tokens, "--seed", seed]
+        flags += [*_model_flags(case), "-m", case.max_tokens, "--seed", seed]
         flags += ["--temp", SAMPLING["temperature"], "--top-p", SAMPLING["top_p"]]
-        command = [sys.executable, "-m", run.engine.replace("-", "_"), "generate", *map(str, flags)]
+        command = [sys.executable, "-m", case.engine.replace("-", "_"), "generate", *map(str, flags)]
         started = time.perf_counter()
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         seconds = time.perf_counter() - started
@@ -215,26 +213,27 @@ def as_command(first: Run) -> Iterator[Timer]:
     yield timer
 
 
-def _warm_up_for(run: Run) -> Run:
-    """Kernels compile, and the draft policy learns its costs, on other and shorter prompts."""
-    prompts = [f"Warm up {i}: " + "one two three " * 3 for i in range(len(run.prompts))]
-    learns = run.depth == "auto" and run.interface != "command"
+def _warm_up_for(case: Case) -> Case:
+    """Kernels compile, and the speculator learns its costs, on other and shorter prompts."""
+    prompts = [f"Warm up {i}: " + "one two three " * 3 for i in range(len(case.prompts))]
+    learns = case.depth == "auto" and case.interface != "command"
     tokens = LEARNING_TOKENS if learns else WARM_UP_TOKENS
-    return replace(run, prompts=prompts, max_tokens=min(run.max_tokens, tokens))
+    return replace(case, prompts=prompts, max_tokens=min(case.max_tokens, tokens))
 
 
 def main() -> None:
     job = json.load(sys.stdin)
-    runs = [Run(**run) for run in job["runs"]]
-    first = runs[0]  # all have its engine, model and interface
-    start = {"Python": ours if first.engine == OURS else theirs, "HTTP": over_http, "command": as_command}
+    cases = [Case(**case) for case in job["cases"]]
+    first = cases[0]  # all have its engine, model and interface
+    in_python = _our_timer if first.engine == OURS else _their_timer
+    start = {"Python": in_python, "HTTP": _http_timer, "command": _command_timer}
     figures = []
     with plain_errors(), start[first.interface](first) as timer:
-        for run in runs:
-            timer(_warm_up_for(run), 0)
+        for case in cases:
+            timer(_warm_up_for(case), 0)
             mx.reset_peak_memory()
-            measured = timer(run, job["seed"])
-            if run.interface == "Python":  # otherwise the model is in another process
+            measured = timer(case, job["seed"])
+            if case.interface == "Python":  # otherwise the model is in another process
                 measured["peak_memory"] = mx.get_peak_memory()
             figures.append(measured)
     print(json.dumps(figures))

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..bench import scale, suite, workloads
+from ..bench.workloads import DEMO_VARIANT, Case, Workload, without_mlx_lm
 from ..checkpoint.files import DEMO, Folder
 from ..checkpoint.hub.download import download
 from ..config import Json
 from ..errors import check_number, require
 from ..model.synthetic import REAL_WIDTH
-from ..runtime.startup import Settings, must_stream
+from ..runtime.startup import must_stream
+from ..settings import Settings
 from . import flags
 from .display import note
 
@@ -46,23 +48,23 @@ def run(args: argparse.Namespace) -> None:
     folder = download(args.model, args.revision) if args.model else None
     subject, every = _workloads(args, folder)
     chosen = [workload for workload in every if wanted(workload.name)]
-    streams = wanted("streaming") and not args.model
+    times_streaming = wanted("streaming") and not args.model
     names = [workload.name for workload in every] + ([] if args.model else ["streaming"])
-    require(chosen or streams, f"--only matches none of: {'; '.join(names)}")
+    require(chosen or times_streaming, f"--only matches none of: {'; '.join(names)}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.scale_dir or Path(scratch)) / f"{'real' if args.real_width else 'scale'}-{args.layers}"
         if chosen and not folder:
             note("Building the scale model")
-            variants = {run.model for w in chosen for run in (w.run, w.baseline) if run} - {workloads.DEMO_VARIANT}
+            variants = {case.model for w in chosen for case in (w.case, w.baseline) if case} - {DEMO_VARIANT}
             scale.build(root, args.layers, variants, REAL_WIDTH if args.real_width else scale.SCALE_WIDTH)
 
-        def locate(variant: str) -> str:
+        def locate(case: Case) -> Case:
             if folder:
-                return str(folder.path)
-            return str(DEMO if variant == workloads.DEMO_VARIANT else root / variant)
+                return replace(case, model=str(folder.path), adapter_path=args.adapter_path, drafter=args.drafter)
+            return replace(case, model=str(DEMO if case.model == DEMO_VARIANT else root / case.model))
 
-        measured = suite.measure(chosen, locate, args.repeats, note, args.adapter_path)
-        streamed = _measure_streaming(args, root) if streams else []
+        measured = suite.measure(chosen, locate, args.repeats, note)
+        streamed = _measure_streaming(args, root) if times_streaming else []
     figures = {
         "model": subject,
         "repeats": args.repeats,
@@ -88,34 +90,19 @@ def _measure_streaming(args: argparse.Namespace, root: Path) -> list[Json]:
     return results
 
 
-def _workloads(args: argparse.Namespace, folder: Folder | None) -> tuple[str, list[workloads.Workload]]:
+def _workloads(args: argparse.Namespace, folder: Folder | None) -> tuple[str, list[Workload]]:
     """What is measured, in words, and every workload for it."""
     if folder:
         every = workloads.real(args.model, args.max_tokens, args.mtp_variants, folder.config.context_length)
-        if args.drafter:
-            every = [_with_drafter(workload, args.drafter) for workload in every]
         if must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter).with_adapters_drafter()):
             subject = f"{Path(args.model).name}, with streamed experts (mlx-lm cannot load it here)"
-            return subject, [_without_mlx_lm(workload) for workload in every]
+            return subject, [without_mlx_lm(workload) for workload in every]
         if args.adapter_path and Path(args.adapter_path).is_file():
             subject = f"{Path(args.model).name}, with an adapter's checkpoint (mlx-lm cannot load one)"
-            return subject, [_without_mlx_lm(workload) for workload in every]
+            return subject, [without_mlx_lm(workload) for workload in every]
         return Path(args.model).name, every
     quantized = workloads.quantized(args.max_tokens, args.seed, targets=args.real_width)
     if args.real_width:
         return f"{args.layers} layers at the real width, in 5- and 6-bit bfloat16", quantized
     subject = f'the scale model with {args.layers} layers, in 5- and 6-bit bfloat16 where "quantized", or else float32'
     return subject, quantized + workloads.synthetic(args.max_tokens, args.seed)
-
-
-def _with_drafter(workload: workloads.Workload, drafter: str) -> workloads.Workload:
-    def changed(run: workloads.Run) -> workloads.Run:
-        return replace(run, settings=run.settings | {"drafter": drafter}) if run.engine == workloads.OURS else run
-
-    return replace(workload, run=changed(workload.run), baseline=workload.baseline and changed(workload.baseline))
-
-
-def _without_mlx_lm(workload: workloads.Workload) -> workloads.Workload:
-    if workload.baseline and workload.baseline.engine == workloads.THEIRS:
-        return replace(workload, baseline=None, target=None)
-    return workload
