@@ -1,25 +1,22 @@
-import argparse
+"""`exaone-mlx generate`."""
+
 import json
 import os
 import re
 import select
-import signal
 import subprocess
 import sys
-import tomllib
 import unicodedata
 from contextlib import nullcontext
-from importlib import import_module
 from unittest import mock
 
 import pytest
 
-from exaone_mlx import InputError
 from exaone_mlx.cli import flags
 from exaone_mlx.cli.main import main
 from tests.support.processes import run
 from tests.support.questions import ANSWER, DICE, QUESTION, ROLL, SCHEMA
-from tools.rigs.servers import ROOT, serving
+from tools.rigs.servers import ROOT
 
 
 def generate(*arguments, **options):
@@ -63,8 +60,9 @@ DOCUMENT, ASK = "The code word is walrus.", "What is the code word?"
 # Prints the prompt that reaches the model.
 SHOW_PROMPT = """
 import sys
-from exaone_mlx import LLM, textfile
+from exaone_mlx import LLM
 from exaone_mlx.cli import main
+from exaone_mlx.support import textfile
 
 textfile.QUIET_WAIT_SECONDS = 0.2
 stream = LLM.stream
@@ -139,44 +137,6 @@ def test_mlx_launch_never_ends_its_input(answer, demo, monkeypatch, tmp_path, co
             assert stream.called
 
 
-@pytest.mark.parametrize(
-    ("arguments", "named"),
-    [
-        (["generate", "-p", "a", "--model", "/no/such"], "/no/such"),
-        (["generate", "-p", "a", "--top-p", "7"], "top_p"),
-        (["generate", "-p", "a", "--tools", "{oops"], "not valid JSON"),
-        (["generate"], "prompt is empty"),
-        (["generate", "-p", "a", "--prompt-file", os.devnull], f"{os.devnull} is empty"),
-        (["convert", "--q-bits", "7"], "--q-bits"),
-        (["serve", "--host", "0.0.0.0"], "--api-key"),
-        (["serve", "--draft-model", "x"], "--draft-model"),
-        (["bench", "--only", "nothing"], "--only"),
-    ],
-)
-def test_errors_are_one_line(arguments, named):
-    done = run("-m", "exaone_mlx", *arguments)
-    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: ") and named in done.stderr
-
-
-def test_the_version_needs_no_mlx():
-    shown = run("-X", "importtime", "-m", "exaone_mlx", "--version")
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert shown.stdout.startswith(f"exaone-mlx {version} (MLX ") and "mlx.core" not in shown.stderr
-
-
-INTERRUPT_AN_IMPORT = """
-import os, runpy, signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.addaudithook(lambda event, args: event == "import" and args[0] == "numpy" and os.kill(os.getpid(), signal.SIGINT))
-runpy.run_path("generate.py", run_name="__main__")
-"""
-
-
-def test_ctrl_c_during_the_imports_is_quiet():
-    done = run("-c", INTERRUPT_AN_IMPORT)
-    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
-
-
 def test_korean_in_the_c_locale():
     c_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     answer = generate("-p", "7.5와 7.25 중 어느 것이 더 큰가요?", "--no-think", **c_locale).stdout
@@ -236,53 +196,6 @@ def test_wide_encodings_are_refused_in_every_input(answer, monkeypatch, tmp_path
     (tmp_path / "wide.txt").write_text('{"prompt": "a"}\n', encoding)
     with pytest.raises(SystemExit, match="wide.txt.* has NUL bytes.*save it as UTF-8"):
         main([*command, "wide.txt"])
-
-
-def mlx_lm_command_lines():
-    """Each flag of mlx-lm's three commands, with its default or some other value."""
-    theirs = {"generate": import_module("mlx_lm.generate"), "chat": import_module("mlx_lm.chat")}
-    parsers = {command: module.setup_arg_parser() for command, module in theirs.items()}
-    stop_at_parsing = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit)
-    with stop_at_parsing as parse, pytest.raises(SystemExit):
-        import_module("mlx_lm.server").main()
-    parsers["serve"] = parse.call_args.args[0]
-    for command, parser in parsers.items():
-        for action in parser._actions[1:]:  # after --help
-            other = "{}" if action.dest == "chat_template_config" else "8"
-            value = other if action.default in (None, ()) else str(action.default)
-            for flag in action.option_strings:
-                yield command, [flag] if action.nargs == 0 else [flag, value]
-
-
-def test_every_flag_of_mlx_lm_is_taken_or_refused_with_advice():
-    parsers = {command: argparse.ArgumentParser(allow_abbrev=False) for command in ("generate", "chat", "serve")}
-    for command, parser in parsers.items():
-        import_module(f"exaone_mlx.cli.{command}").add_arguments(parser)
-    refused = set()
-    for command, arguments in mlx_lm_command_lines():
-        try:
-            parsers[command].parse_args(arguments)
-        except InputError as error:
-            assert re.fullmatch(rf"mlx-lm's {arguments[0]} is not supported; .+", str(error))
-            refused.add(arguments[0])
-    assert {"--draft-model", "--image", "--max-kv-size"} <= refused
-    assert not {"--xtc-probability", "--min-tokens-to-keep", "--chat-template"} & refused  # their defaults ask nothing
-
-
-@pytest.mark.parametrize("command", ["generate", "chat", "batch", "serve"])
-def test_mlx_lms_flags_are_alike_in_every_command(command, caplog):
-    with pytest.raises(SystemExit, match="--xtc-probability is not supported; .*--temp"):
-        main([command, "--verbose", "F", "--trust-remote-code", "--xtc-probability", "0.5"])
-    assert "--trust-remote-code has no effect" in caplog.text
-
-
-def test_a_servers_name_and_seed(demo):
-    with serving("--served-model-name", "my/model", "--seed", 1, "--temp", 50, "--max-tokens", 8) as server:
-        assert [card["id"] for card in server.call("/v1/models")[1]["data"]] == ["my/model"]
-        for own in ({}, {"seed": 2}):
-            reply = server.call("/v1/completions", {"prompt": "a"} | own)[1]
-            expected = demo.generate("a", temperature=50, max_tokens=8, seed=own.get("seed", 1))
-            assert (reply["model"], reply["choices"][0]["text"]) == ("my/model", expected.text)
 
 
 def test_an_answer_does_not_wait_for_the_chats_imports():
