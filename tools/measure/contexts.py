@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -28,11 +29,12 @@ TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {"type"
 THINKING_SECONDS = 45  # how long the user takes over an agent's answer
 
 
-def tokens_read_again(url: str) -> None:
-    rng = random.Random(0)
+def random_words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(COMMON_WORDS, k=count))
 
-    def words(count: int) -> str:
-        return " ".join(rng.choices(COMMON_WORDS, k=count))
+
+def count_prefills(url: str) -> None:
+    words = partial(random_words, random.Random(0))
 
     def ask(messages: list, label: str = "", pause: float = 0, **options: object) -> tuple[dict, int]:
         body, started = {"messages": messages, "max_tokens": 40, "temperature": 0, **options}, time.perf_counter()
@@ -69,15 +71,12 @@ def reuse() -> None:
     for module in (["exaone_mlx", "serve"], ["mlx_lm", "server"]):
         print(module[0], flush=True)
         with server(["-m", *module, "--model", str(DEMO)]) as url:
-            tokens_read_again(url)
+            count_prefills(url)
 
 
 def full() -> None:
     """An agent's 30 turns, with default settings and room for 32K tokens. Every tenth turn is the user's."""
-    rng = random.Random(0)
-
-    def words(count: int) -> str:
-        return " ".join(rng.choices(COMMON_WORDS, k=count))
+    words = partial(random_words, random.Random(0))
 
     limit = outline_model(Folder(DEMO), Settings()).plan.needed(32768)
     with load(memory_limit=limit) as llm:
@@ -135,7 +134,7 @@ def long() -> None:
                         windows = sum(array.nbytes for layer in sequence.cache.layers[:3] for array in layer.arrays)
                 if event.type == "done":
                     stats = event.result.stats
-            sequence = None
+            sequence = None  # lets its cache go
             print(
                 f"{stats.prompt_tokens + stats.generated_tokens} tokens: read in {stats.time_to_first_token:.1f} s, "
                 f"attention alone {bare_attention_seconds(length, engine.scheduler):.1f} s; "

@@ -1,16 +1,13 @@
-"""Time of calibrating one expert at real width: python -m tools.measure.expert [--tokens N] [CHECKOUT...]
+"""Time of calibrating one expert at real width: python -m tools.measure.expert [--tokens N]
 
-The model has random weights and one layer, in which only the experts and the hidden size are real. It is converted by
-this checkout, and then by each other one that is named. The bundled text sends about 500 tokens to a real expert.
+The model has random weights and one layer, in which only the experts and the hidden size are real. The bundled text sends
+about 500 tokens to a real expert.
 """
 
 import argparse
 import inspect
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -23,6 +20,7 @@ from exaone_mlx.chat.template import Template
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.checkpoint.writer import Shard
 from exaone_mlx.converter import corpus
+from exaone_mlx.model.synthetic import raw_config
 
 EXPERTS = 4
 HIDDEN, WIDTH, HEAD = 6144, 2048, 128
@@ -30,12 +28,10 @@ DOCUMENT_TOKENS = 256
 
 
 def write_source(folder: Path) -> None:
-    from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config  # other checkouts need not have it
-
     vocabulary = json.loads((DEMO / "config.json").read_text())["vocab_size"]
     attention = {"num_attention_heads": 1, "num_key_value_heads": 1}
     experts = {"is_moe_layer": [True], "num_experts": EXPERTS, "num_experts_per_tok": 1, "num_shared_experts": 0}
-    config = raw_config(REAL_WIDTH | attention | experts | {"vocab_size": vocabulary}, layers=1)
+    config = raw_config(attention | experts | {"vocab_size": vocabulary}, layers=1)
     shutil.copytree(DEMO, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -60,7 +56,7 @@ def write_source(folder: Path) -> None:
 
 
 def measure(source: Path, tokens: int) -> dict[str, float]:
-    """An expert takes from the last write of the one before it to its own."""
+    """An expert's time runs from the last write of the expert before it to its own last write."""
 
     def text(template: Template, held_out: bool) -> corpus.Documents:
         ids = template.tokenizer.encode(inspect.getsource(argparse))
@@ -86,20 +82,12 @@ def measure(source: Path, tokens: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkouts", type=Path, nargs="*")
     parser.add_argument("--tokens", type=int, default=512, help="for each expert, on average")
-    parser.add_argument("--source", type=Path, help=argparse.SUPPRESS)  # given to the process that measures
     args = parser.parse_args()
-    if args.source:
-        print(json.dumps(measure(args.source, args.tokens)))
-        return
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch) / "source"
         write_source(source)
-        for checkout in [Path(__file__).parents[2], *args.checkouts]:
-            print(checkout, end=" ", flush=True)
-            command = [sys.executable, __file__, "--source", source, "--tokens", str(args.tokens)]
-            subprocess.run(command, env=os.environ | {"PYTHONPATH": str(checkout)}, check=True)
+        print(json.dumps(measure(source, args.tokens)))
 
 
 if __name__ == "__main__":
