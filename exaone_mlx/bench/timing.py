@@ -94,7 +94,7 @@ def _our_timer(first: Case) -> Iterator[Timer]:
             figures["longest_gap"] = max(gaps)
         return figures
 
-    settings = first.settings | {"adapter_path": first.adapter_path, "drafter": first.drafter}
+    settings: Json = first.settings | {"adapter_path": first.adapter_path, "drafter": first.drafter}
     # The prompt cache is off, since cases share prompts and each must prefill its own.
     with load(first.model, prompt_cache_bytes=0, **settings) as llm:
         yield timer

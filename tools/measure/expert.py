@@ -1,7 +1,7 @@
 """Time of calibrating one expert at real width: python -m tools.measure.expert [--tokens N]
 
-The model has random weights and one layer, in which only the experts and the hidden size are real. The bundled text sends
-about 500 tokens to a real expert.
+The model has random weights and one layer, in which only the experts and the hidden size are real.
+The bundled text sends about 500 tokens to a real expert.
 """
 
 import argparse
