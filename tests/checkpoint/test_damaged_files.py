@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from exaone_mlx import CheckpointError, convert, load
-from tests.runtime.test_combinations import write_adapter
 from tests.runtime.test_drafter_files import drafter_file
+from tests.support.adapters import write_adapter
 from tools.models.checkpoints import tokens
 
 CASES = 100

@@ -1,34 +1,25 @@
-"""Where adapters, drafters, streamed experts and training meet."""
+"""What training loads and holds: an adapter, the tables and the starting layer."""
 
 import gc
-import io
 import json
 import shutil
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from exaone_mlx import InputError, load
-from exaone_mlx.checkpoint.files import DRAFTER_FILE, Folder
-from exaone_mlx.doctor.examine import examine
-from exaone_mlx.engine.cache import disk_files
-from exaone_mlx.kernels import language
-from exaone_mlx.machine import memory
-from exaone_mlx.runtime.startup import Settings, must_stream, outline_model
+from exaone_mlx.checkpoint.files import Folder
+from exaone_mlx.runtime.startup import Settings
 from exaone_mlx.training import collect
 from exaone_mlx.training.layer import Subject
 from exaone_mlx.training.prompts import Task
 from exaone_mlx.training.run import train_drafter
 from exaone_mlx.training.trainer import Teacher, parts_of
 from exaone_mlx.training.workspace import Examples
+from tests.support.adapters import write_adapter
 from tests.support.pools import limit_for
 from tools.models import checkpoints
-from tools.models.checkpoints import TINY
-
-RANK = 2
-GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 
 
 @pytest.fixture(autouse=True)
@@ -39,42 +30,10 @@ def uncompiled():
     mx.enable_compile()
 
 
-def write_adapter(folder, seed=0):
-    """On the embedding and the head, in mlx-lm's layout."""
-    rng, hidden, vocabulary = np.random.default_rng(seed), TINY["hidden_size"], TINY["vocab_size"]
-    shapes = {
-        "model.embed_tokens.lora_a": (vocabulary, RANK),
-        "model.embed_tokens.lora_b": (RANK, hidden),
-        "lm_head.lora_a": (hidden, RANK),
-        "lm_head.lora_b": (RANK, vocabulary),
-    }
-    factors = {name: rng.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
-    folder.mkdir(exist_ok=True)
-    save_file(factors, folder / "adapters.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"lora_parameters": {"rank": RANK, "scale": 1.0}}))
-    return factors
-
-
 @pytest.fixture
 def data(tmp_path):
     path = tmp_path / "data.jsonl"
     path.write_text("\n".join(json.dumps({"text": f"Passage {i} has a few more words in it."}) for i in range(2)))
-    return path
-
-
-@pytest.fixture(scope="module")
-def bare(tiny_folder, tmp_path_factory):
-    """The tiny model with no MTP layer."""
-    trunk = {name: value for name, value in checkpoints.tensors_of(tiny_folder).items() if not name.startswith("mtp.")}
-    return checkpoints.write(tmp_path_factory.mktemp("bare"), tensors=trunk)
-
-
-@pytest.fixture(scope="module")
-def drafter(tiny_folder, tmp_path_factory):
-    """The tiny model's MTP layer, as a drafter file."""
-    path = tmp_path_factory.mktemp("drafter") / DRAFTER_FILE
-    subject = Subject(Folder(tiny_folder), Settings())
-    subject.write(subject.starting_parameters(), path)
     return path
 
 
@@ -155,48 +114,3 @@ def test_a_layer_of_zeros_is_trained_anew(tiny_folder, tmp_path):
 def test_training_names_a_setting_that_it_does_not_know(tiny_folder, data, tmp_path):
     with pytest.raises(InputError, match="did you mean adapter_path"):
         train_drafter(tiny_folder, data, output=tmp_path / "out", adapter="mine")
-
-
-def test_a_drafter_drafts_over_streamed_experts(tiny, tiny_folder, bare, drafter):
-    prompt = checkpoints.tokens(20)
-    expected = tiny.generate(prompt, num_draft_tokens=2, **GREEDY)
-    with load(bare, drafter=drafter, stream_experts=True, memory_limit=limit_for(tiny_folder, 3)) as llm:
-        result = llm.generate(prompt, num_draft_tokens=2, **GREEDY)
-    assert result.tokens == expected.tokens
-    assert result.stats.accepted == expected.stats.accepted > 0
-    assert result.stats.expert_bytes_read
-
-
-def test_a_drafter_counts_towards_whether_a_model_fits(bare, drafter):
-    limit = memory.least_needed(outline_model(Folder(bare), Settings()).plan)
-    assert not must_stream(Folder(bare), Settings(memory_limit=limit))
-    assert must_stream(Folder(bare), Settings(memory_limit=limit, drafter=drafter))
-
-
-def test_the_doctor_counts_a_drafter(tiny_folder, bare, drafter, monkeypatch):
-    monkeypatch.setattr(language, "backend", lambda: None)
-    monkeypatch.setattr(memory, "wired_limit", lambda: None)
-    limit = memory.least_needed(outline_model(Folder(tiny_folder), Settings()).plan)
-    monkeypatch.setattr(memory, "device_memory", lambda: limit)
-
-    def context(**settings):
-        return examine(str(bare), lambda _: None, **settings).system["its context"]
-
-    assert context(drafter=str(drafter)) == f"{memory.MIN_CONTEXT} tokens" != context()
-
-
-def test_a_stored_prefix_is_read_before_the_device_is_given_it(tiny_folder, tmp_path, monkeypatch):
-    """Metal ends GPU work that waits for seconds, as it would for a disk that has gone to sleep."""
-    prompt, graphs, checksum = checkpoints.tokens(40), [], disk_files._checksum
-
-    def note_graph(arrays):
-        graphs.append(io.StringIO())
-        mx.export_to_dot(graphs[-1], *arrays)
-        return checksum(arrays)
-
-    monkeypatch.setattr(disk_files, "_checksum", note_graph)
-    for _ in range(2):
-        with load(tiny_folder, prompt_cache_dir=tmp_path) as llm:
-            result = llm.generate(prompt, max_tokens=1)
-    assert result.stats.cached_tokens
-    assert not any("Load" in graph.getvalue() for graph in graphs)
