@@ -6,9 +6,9 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx import load
+from exaone_mlx.cli import doctor
 from exaone_mlx.cli.main import main
-from exaone_mlx.doctor import agreement, examine
-from exaone_mlx.kernels import selection, trial
+from exaone_mlx.kernels import agreement, selection, trial
 from tests.kernels import device
 
 NARROW = {"hidden_size": 128, "moe_intermediate_size": 64, "num_attention_heads": 8, "num_key_value_heads": 1}
@@ -17,8 +17,8 @@ NARROW = {"hidden_size": 128, "moe_intermediate_size": 64, "num_attention_heads"
 @pytest.fixture(autouse=True)
 def small_when_emulated(gpu, monkeypatch):
     if not device.REAL:
-        real = examine.raw_config
-        monkeypatch.setattr(examine, "raw_config", lambda _: real(NARROW))
+        real = doctor.raw_config
+        monkeypatch.setattr(doctor, "raw_config", lambda _: real(NARROW))
         monkeypatch.setattr(mx, "enable_compile", lambda: None)
         monkeypatch.setattr(trial, "REPEATS", 0)
         for kind in selection.KINDS:

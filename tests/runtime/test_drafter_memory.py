@@ -5,7 +5,7 @@ import pytest
 
 from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DRAFTER_FILE, Folder
-from exaone_mlx.doctor.examine import examine
+from exaone_mlx.cli.doctor import examine
 from exaone_mlx.kernels import language
 from exaone_mlx.machine import memory
 from exaone_mlx.runtime.startup import Settings, must_stream, outline_model
@@ -63,6 +63,6 @@ def test_the_doctor_counts_a_drafter(tiny_folder, bare, drafter, monkeypatch):
     monkeypatch.setattr(memory, "device_memory", lambda: limit)
 
     def context(**settings):
-        return examine(str(bare), lambda _: None, **settings).system["its context"]
+        return examine(str(bare), **settings).system["its context"]
 
     assert context(drafter=str(drafter)) == f"{memory.MIN_CONTEXT} tokens" != context()

@@ -7,8 +7,7 @@ import pytest
 
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli.main import main
-from exaone_mlx.doctor import agreement
-from exaone_mlx.kernels import language
+from exaone_mlx.kernels import agreement, language
 from exaone_mlx.machine import memory
 from exaone_mlx.streaming import probe
 from tests.support.mac import pretend_mac

@@ -1,1 +1,0 @@
-"""Checks and times a machine, with no download."""
