@@ -23,7 +23,7 @@ from ..engine.sequence import Listener
 from ..errors import ExaoneError, require
 from ..machine.holders import Claim
 from ..support.process import launched_rank
-from ..support.threads import Interruptible, Streams
+from ..support.threads import Interruptible, own_mlx_streams
 from .ranks import HEARTBEAT_SECONDS, Ranks
 
 log = logging.getLogger(__name__)
@@ -174,8 +174,15 @@ class Worker:
         return id
 
     def _run(self, start: Start, started: Future[None]) -> None:
-        streams, claim = Streams(), Claim()
-        streams.take()
+        claim = Claim()
+        with ExitStack() as at_end:  # in reverse order
+            at_end.callback(self._ended.set)
+            at_end.callback(claim.release)
+            at_end.callback(mx.clear_cache)
+            with own_mlx_streams():
+                self._load_and_serve(start, claim, started)
+
+    def _load_and_serve(self, start: Start, claim: Claim, started: Future[None]) -> None:
         try:
             with self._loading:
                 self._load(start, claim)
@@ -191,12 +198,6 @@ class Worker:
                 self.ranks.close()
             mx.synchronize()
             del self.engine
-        finally:
-            with ExitStack() as always:  # last first
-                always.callback(self._ended.set)
-                always.callback(claim.release)
-                streams.give_back()
-                mx.clear_cache()
 
     def _load(self, start: Start, claim: Claim) -> None:
         if launched_rank() is not None and (ranks := Ranks()).size > 1:

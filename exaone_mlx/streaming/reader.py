@@ -2,11 +2,8 @@
 
 import fcntl
 import os
-import queue
 import resource
-import threading
 import time
-import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -17,6 +14,7 @@ import numpy as np
 
 from ..checkpoint.files import Entry
 from ..errors import CheckpointError
+from ..support.threads import DaemonPool
 
 THREADS = 8  # an SSD reaches its full rate only with several reads under way
 BFLOAT16_NAN = 0x7FC0
@@ -59,26 +57,19 @@ class Piece(NamedTuple):
 
 
 Read = Future[None]
-Task = tuple[Sequence[Piece], Read]
 
 
 class Reader:
     def __init__(self, folder: Path, files: Iterable[str]) -> None:
         self.traffic = Traffic()
         raise_open_file_limit()  # the loader keeps a shard open for as long as it has an unread tensor
-        opened = self._files = {file: StoredFile(folder.absolute() / file) for file in files}
-        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        # Not an executor: Python shuts those down when the main thread ends, while others may still be generating.
-        for _ in range(THREADS):
-            threading.Thread(target=_serve, args=(self._tasks, opened), name="exaone-mlx-experts", daemon=True).start()
-            weakref.finalize(self, self._tasks.put, None).atexit = False
+        self._files = {file: StoredFile(folder.absolute() / file) for file in files}
+        self._threads = DaemonPool(THREADS, "exaone-mlx-experts")
 
     def start(self, pieces: Sequence[Piece]) -> Read:
-        """One thread reads them. Their targets are its own until the read is done."""
-        read: Read = Future()
+        """One thread reads the pieces. Nothing else may touch their targets until the read is done."""
         self.traffic.bytes_read += sum(piece.source.nbytes for piece in pieces)
-        self._tasks.put((pieces, read))
-        return read
+        return self._threads.submit(_read_pieces, self._files, pieces)
 
     def check_files(self) -> None:
         """Raises what a read would raise now, if any file is missing, unreadable or changed. Any thread may ask."""
@@ -146,26 +137,14 @@ def _read_all(descriptor: int, target: np.ndarray, offset: int) -> None:
         done += count
 
 
-def _serve(tasks: "queue.SimpleQueue[Task | None]", files: dict[str, StoredFile]) -> None:
-    while task := tasks.get():
-        _run(task, files)
-        del task  # an idle thread must not keep a closed model's memory alive
-
-
-def _run(task: Task, files: dict[str, StoredFile]) -> None:
-    pieces, read = task
-    try:
-        for source, target, dtype in pieces:
-            if source.dtype == dtype:
-                files[source.file].read_into(target, source.offset)
-            else:
-                stored = np.empty(source.nbytes, np.uint8)
-                files[source.file].read_into(stored, source.offset)
-                target[:] = _from_float32(_to_float32(stored, source.dtype), dtype).view(np.uint8)
-    except Exception as error:
-        read.set_exception(error)
-    else:
-        read.set_result(None)
+def _read_pieces(files: dict[str, StoredFile], pieces: Sequence[Piece]) -> None:
+    for source, target, dtype in pieces:
+        if source.dtype == dtype:
+            files[source.file].read_into(target, source.offset)
+        else:
+            stored = np.empty(source.nbytes, np.uint8)
+            files[source.file].read_into(stored, source.offset)
+            target[:] = _from_float32(_to_float32(stored, source.dtype), dtype).view(np.uint8)
 
 
 # For a model that runs in another type than it is stored in. numpy has no bfloat16, which is a float32's upper half.

@@ -3,69 +3,79 @@
 import ctypes
 import queue
 import threading
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import mlx.core as mx
 
-T = TypeVar("T")
+Tasks = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]  # None ends the thread that takes it
+Around = Callable[[], AbstractContextManager[None]]
 
-# Every CPU stream has a thread that MLX never ends. So a closed model's streams go to the next one.
-_unused: "queue.SimpleQueue[mx.Stream]" = queue.SimpleQueue()
+# Every CPU stream has a thread that MLX never ends. So a closed model's streams go to the next model.
+_unused_streams: queue.SimpleQueue[mx.Stream] = queue.SimpleQueue()
 
 
-class Workers:
-    """Runs tasks in the order given, `count` at a time, in threads that do not outlive the program."""
+class DaemonPool(Executor):
+    """Daemon threads that start tasks in order, until the pool is closed or is no longer referred to.
 
-    def __init__(self, count: int) -> None:
-        self._vacancies = count
-        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._lock = threading.Lock()
+    Python shuts a ThreadPoolExecutor down when the main thread ends. But other threads may still be generating then,
+    and a model that is closed at exit still has its prompt cache to write.
+    """
 
-    def submit(self, task: Callable[..., T], *arguments: object) -> Future[T]:
-        future: Future[T] = Future()
-        with self._lock:
-            self._waiting.append((future, partial(task, *arguments)))
-            if self._vacancies:
-                self._vacancies -= 1
-                threading.Thread(target=self._work, daemon=True).start()
+    def __init__(self, count: int, name: str, around: Around = nullcontext) -> None:
+        """Each thread spends its life inside `around()`."""
+        self._tasks = Tasks()
+        self._threads = [
+            threading.Thread(target=_work, args=(self._tasks, around), name=name, daemon=True) for _ in range(count)
+        ]
+        for thread in self._threads:
+            weakref.finalize(self, self._tasks.put, None).atexit = False
+            thread.start()
+
+    def submit(self, task: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._tasks.put((future, partial(task, *arguments, **keywords)))
         return future
 
-    def drop_waiting(self) -> None:
-        with self._lock:
-            self._waiting.clear()
-
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._waiting:
-                    self._vacancies += 1
-                    return
-                future, task = self._waiting.popleft()
-            try:
-                future.set_result(task())
-            except Exception as error:
-                future.set_exception(error)
+    def close(self) -> None:
+        """Waits for every task that has been submitted."""
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in self._threads:
+            thread.join()
 
 
-class Streams:
-    def take(self) -> None:
-        """Give the calling thread a default CPU stream. Its GPU stream is its own, and costs no thread."""
-        try:
-            self._cpu = _unused.get_nowait()
-        except queue.Empty:
-            self._cpu = mx.new_thread_unsafe_stream(mx.cpu)
-        mx.set_default_stream(self._cpu)
+def _work(tasks: Tasks, around: Around) -> None:
+    with around():
+        while item := tasks.get():
+            future, task = item
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(task())
+                except Exception as error:
+                    future.set_exception(error)
+            del item, future, task  # an idle thread must not keep a task's arrays alive
 
-    def give_back(self) -> None:
-        """From the same thread, as the last thing that it does."""
+
+@contextmanager
+def own_mlx_streams() -> Iterator[None]:
+    """Lends the calling thread a default CPU stream. The thread's GPU stream is its own, and costs no thread."""
+    try:
+        cpu = _unused_streams.get_nowait()
+    except queue.Empty:
+        cpu = mx.new_thread_unsafe_stream(mx.cpu)
+    mx.set_default_stream(cpu)
+    try:
+        yield
+    finally:
         mx.synchronize()
-        mx.synchronize(self._cpu)
+        mx.synchronize(cpu)
         mx.clear_streams()
-        _unused.put(self._cpu)
+        _unused_streams.put(cpu)
 
 
 class Interruptible:

@@ -147,7 +147,7 @@ def test_a_slot_is_never_read_and_written_at_once(folder, resident, monkeypatch,
     """Each side in turn acts as late as it may. A slot is NaN from the start of its read until that is waited for."""
     prompts = [CHUNK, SHORT, tokens(70, seed=3)]
     expected = [resident.generate(prompt, **OPTIONS).tokens for prompt in prompts]
-    wait, unread = Reader.wait, {}
+    start_now, wait, unread = Reader.start, Reader.wait, {}
 
     def start(reader, pieces):
         read = Future()
@@ -158,7 +158,7 @@ def test_a_slot_is_never_read_and_written_at_once(folder, resident, monkeypatch,
 
     def read_and_wait(reader, reads):
         for read in filter(unread.__contains__, reads):
-            reader._tasks.put((unread.pop(read), read))
+            read.set_result(start_now(reader, unread.pop(read)).result())
         return wait(reader, reads)
 
     with streamed(folder, 6, prefill_step_size=80) as llm:

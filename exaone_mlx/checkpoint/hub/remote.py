@@ -18,7 +18,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import HFValidationError, build_hf_headers, hf_raise_for_status, validate_repo_id
 
 from ...errors import CheckpointError, require
-from ...support.threads import Workers
+from ...support.threads import DaemonPool
 from ..files import CONNECTIONS, Folder, RemoteFiles, TransferError, read_part
 from .retries import FAILURES, LOOKUP_PATIENCE, Notices, Retries, http_status
 
@@ -121,12 +121,8 @@ class HubRepo(RemoteFiles):
         return self if revision == self.revision else HubRepo(repo, revision)
 
     def read_each(self, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        workers = Workers(CONNECTIONS)
-        try:
-            futures = [workers.submit(read, item) for item in items]
-            return [future.result() for future in futures]
-        finally:
-            workers.drop_waiting()
+        items = list(items)
+        return list(DaemonPool(min(CONNECTIONS, len(items)), "exaone-mlx-download").map(read, items))
 
     def read_bytes(self, file: str) -> bytes:
         if file not in self._small_files:

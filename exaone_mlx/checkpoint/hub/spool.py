@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ...support.threads import Workers
+from ...support.threads import DaemonPool
 from ..files import CONNECTIONS, Entry, Files, RemoteFiles, read_part
 from ..writer import errors_naming
 
@@ -98,7 +98,7 @@ class Spool(Files):
         self._by_file: dict[str, list[Piece]] = defaultdict(list)
         for piece in sorted(pieces, key=lambda piece: piece.start):
             self._by_file[piece.file].append(piece)
-        self._workers = Workers(CONNECTIONS)
+        self._threads = DaemonPool(CONNECTIONS, "exaone-mlx-download")
         self._stop = threading.Event()
 
     def __enter__(self) -> Self:
@@ -110,8 +110,9 @@ class Spool(Files):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._workers.drop_waiting()
         self._stop.set()
+        for fetch in self._held.values():
+            fetch.cancel()
 
     def version(self) -> str:
         return self._repo.version()
@@ -124,7 +125,7 @@ class Spool(Files):
         room = self._capacity - sum(piece.size for piece in self._held)
         while self._upcoming and self._upcoming[0].size <= room:
             piece = self._upcoming.popleft()
-            self._held[piece] = self._workers.submit(self._fetch, piece)
+            self._held[piece] = self._threads.submit(self._fetch, piece)
             room -= piece.size
 
     def read_range(self, file: str, offset: int, size: int) -> bytes:

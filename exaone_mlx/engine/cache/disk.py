@@ -2,22 +2,19 @@
 
 import logging
 import os
-import queue
-import threading
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from ...machine.plan import MemoryPlan
 from ...model.cache import Arrays, Cache, CacheLayout
-from ...support.threads import Streams
+from ...support.threads import DaemonPool, own_mlx_streams
 from .disk_files import PARTIAL, PARTS, UNREADABLE, FolderLock, Header, Node, OnDisk, file_name
 
 log = logging.getLogger(__name__)
@@ -236,10 +233,7 @@ class DiskTier:
     def __init__(self, tree: DiskTree, plan: MemoryPlan) -> None:
         self._tree, self._plan = tree, plan
         self._writes: deque[Write] = deque()
-        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        # Not an executor: Python shuts those down before it closes a model at exit, and the last writes would be lost.
-        self._thread = threading.Thread(target=self._run, name="exaone-mlx-disk", daemon=True)
-        self._thread.start()
+        self._thread = DaemonPool(1, "exaone-mlx-disk", around=own_mlx_streams)
 
     @property
     def busy(self) -> bool:
@@ -247,11 +241,11 @@ class DiskTier:
 
     def find(self, tokens: list[int]) -> Future[int]:
         """The position from which the folder could resume `tokens`."""
-        return self._submit(lambda: self._tree.longest(tokens).end)
+        return self._thread.submit(lambda: self._tree.longest(tokens).end)
 
     def restore(self, tokens: list[int], cache: Cache) -> Future[None]:
         """Until this is done, the cache belongs to the disk's thread."""
-        return self._submit(self._tree.restore, tokens, cache)
+        return self._thread.submit(self._tree.restore, tokens, cache)
 
     def save(self, tokens: list[int], cache: Cache, start: int, windows: list[Arrays]) -> None:
         """Keep the state at the last token, given that the folder has the entries before `start`."""
@@ -265,33 +259,8 @@ class DiskTier:
         self._write(tokens, cache, start, [array for layer in windows for array in layer])
 
     def close(self) -> None:
-        """Finishes what has been asked."""
-        self._tasks.put(None)
-        self._thread.join()
-
-    def _submit(self, task: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        done: Future[Any] = Future()
-        self._tasks.put((partial(task, *arguments), done))
-        return done
-
-    def _run(self) -> None:
-        streams = Streams()
-        streams.take()
-        while self._do_next_task():
-            pass
-        streams.give_back()
-
-    def _do_next_task(self) -> bool:
-        """A method of its own, so that a task's arrays are freed before the next is waited for."""
-        item = self._tasks.get()
-        if item is None:
-            return False
-        task, done = item
-        try:
-            done.set_result(task())
-        except Exception as error:
-            done.set_exception(error)
-        return True
+        """Waits for every read and write."""
+        self._thread.close()
 
     def _write(self, tokens: list[int], cache: Cache, start: int, windows: Arrays | None) -> None:
         end = len(tokens) - 1
@@ -302,7 +271,7 @@ class DiskTier:
         # Copies: while a view of a buffer is held, MLX cannot write to that buffer in place.
         entries = [mx.contiguous(array) for layer in cache.global_layers for array in layer.between(start, end)]
         mx.eval(entries, windows)
-        done = self._submit(self._tree.save, tokens, start, entries, windows)
+        done = self._thread.submit(self._tree.save, tokens, start, entries, windows)
         done.add_done_callback(_report_failure)
         self._writes.append(Write(done, nbytes))
 
