@@ -1,17 +1,13 @@
-"""Turns a kernel's one source into Metal or CUDA, and defines the fused module that launches it."""
+"""Turns a kernel's one source into Metal or CUDA, and launches it."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
-import numpy as np
-
-from ..model.runner import MAX_COMPILED_ROWS
 
 SOURCE = Path(__file__).parent / "source"
 LANES = 32  # threads in a SIMD group, or a warp
@@ -35,11 +31,9 @@ POSITIONS = {
     },
 }
 
-ROW_COUNTS = tuple(range(1, MAX_COMPILED_ROWS + 1))
-
 
 def backend() -> str | None:
-    """ "metal" or "cuda"; None on a CPU."""
+    """Either "metal" or "cuda", or None on a CPU."""
     if mx.default_device() != mx.gpu:
         return None
     return "metal" if mx.metal.is_available() else "cuda"
@@ -95,43 +89,3 @@ def number(value: float) -> mx.array:
 def threads_for(items: int, most: int) -> int:
     """Whole SIMD groups, with a thread for each item if that is no more than `most`."""
     return min(most, math.ceil(items / LANES) * LANES)
-
-
-class Fused(nn.Module):
-    name: ClassVar[str]
-    replaces: ClassVar[type[nn.Module]]
-    chain_length: ClassVar[int] = 48  # how many layers take long enough to time
-
-    def __init__(self, stock: Any, row_counts: Collection[int] = ROW_COUNTS) -> None:
-        super().__init__()
-        self.stock = stock
-        self.row_counts = frozenset(row_counts)
-
-    def __call__(self, x: mx.array, *rest: mx.array | None) -> Any:
-        if x.shape[0] in self.row_counts:
-            return self.launch(x, *rest)
-        return self.stock(x, *rest)
-
-    @property
-    def is_supported(self) -> bool:
-        return True
-
-    @property
-    def variant(self) -> tuple[object, ...]:
-        """Modules with equal variants run the same compiled code, so checking one checks them all."""
-        raise NotImplementedError
-
-    def launch(self, *inputs: Any) -> Any:
-        raise NotImplementedError
-
-    def example(self, rows: int, dtype: mx.Dtype, rng: np.random.Generator) -> list[mx.array]:
-        """Inputs to check and time it on."""
-        raise NotImplementedError
-
-    def comparable(self, inputs: list[mx.array], outputs: list[mx.array]) -> list[mx.array]:
-        """The outputs in a form that every correct implementation agrees on."""
-        return outputs
-
-
-def random_rows(rows: int, width: int, dtype: mx.Dtype, rng: np.random.Generator) -> mx.array:
-    return mx.array(rng.standard_normal((rows, width), np.float32)).astype(dtype)

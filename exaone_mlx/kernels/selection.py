@@ -19,10 +19,7 @@ import mlx.nn as nn
 from ..checkpoint.writer import write_file
 from ..model.network import Model
 from ..support.folders import cache_folder, locked
-from .experts import FusedExperts
-from .language import ROW_COUNTS, Fused
-from .norms import FusedAddNorm, FusedQKNorm
-from .router import FusedRouter
+from .fused import ROW_COUNTS, Fused, FusedAddNorm, FusedExperts, FusedQKNorm, FusedRouter
 from .trial import Outcome, Timing, try_kernel, try_sorting
 
 log = logging.getLogger(__name__)

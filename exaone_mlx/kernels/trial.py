@@ -10,8 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..model.moe import StockExperts
-from .experts import FusedExperts
-from .language import ROW_COUNTS, Fused
+from .fused import ROW_COUNTS, Fused, FusedExperts
 
 # The largest error allowed in a row of output, over that row's largest value: a few roundings.
 TOLERANCE = {mx.float32: 1e-4, mx.float16: 3e-3, mx.bfloat16: 2e-2}

@@ -9,8 +9,7 @@ import pytest
 
 from exaone_mlx import convert, load
 from exaone_mlx.kernels import language, selection, trial
-from exaone_mlx.kernels.experts import FusedExperts
-from exaone_mlx.kernels.language import Fused
+from exaone_mlx.kernels.fused import Fused, FusedExperts
 from exaone_mlx.model.moe import StockExperts
 from tests.kernels import device
 from tests.kernels.device import KERNELS
@@ -26,7 +25,7 @@ OPTIONS = {"max_tokens": 10, "seed": 1, "num_draft_tokens": 2, "ignore_eos": Tru
 ON_THE_DEVICE = """
 import mlx.core as mx, os, pytest, signal, sys, time
 from exaone_mlx import load
-from exaone_mlx.kernels.router import FusedRouter
+from exaone_mlx.kernels.fused import FusedRouter
 from tests.kernels import device
 patch = pytest.MonkeyPatch()
 device.emulate(patch)

@@ -6,10 +6,7 @@ import pytest
 
 from exaone_mlx.config import Config, LayerSpec
 from exaone_mlx.converter.plan import BITS, GROUP_ERROR
-from exaone_mlx.kernels.experts import FusedExperts
-from exaone_mlx.kernels.language import ROW_COUNTS
-from exaone_mlx.kernels.norms import FusedAddNorm, FusedQKNorm
-from exaone_mlx.kernels.router import FusedRouter
+from exaone_mlx.kernels.fused import ROW_COUNTS, FusedAddNorm, FusedExperts, FusedQKNorm, FusedRouter
 from exaone_mlx.kernels.trial import try_kernel
 from exaone_mlx.model.attention import AddNorm, QKNorm
 from exaone_mlx.model.linear import Format
