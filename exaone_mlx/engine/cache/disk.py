@@ -15,28 +15,31 @@ import mlx.core as mx
 from ...machine.plan import MemoryPlan
 from ...model.cache import Arrays, Cache, CacheLayout
 from ...support.threads import DaemonPool, own_mlx_streams
-from .disk_files import PARTIAL, PARTS, UNREADABLE, FolderLock, Header, Node, OnDisk, file_name
+from .disk_files import PARTIAL, PARTS, UNREADABLE, DiskNode, FolderLock, Header, OnDisk, file_name
 
 log = logging.getLogger(__name__)
 
 
 class DiskTree:
+    """The prefixes in a folder that other processes may share. Only one thread uses this object at a time."""
+
     def __init__(self, folder: Path, layout: CacheLayout, capacity: int, weights: str) -> None:
         identity = f"{weights}/{layout.itemsize}/{layout.kv_bits}/{zlib.crc32(repr(layout.specs).encode())}"
         self.files = OnDisk(folder, layout, identity)
-        self.root = Node(identity, None, [])
+        self.root = DiskNode(identity, None, [])
         self.capacity, self.size = capacity, 0
-        self._resumable: dict[Node, None] = {}  # the nodes that have windows, least recently used first
+        self._resumable: dict[DiskNode, None] = {}  # the nodes that have windows, least recently used first
         self._lock = FolderLock(folder)
-        self._headers: dict[Path, Header] = {}  # of every model's files, so that each is read once
+        self._headers: dict[Path, Header] = {}  # of every model's files, so that each header is read once
         self._others: dict[Path, int] = {}  # the caches of other models and their sizes, oldest first
+        self._has_warned = False
         with suppress(TimeoutError), self._turn():
             if skipped := self._skipped():
                 message = "Skipped %d files that are damaged or from another model, such as %s"
                 log.warning(message, len(skipped), skipped[0])
             self._shrink()
 
-    def longest(self, tokens: list[int]) -> Node:
+    def longest(self, tokens: list[int]) -> DiskNode:
         """The last node from which `tokens` can resume; the root if there is none."""
         with suppress(OSError), self._turn():
             return self._deepest(tokens, resumable=True)
@@ -51,23 +54,31 @@ class DiskTree:
         """`entries` are the global layers' from `start` to the last token. With no `windows`, more will follow."""
         try:
             with self._turn():
-                node = self._deepest(tokens, resumable=False)
-                if node.end < start:  # what came before has been evicted
-                    return
-                if node.end < len(tokens) - 1:
-                    node = node.child(tokens[node.end :])
-                    if not self._put(node, "global", [array[:, :, node.start - start :] for array in entries]):
-                        return
-                if windows is None:
-                    return
-                if "window" in node.sizes or self._put(node, "window", windows):
-                    self._touch(node)
-                self._prune(node)
-                self._shrink()
-        except OSError as error:
-            self.files.warn_once(error)
+                self._save(tokens, start, entries, windows)
+        except Exception as error:  # replies go on without the folder
+            if not self._has_warned:
+                log.warning("Cannot write to the prompt cache in %s: %s", self.files.folder, error)
+            self._has_warned = True
 
-    def _deepest(self, tokens: list[int], resumable: bool) -> Node:
+    def _save(self, tokens: list[int], start: int, entries: Arrays, windows: Arrays | None) -> None:
+        node = self._deepest(tokens, resumable=False)
+        if node.end < start:  # the entries before `start` have been evicted
+            return
+        if node.end < len(tokens) - 1:
+            node = node.child(tokens[node.end :])
+            new_entries = [array[:, :, node.start - start :] for array in entries]
+            self._adopt(node, "global", self.files.put(node, "global", new_entries))
+        if windows is None:
+            return
+        try:
+            if "window" not in node.sizes:
+                self._adopt(node, "window", self.files.put(node, "window", windows))
+            self._touch(node)
+        finally:
+            self._prune(node)  # if the windows could not be written
+            self._shrink()
+
+    def _deepest(self, tokens: list[int], resumable: bool) -> DiskNode:
         best, stack = self.root, [self.root]
         while stack:
             node = stack.pop()
@@ -76,7 +87,7 @@ class DiskTree:
             stack += [child for child in node.children if tokens[node.end : child.end + 1] == child.tokens]
         return best
 
-    def _read(self, node: Node, cache: Cache) -> bool:
+    def _read(self, node: DiskNode, cache: Cache) -> bool:
         path = [node]
         while (parent := path[-1].parent) and parent is not self.root:
             path.append(parent)
@@ -85,32 +96,26 @@ class DiskTree:
             if entries is None:
                 self._discard(step)
                 return False
-            for layer, own in zip(cache.global_layers, _deal(entries, len(cache.global_layers)), strict=True):
+            for layer, own in zip(cache.global_layers, _by_layer(entries, len(cache.global_layers)), strict=True):
                 layer.write(own, step.start)
             mx.eval([layer.arrays for layer in cache.global_layers])
         windows = self.files.get(node, "window")
         if windows is None:
             self._discard(node)
             return False
-        cache.hold_windows(_deal(windows, len(cache.window_layers)), node.end)
+        cache.hold_windows(_by_layer(windows, len(cache.window_layers)), node.end)
         cache.length = node.end
         self._touch(node)
         return True
 
-    def _put(self, node: Node, part: str, arrays: Arrays) -> bool:
-        size = self.files.put(node, part, arrays)
-        if size is not None:
-            self._adopt(node, part, size)
-        return size is not None
-
-    def _adopt(self, node: Node, part: str, size: int) -> None:
+    def _adopt(self, node: DiskNode, part: str, size: int) -> None:
         """Record a part that the folder holds."""
         if node.parent and not node.sizes:
             node.parent.children.append(node)
         node.sizes[part] = size
         self.size += size
 
-    def _touch(self, node: Node) -> None:
+    def _touch(self, node: DiskNode) -> None:
         self._resumable.pop(node, None)
         self._resumable[node] = None
 
@@ -121,24 +126,24 @@ class DiskTree:
             oldest = next(iter(self._others))
             excess -= self._others.pop(oldest)
             self.files.remove(oldest)
-        # Then the oldest. A node inside a chain gives up only its windows, so the chain's end stays usable.
+        # Then our own, least recently used first. An inner node loses only its windows, so later nodes stay usable.
         while self.size > self.capacity and self._resumable:
             node = next(iter(self._resumable))
             self._drop(node, "window")
             self._prune(node)
 
-    def _drop(self, node: Node, part: str) -> None:
+    def _drop(self, node: DiskNode, part: str) -> None:
         self._resumable.pop(node, None)
         self.size -= node.sizes.pop(part)
-        self.files.delete(node, part)
+        self.files.remove(self.files.path(node, part))
 
-    def _prune(self, node: Node) -> None:
+    def _prune(self, node: DiskNode) -> None:
         while node.parent and not node.children and "window" not in node.sizes:
             self._drop(node, "global")
             node.parent.children.remove(node)
             node = node.parent
 
-    def _discard(self, node: Node) -> None:
+    def _discard(self, node: DiskNode) -> None:
         """A node, and all that follow it."""
         family = [node]
         for member in family:
@@ -150,9 +155,9 @@ class DiskTree:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Within this, nobody else writes, and the tree describes the folder."""
+        """Within this block no other process writes, and the tree describes the folder."""
         self.files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the user may delete it at any time
-        with self._lock.held():
+        with self._lock.acquire():
             names = set(os.listdir(self.files.folder))
             if names != self.files.names:
                 self.files.names = names
@@ -207,7 +212,7 @@ class DiskTree:
             if node.sizes:
                 self._prune(node)
 
-    def _reachable_nodes(self) -> dict[str, Node]:
+    def _reachable_nodes(self) -> dict[str, DiskNode]:
         """By key, the nodes whose global entries are all there, back to the root."""
         children: dict[str, list[Header]] = defaultdict(list)
         for path, header in self._headers.items():
@@ -219,7 +224,7 @@ class DiskTree:
         return {node.key: node for node in nodes}
 
 
-def _deal(arrays: Arrays, layers: int) -> list[Arrays]:
+def _by_layer(arrays: Arrays, layers: int) -> list[Arrays]:
     each = len(arrays) // max(1, layers)
     return [arrays[i * each : (i + 1) * each] for i in range(layers)]
 
@@ -230,6 +235,8 @@ class Write(NamedTuple):
 
 
 class DiskTier:
+    """What the engine calls. Each call hands its work to the thread that owns the `DiskTree`."""
+
     def __init__(self, tree: DiskTree, plan: MemoryPlan) -> None:
         self._tree, self._plan = tree, plan
         self._writes: deque[Write] = deque()
@@ -244,7 +251,7 @@ class DiskTier:
         return self._thread.submit(lambda: self._tree.longest(tokens).end)
 
     def restore(self, tokens: list[int], cache: Cache) -> Future[None]:
-        """Until this is done, the cache belongs to the disk's thread."""
+        """Until the future is done, the cache belongs to the disk's thread."""
         return self._thread.submit(self._tree.restore, tokens, cache)
 
     def save(self, tokens: list[int], cache: Cache, start: int, windows: list[Arrays]) -> None:
@@ -272,10 +279,4 @@ class DiskTier:
         entries = [mx.contiguous(array) for layer in cache.global_layers for array in layer.between(start, end)]
         mx.eval(entries, windows)
         done = self._thread.submit(self._tree.save, tokens, start, entries, windows)
-        done.add_done_callback(_report_failure)
         self._writes.append(Write(done, nbytes))
-
-
-def _report_failure(done: Future[None]) -> None:
-    if error := done.exception():
-        log.warning("Cannot write to the prompt cache: %s", error)

@@ -8,8 +8,7 @@ import tempfile
 import time
 import zlib
 from array import array
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -31,27 +30,23 @@ LOCK_WAIT_SECONDS = 5.0
 LOCK_POLL_SECONDS = 0.002
 
 
-def node_key(parent_key: str, tokens: list[int]) -> str:
-    return hashlib.sha256(parent_key.encode() + array("I", tokens).tobytes()).hexdigest()[:32]
-
-
 @dataclass(eq=False)
-class Node:
+class DiskNode:
     """A node that ends at n stands for n + 1 tokens: the MTP layer's last entry saw token n."""
 
     key: str
-    parent: "Node | None"
+    parent: "DiskNode | None"
     tokens: list[int]  # from the parent's end to this node's, both included
     end: int = 0
-    children: list["Node"] = field(default_factory=list)
+    children: list["DiskNode"] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # the parts it has: "global", and perhaps "window"
 
     @property
     def start(self) -> int:
         return self.end + 1 - len(self.tokens)
 
-    def child(self, tokens: list[int]) -> "Node":
-        return Node(node_key(self.key, tokens), self, tokens, self.end + len(tokens) - 1)
+    def child(self, tokens: list[int]) -> "DiskNode":
+        return DiskNode(_node_key(self.key, tokens), self, tokens, self.end + len(tokens) - 1)
 
 
 @dataclass(frozen=True)
@@ -64,16 +59,20 @@ class Header:
     key: str
 
     @classmethod
+    def read(cls, path: Path) -> Self:
+        with safe_open(path, "numpy") as file:
+            return cls.parse(file.metadata() or {})
+
+    @classmethod
     def parse(cls, metadata: dict[str, str]) -> Self:
         if metadata["format"] != FORMAT:
             raise ValueError("not a prompt cache file")
         tokens = json.loads(metadata["tokens"])
-        return cls(metadata["model"], metadata["parent"], tokens, node_key(metadata["parent"], tokens))
+        return cls(metadata["model"], metadata["parent"], tokens, _node_key(metadata["parent"], tokens))
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        with safe_open(path, "numpy") as file:
-            return cls.parse(file.metadata() or {})
+
+def _node_key(parent_key: str, tokens: list[int]) -> str:
+    return hashlib.sha256(parent_key.encode() + array("I", tokens).tobytes()).hexdigest()[:32]
 
 
 def file_name(key: str, part: str) -> str:
@@ -89,15 +88,17 @@ def _checksum(arrays: Arrays) -> str:
 
 
 class OnDisk:
+    """Writes, reads and removes the files of one model's nodes."""
+
     def __init__(self, folder: Path, layout: CacheLayout, identity: str) -> None:
         self.folder, self.layout, self.identity = folder, layout, identity
         self.names: set[str] = set()  # what the folder holds, unless someone else has changed it
-        self._warned = False
 
-    def path(self, node: Node, part: str) -> Path:
+    def path(self, node: DiskNode, part: str) -> Path:
         return self.folder / file_name(node.key, part)
 
-    def put(self, node: Node, part: str, arrays: Arrays) -> int | None:
+    def put(self, node: DiskNode, part: str, arrays: Arrays) -> int:
+        """Returns the file's size. Only this user can read the file, which gets its name once it is whole."""
         metadata = {
             "format": FORMAT,
             "model": self.identity,
@@ -105,13 +106,19 @@ class OnDisk:
             "tokens": json.dumps(node.tokens),
             "checksum": _checksum(arrays),
         }
+        # Not `atomic`, whose fsync every lookup would wait for. The checksum finds a file that a crash cut short.
+        path = self.path(node, part)
+        descriptor, partial = tempfile.mkstemp(PARTIAL, dir=self.folder)
         try:
-            return self._write(self.path(node, part), arrays, metadata)
-        except (OSError, RuntimeError) as error:
-            self.warn_once(error)
-            return None
+            with errors_naming(path), open(descriptor, "wb") as file:
+                mx.save_safetensors(file, {str(i): tensor for i, tensor in enumerate(arrays)}, metadata)
+            os.replace(partial, path)
+            self.names.add(path.name)
+            return path.stat().st_size
+        finally:
+            self.remove(Path(partial))
 
-    def get(self, node: Node, part: str) -> Arrays | None:
+    def get(self, node: DiskNode, part: str) -> Arrays | None:
         path = self.path(node, part)
         with suppress(*UNREADABLE):
             Header.read(path)  # safetensors checks the file's structure before MLX relies on it
@@ -127,34 +134,13 @@ class OnDisk:
             log.warning("Skipped the damaged prompt cache file %s", path)
         return None
 
-    def delete(self, node: Node, part: str) -> None:
-        self.remove(self.path(node, part))
-
     def remove(self, path: Path) -> None:
         with suppress(OSError):
             path.unlink()
             self.names.discard(path.name)
 
-    def warn_once(self, error: Exception) -> None:
-        if not self._warned:
-            log.warning("Cannot write to the prompt cache in %s: %s", self.folder, error)
-        self._warned = True
-
-    def _write(self, path: Path, arrays: Arrays, metadata: dict[str, str]) -> int:
-        """The file is readable by this user alone, and gets its name only once it is whole."""
-        descriptor, name = tempfile.mkstemp(PARTIAL, dir=self.folder)
-        partial = Path(name)
-        try:
-            with errors_naming(path), open(descriptor, "wb") as file:
-                mx.save_safetensors(file, {str(i): tensor for i, tensor in enumerate(arrays)}, metadata)
-            partial.replace(path)
-            self.names.add(path.name)
-            return path.stat().st_size
-        finally:
-            self.remove(partial)
-
-    def _lengths(self, node: Node, part: str) -> list[int]:
-        """How many positions each tensor holds. The metadata does not say which part a file is, but these do."""
+    def _lengths(self, node: DiskNode, part: str) -> list[int]:
+        """How many positions each tensor holds. These lengths tell which part a file is; its metadata does not."""
         windows = self.layout.windows
         if part == "window":
             return [min(node.end, window - 1) for window in windows if window for _ in ("keys", "values")]
@@ -162,25 +148,21 @@ class OnDisk:
 
 
 class FolderLock:
-    """Exclusive among threads and processes. The system releases it if its holder dies."""
+    """Exclusive among threads and processes. The system releases the lock if its holder dies."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._patience = LOCK_WAIT_SECONDS
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            self._acquire(stack)
-            yield
-
-    def _acquire(self, stack: ExitStack) -> None:
+    def acquire(self) -> ExitStack:
+        """For a `with` statement, whose end releases the lock."""
         deadline = time.monotonic() + self._patience
+        held = ExitStack()
         while True:
             with suppress(BlockingIOError):
-                stack.enter_context(locked(self.folder, wait=False))
+                held.enter_context(locked(self.folder, wait=False))
                 self._patience = LOCK_WAIT_SECONDS
-                return
+                return held
             if time.monotonic() >= deadline:
                 # A holder that was suspended with Ctrl-Z must not delay every later request as well.
                 self._patience = 0.0
