@@ -4,12 +4,10 @@ import atexit
 import hashlib
 import json
 import logging
-import operator
 import platform
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import asdict
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,11 +23,10 @@ from .trial import Outcome, Timing, try_kernel, try_sorting
 log = logging.getLogger(__name__)
 KINDS: tuple[type[Fused], ...] = (FusedExperts, FusedRouter, FusedAddNorm, FusedQKNorm)
 SORTING = "sorted experts"
+CRASHED = "the process died while trying it"
 TIMED_ROW_COUNTS = sorted({*ROW_COUNTS, *(2**power for power in range(16))})  # all that a trial can try
 
 Gather = Callable[[int], list[int]]  # from this rank's number to every rank's
-
-CRASHED = "the process died while trying it"
 
 
 class Site(NamedTuple):
@@ -46,11 +43,6 @@ def sites(model: nn.Module, kind: type[Fused]) -> list[Site]:
     return found
 
 
-def candidates(model: nn.Module, kind: type[Fused]) -> list[Fused]:
-    fused = [kind(owner[attribute]) for owner, attribute in sites(model, kind)]
-    return [module for module in fused if module.is_supported]
-
-
 def install(model: nn.Module, kind: type[Fused], row_counts: Collection[int] = ROW_COUNTS) -> None:
     for owner, attribute in sites(model, kind):
         fused = kind(owner[attribute], row_counts)
@@ -59,18 +51,20 @@ def install(model: nn.Module, kind: type[Fused], row_counts: Collection[int] = R
 
 
 def judge(model: nn.Module, again: bool = False) -> dict[str, Outcome]:
-    """Each trial's outcome on a stock model, by name. Only those that this machine has not run yet are run."""
-    layers = {kind.name: candidates(model, kind) for kind in KINDS}
-    trials = {name: partial(try_kernel, own, model.dtype) for name, own in layers.items() if own}
+    """Each trial's outcome on a stock model, by name. A trial that this machine has run is not repeated."""
+    trials: dict[str, Callable[[], Outcome]] = {}
+    variants = set()
+    for kind in KINDS:
+        layers = [kind(owner[attribute]) for owner, attribute in sites(model, kind)]
+        if supported := [layer for layer in layers if layer.is_supported]:
+            trials[kind.name] = partial(try_kernel, supported, model.dtype)
+            variants |= {repr(layer.variant) for layer in supported}
     if experts := [FusedExperts(owner[attribute]) for owner, attribute in sites(model, FusedExperts)]:
         trials[SORTING] = partial(try_sorting, experts, model.dtype)
-    variants = {repr(layer.variant) for own in layers.values() for layer in own}
 
     verdicts = Verdicts((model.dtype, sorted(variants), sorted(trials)))
     try:
-        with verdicts.opened(forget=again):
-            for name, trial in trials.items():
-                verdicts.decide(name, trial)
+        verdicts.complete(trials, forget=again)
     except OSError as error:
         # With no record, a kernel that kills the process would do so at every start.
         log.warning("Using stock operations only: cannot write to %s: %s.", verdicts.path.parent, error.strerror)
@@ -87,15 +81,17 @@ def judge(model: nn.Module, again: bool = False) -> dict[str, Outcome]:
 
 
 def apply(model: Model, outcomes: dict[str, Outcome], gather: Gather | None = None) -> None:
-    """Ranks must round alike, so each uses only what won on all of them."""
+    """Ranks must round alike, so each rank uses a kernel only where it won on every rank."""
+
+    def on_every_rank(condition: bool) -> bool:
+        return all(gather(int(condition))) if gather else condition
 
     def won_everywhere(name: str) -> list[int]:
-        own = outcomes.get(name, Outcome()).row_counts
-        return _common(own, gather) if gather else own
+        won_here = outcomes.get(name, Outcome()).row_counts
+        return [rows for rows in TIMED_ROW_COUNTS if on_every_rank(rows in won_here)]
 
     # Unless every rank has timed sorting, the experts keep their own threshold for it.
-    timed = bool(outcomes.get(SORTING, Outcome()).timings)
-    if all(gather(int(timed)) if gather else [timed]):
+    if on_every_rank(bool(outcomes.get(SORTING, Outcome()).timings)):
         _set_sorting_threshold(model, won_everywhere(SORTING))
     for kind in KINDS:
         install(model, kind, won_everywhere(kind.name))
@@ -108,14 +104,6 @@ def _set_sorting_threshold(model: Model, sorted_wins: Collection[int]) -> None:
         experts.sort_from_rows = experts.sorting_surely_pays_from
         while (shorter := _power_of_two_below(experts.sort_from_rows)) in sorted_wins:
             experts.sort_from_rows = shorter
-
-
-def _common(row_counts: Iterable[int], gather: Gather) -> list[int]:
-    """Row counts are few, so a set of them is sent as the bits of one number."""
-    bit_of = {rows: 1 << index for index, rows in enumerate(TIMED_ROW_COUNTS)}
-    masks = gather(sum(bit_of[rows] for rows in row_counts))
-    common = reduce(operator.and_, masks)
-    return [rows for rows, bit in bit_of.items() if common & bit]
 
 
 def _power_of_two_below(number: int) -> int:
@@ -135,7 +123,7 @@ def machine() -> dict[str, str]:
 
 
 class Verdicts:
-    """One file, for this machine, this version of the kernels and one shape of model."""
+    """The stored outcomes: one file for this machine, this version of the kernels and one shape of model."""
 
     def __init__(self, shape: object) -> None:
         digest = hashlib.sha256(repr((machine(), shape)).encode())
@@ -144,19 +132,19 @@ class Verdicts:
                 digest.update(source.read_bytes())
         self.path = cache_folder("kernels") / f"{digest.hexdigest()[:24]}.json"
         self.outcomes: dict[str, Outcome] = {}
-        self.fresh: list[str] = []  # those that no earlier load has known of
+        self.fresh: list[str] = []  # the trials whose outcomes no earlier load has reported
 
-    @contextmanager
-    def opened(self, forget: bool = False) -> Iterator[None]:
-        """One process at a time: another's trial would spoil the timing, and would look like a crash."""
+    def complete(self, trials: dict[str, Callable[[], Outcome]], forget: bool) -> None:
+        """Runs the trials that have no stored outcome, or with `forget`, every trial."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        # One process at a time: another's trial would spoil the timing, and would look like a crash.
         with locked(self.path.parent):
             self._read(forget)
-            yield
+            for name, trial in trials.items():
+                if name not in self.outcomes:
+                    self._run(name, trial)
 
-    def decide(self, name: str, trial: Callable[[], Outcome]) -> None:
-        if name in self.outcomes:
-            return
+    def _run(self, name: str, trial: Callable[[], Outcome]) -> None:
         # Only a process that dies leaves this mark: an orderly exit, as after Ctrl-C, takes it back.
         self._write(trying=name)
         atexit.register(self._write)

@@ -22,12 +22,8 @@ MAX_REASON_LENGTH = 200
 Layer = Callable[..., Any]
 
 
-class Disagreement(Exception):
-    pass
-
-
 class Timing(NamedTuple):
-    """Seconds a layer."""
+    """Seconds per layer, in a pass of `rows`."""
 
     rows: int
     stock: float
@@ -41,11 +37,11 @@ class Timing(NamedTuple):
 @dataclass
 class Outcome:
     timings: list[Timing] = field(default_factory=list)
-    fault: str | None = None  # why it cannot be used at all
+    fault: str | None = None  # why the kernel cannot be used at all
 
     @property
     def row_counts(self) -> list[int]:
-        """The lengths of pass at which it is used."""
+        """The lengths of pass at which the kernel is used."""
         return [timing.rows for timing in self.timings if timing.won]
 
 
@@ -54,12 +50,11 @@ def try_kernel(layers: Sequence[Fused], dtype: mx.Dtype) -> Outcome:
     try:
         for layer in {layer.variant: layer for layer in layers}.values():
             for rows in ROW_COUNTS:
-                check(layer, layer.example(rows, dtype, np.random.default_rng(rows)), dtype)
+                if fault := check(layer, layer.example(rows, dtype, np.random.default_rng(rows)), dtype):
+                    return Outcome(fault=fault)
         chain = _spread(layers, layers[0].chain_length)
         stock = [layer.stock for layer in chain]
         return Outcome([race(stock, chain, _examples(chain, rows, dtype)) for rows in ROW_COUNTS])
-    except Disagreement as error:
-        return Outcome(fault=str(error))
     except Exception as error:  # MLX raises several kinds for a kernel that does not compile or launch
         return Outcome(fault=f"it failed to run: {_gist(error)}")
 
@@ -78,8 +73,8 @@ def try_sorting(layers: Sequence[FusedExperts], dtype: mx.Dtype) -> Outcome:
     return Outcome(timings)
 
 
-def check(layer: Fused, inputs: list[mx.array], dtype: mx.Dtype) -> None:
-    """The reference is the stock module in true float32, so that its own rounding excuses nothing."""
+def check(layer: Fused, inputs: list[mx.array], dtype: mx.Dtype) -> str | None:
+    """The kernel's fault, if any. The stock module runs in true float32, so its own rounding excuses nothing."""
     widened = [x.astype(mx.float32) if x.dtype == dtype else x for x in inputs]
     with mx.config.scoped_update(MLX_ENABLE_TF32=0):
         expected = layer.comparable(widened, _listed(layer.stock(*widened)))
@@ -90,11 +85,12 @@ def check(layer: Fused, inputs: list[mx.array], dtype: mx.Dtype) -> None:
         errors = mx.abs(ours.astype(mx.float32) - reference).max(axis=-1) / size
         if not mx.all(errors <= TOLERANCE[ours.dtype]):  # also if there is a NaN
             worst = errors.max().item()
-            raise Disagreement(f"it differs from the stock operations by {worst:.2%} in a pass of {len(inputs[0])}")
+            return f"it differs from the stock operations by {worst:.2%} in a pass of {len(inputs[0])}"
+    return None
 
 
 def race(stock: Sequence[Layer], challenger: Sequence[Layer], examples: Sequence[list[mx.array]]) -> Timing:
-    """Each takes its best of several turns, so that a busy moment or a warming chip favours neither."""
+    """Each side takes its best of several turns, so that a busy moment or a warming chip favours neither."""
     chains = [_chained(stock), _chained(challenger)]
     best = [float("inf")] * 2
     for _ in range(1 + REPEATS):  # the first turn compiles
@@ -132,7 +128,7 @@ def _examples(layers: Sequence[Fused], rows: int, dtype: mx.Dtype) -> list[list[
 
 
 def _spread(layers: Sequence[Any], count: int) -> list[Any]:
-    """From all through the model, so that no layer finds its weights in a cache. A short model is gone round again."""
+    """Layers from all through the model, so that none finds its weights in a cache. A short model's are repeated."""
     stride = max(1, len(layers) // count)
     return [layers[i * stride % len(layers)] for i in range(count)]
 
