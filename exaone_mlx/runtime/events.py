@@ -44,7 +44,7 @@ class Job:
                 stats.expert_hit_rate, stats.expert_bytes_read = traffic.hit_rate, traffic.bytes_read
             if not update.finish_reason:
                 self._llm.worker.cancel(self.id)
-            # With streamed experts, each small chunk of it would read about as much as the next prompt does in all.
+            # With streamed experts, each small chunk of a prefetch would read about as many as the whole next prompt.
             if self._next_turn and self._llm.settings.read_ahead and not self._llm.expert_traffic:
                 self._llm.worker.prefetch(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
         return events
@@ -119,7 +119,7 @@ class JobGroup:
 
     @property
     def results(self) -> list[Result]:
-        """As far as their updates have been taken."""
+        """Each job's result, as far as its updates have been taken."""
         return [job.reply.result for job in self.jobs]
 
 
@@ -222,7 +222,7 @@ class Stream:
 
 
 def _prepare_and_submit(group: JobGroup, prepare: Callable[[], Prepared]) -> None:
-    """It must not refer to the stream, which would then not be cancelled when its user drops it."""
+    """Not a method: a reference to the `Stream` would keep its reply going after the caller had dropped it."""
     try:
         group.submit([prepare()])
     except Exception as error:

@@ -44,7 +44,7 @@ from ..model.network import MTP, Model
 from ..model.runner import Runner
 from ..model.sharding import group_counts, sharded_model
 from ..settings import Settings
-from ..streaming.experts import obstacle, stream_experts, traffic_of
+from ..streaming.experts import obstacle, reader_of, stream_experts
 from ..streaming.plan import ExpertSizes, PoolPlan, notice
 from ..streaming.reader import Reader
 from ..streaming.slots import SlotWeights
@@ -88,9 +88,10 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
         build = partial(adapter.build, build)
         model = build(config, placeholders())
 
+    draft_head = draft_head_bytes(model.config, weight_bytes(model.head)) if model.mtp else 0
     plan = MemoryPlan(
         model.cache_layout(settings.kv_bits),
-        _resident_bytes(model),
+        weight_bytes(model) + draft_head,
         settings.prefill_step_size,
         settings.decode_concurrency,
         on_gpu=language.backend() is not None,
@@ -100,13 +101,8 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
     return Outline(config, dtype, build, plan, adapter, ExpertSizes.of(model))
 
 
-def _resident_bytes(model: Model) -> int:
-    draft_head = draft_head_bytes(model.config, weight_bytes(model.head)) if model.mtp else 0
-    return weight_bytes(model) + draft_head
-
-
 class LoadedModel:
-    """A checkpoint whose engine is running. The engine stops when this is closed, or is no longer referred to."""
+    """A checkpoint whose engine is running. The engine stops when the model is closed, or is no longer referred to."""
 
     def __init__(self, model: str | Path | None, settings: Settings) -> None:
         must_fit = launched_rank() is None  # several Macs may hold what one cannot
@@ -124,7 +120,8 @@ class LoadedModel:
         # What this machine can hold: the model's context, or less if memory is short.
         self.context_length = self.worker.engine.context_length
         self.prompter.context = self.context_length
-        self.expert_traffic = traffic_of(self.worker.engine.model)  # None unless experts are streamed
+        reader = reader_of(self.worker.engine.model)  # None unless experts are streamed
+        self.expert_traffic = reader.traffic if reader else None
         self.close = weakref.finalize(self, self.worker.close)
 
     def __enter__(self) -> Self:
@@ -158,7 +155,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     outline = outline_model(folder, settings, ranks)
     if ranks:
         ranks.require_same(outline.adapter_fingerprint or "", "adapters")
-    pool, limit = _share_memory(claim, folder, outline, settings, ranks)
+    pool, limit = _plan_memory(claim, folder, outline, settings, ranks)
     plan = pool.memory if pool else outline.plan
 
     # 2. Load.
@@ -170,7 +167,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     mx.clear_cache()
 
     # 3. Give the rest of the memory to the caches.
-    plan = replace(plan, layout=model.cache_layout(settings.kv_bits))  # it may have lost its MTP layer
+    plan = replace(plan, layout=model.cache_layout(settings.kv_bits))  # a blank MTP layer has been dropped
     disk = _open_disk(folder, settings, plan, outline)
     caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
@@ -181,8 +178,8 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
 def make_stepper(model: Model, observers: list[Observer]) -> Stepper:
     runner = Runner(model)
     drafters: list[Drafter] = [MTPDrafter(runner, model.head)] if model.mtp else []
-    traffic = traffic_of(model)
-    speculator = Speculator([*drafters, CopyDrafter()], lambda: traffic.seconds_waited if traffic else 0.0)
+    reader = reader_of(model)
+    speculator = Speculator([*drafters, CopyDrafter()], lambda: reader.traffic.seconds_waited if reader else 0.0)
     return Stepper(model, runner, speculator, observers)
 
 
@@ -198,38 +195,33 @@ def must_stream(folder: Folder, settings: Settings) -> bool:
 
 
 def _plan_memory(
-    files: Files, outline: Outline, settings: Settings, ranks: Ranks | None
-) -> tuple[PoolPlan | None, int]:
-    """The pool, if experts are to be streamed, and the memory limit. Raises if the model fits neither way."""
-    resident, is_given = outline.plan, bool(settings.memory_limit)
-    cannot_stream = obstacle(files, is_sharded=ranks is not None)
-    if settings.stream_experts is True:
-        require(not cannot_stream, str(cannot_stream))
-    else:
-        limit = memory_limit(resident, settings, ranks)
-        if settings.stream_experts is False or cannot_stream or memory.fits(resident, limit):
-            hint = "Or leave --stream-experts at auto" if cannot_stream is None else ""
-            memory.require_room(resident, limit, is_given, hint)
-            return None, limit
-
-    limit = settings.given_limit or memory.device_memory()
-    pool = PoolPlan.within(resident, outline.experts, limit)
-    memory.require_room(pool.memory, limit, is_given, hint="That is with its experts left on the disk")
-    return pool, limit
-
-
-def _share_memory(
     claim: Claim, folder: Folder, outline: Outline, settings: Settings, ranks: Ranks | None
 ) -> tuple[PoolPlan | None, int]:
-    """`_plan_memory`, within what others leave of the memory now. Raises if that is too little."""
-    pool, limit = _plan_memory(folder, outline, settings, ranks)
-    alone, is_given = pool.memory if pool else outline.plan, bool(settings.memory_limit)
+    """The pool, if experts are to be streamed, and the model's memory limit. Raises if the model does not fit."""
+    resident, is_given = outline.plan, bool(settings.memory_limit)
+    cannot_stream = obstacle(folder, is_sharded=ranks is not None)
+
+    # 1. Plan for the whole machine. Only its size, and never another program, decides whether experts are streamed.
+    if settings.stream_experts is True:
+        require(not cannot_stream, str(cannot_stream))
+        is_streamed = True
+    else:
+        limit = memory_limit(resident, settings, ranks)
+        is_streamed = settings.stream_experts == "auto" and not cannot_stream and not memory.fits(resident, limit)
+    if is_streamed:
+        limit = settings.given_limit or memory.device_memory()
+        alone = PoolPlan.within(resident, outline.experts, limit).memory
+        hint = "That is with its experts left on the disk"
+    else:
+        alone = resident
+        hint = "" if cannot_stream else "Or leave --stream-experts at auto"
+    memory.require_room(alone, limit, is_given, hint)
+
+    # 2. Shrink the pool and the context to what other programs leave now.
     room = claim.take(folder.name, alone, limit, is_given)
     left = min(ranks.gather(room.limit)) if ranks else room.limit
-    if pool:
-        pool = PoolPlan.within(outline.plan, outline.experts, left)
-    plan = pool.memory if pool else outline.plan
-
+    pool = PoolPlan.within(resident, outline.experts, left) if is_streamed else None
+    plan = pool.memory if pool else resident
     needed = memory.least_needed(plan)
     if pool and settings.stream_experts == "auto":  # or a second copy would crawl along in the last few gigabytes
         needed = max(needed, limit // 2)
@@ -241,14 +233,14 @@ def _share_memory(
     if plan.weights < alone.weights or plan.context(left) < alone.context(limit):
         log.warning("The model gets only %s of memory, because %s.", format_bytes(left), room.reason())
     if pool:
-        log.warning("%s", notice(pool, outline.plan, left, is_given))
+        log.warning("%s", notice(pool, resident, left, is_given))
     return pool, left
 
 
 def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
     require(not settings.prompt_cache_dir, "a prompt cache folder cannot be used with several ranks")
     ranks.require_same(folder.fingerprint(), "checkpoints")
-    # Only rank 0 decides to read ahead. Drafters and adapters are compared by content, so their paths may differ.
+    # Only rank 0 decides to prefetch. Drafters and adapters are compared by content, so their paths may differ.
     shared = replace(settings, read_ahead=True, drafter=None, adapter_path=None)
     ranks.require_same(repr(shared), "settings")
     # Ranks stay in step only while they round alike, and so sample the same tokens.
@@ -259,7 +251,7 @@ def _require_alike(ranks: Ranks, folder: Folder, settings: Settings) -> None:
 def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Model:
     layout = folder_layout(folder)
     if pool:
-        reader = Reader(folder.path, folder.shards)  # first, so that it notices a file that changes during the load
+        reader = Reader(folder.path, folder.shards)  # before the load, to notice a file that changes during it
         model = build_model(outline.config, SlotWeights(layout, outline.dtype, pool.slots), outline.build)
         stream_experts(model, layout, reader, pool)
     else:
@@ -276,7 +268,7 @@ def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Mode
 
 
 def _is_blank(mtp: MTP) -> bool:
-    """Either of these at zero makes the layer's output zero."""
+    """A zero final norm or a zero input projection makes the layer's output zero."""
     return not mx.any(mtp.norm.weight) or not mx.any(mtp.fc.rows(slice(None)))
 
 

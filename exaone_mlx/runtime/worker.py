@@ -41,7 +41,7 @@ class Verb(StrEnum):
     CLOSE = "close"
 
 
-class Command(NamedTuple):
+class EngineCommand(NamedTuple):
     verb: Verb
     id: int = 0  # of its listener, or of the request to cancel; ids start at 1
     payload: Any = None
@@ -51,7 +51,7 @@ class Command(NamedTuple):
         return [self.verb, self.id, payload]
 
     @classmethod
-    def from_json(cls, data: list[Any]) -> "Command":
+    def from_json(cls, data: list[Any]) -> "EngineCommand":
         verb, id, payload = data
         if verb == Verb.SUBMIT:
             payload = Request.from_json(payload)
@@ -60,7 +60,7 @@ class Command(NamedTuple):
 
 class NextTurn(NamedTuple):
     after: list[int]  # the prompt that was just answered
-    prompt: Callable[[], list[int]]  # how the next one will begin
+    prompt: Callable[[], list[int]]  # how the next prompt will begin
 
     def is_superseded_by(self, other: "NextTurn") -> bool:
         history = self.after[:-GENERATION_PROMPT_TOKENS]
@@ -68,8 +68,10 @@ class NextTurn(NamedTuple):
 
 
 class Worker:
+    """Loads the engine on its own thread, and takes commands for that thread from any other."""
+
     def __init__(self, start: Start) -> None:
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[EngineCommand] = queue.SimpleQueue()
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._next_turns: deque[NextTurn] = deque(maxlen=MAX_PREFETCHES)
         self._ids = itertools.count(1)
@@ -97,43 +99,38 @@ class Worker:
             raise failure
 
     def submit(self, request: Request, listener: Listener) -> int:
-        with self.together():
-            assert self._client
-            return self._send(Verb.SUBMIT, replace(request, client=self._client), listener)
+        with self.together() as client:
+            return self._send(Verb.SUBMIT, replace(request, client=client), listener)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Requests submitted within this reach the engine in one step, and share one client's turn."""
+    def together(self) -> Iterator[int]:
+        """Requests submitted within this block reach the engine in one step, and share one client's turn."""
         self._require_this_process()
         with self._lock:
             outer = self._client
             self._client = outer or next(self._ids)
             try:
-                yield
+                yield self._client
             finally:
                 self._client = outer
 
     def cancel(self, id: int) -> None:
-        self._commands.put(Command(Verb.CANCEL, id))
+        self._commands.put(EngineCommand(Verb.CANCEL, id))
 
     def logits(self, tokens: list[int]) -> mx.array:
-        answer: Future[mx.array] = Future()
-
-        def deliver(outcome: mx.array | Exception) -> None:
-            if isinstance(outcome, Exception):
-                answer.set_exception(outcome)
-            else:
-                answer.set_result(outcome)
-
-        self._send(Verb.LOGITS, tokens, deliver)
-        return answer.result()
+        answers: queue.SimpleQueue[mx.array | Exception] = queue.SimpleQueue()
+        self._send(Verb.LOGITS, tokens, answers.put)
+        answer = answers.get()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def prefetch(self, turn: NextTurn) -> None:
-        """Prefill a conversation's next prompt when idle. Its earlier turns are dropped: they would evict this one."""
+        """Prefill a conversation's next prompt when idle. Its earlier prompts are dropped: they would evict it."""
         with self._lock:
             current = [earlier for earlier in self._next_turns if not earlier.is_superseded_by(turn)]
             self._next_turns = deque([*current, turn], maxlen=MAX_PREFETCHES)
-        self._commands.put(Command(Verb.WAKE))
+        self._commands.put(EngineCommand(Verb.WAKE))
 
     def wait_until_idle(self) -> None:
         idle = threading.Event()
@@ -145,7 +142,7 @@ class Worker:
             return
         with self._lock:
             self._closing = True
-            self._commands.put(Command(Verb.CLOSE))
+            self._commands.put(EngineCommand(Verb.CLOSE))
         if threading.current_thread() is self.thread:
             return
         # Python must not exit while the thread is inside MLX, which would abort. So Ctrl-C waits for the pass to end.
@@ -170,7 +167,7 @@ class Worker:
             require(not self._closing, "the model has been closed", ExaoneError)
             id = next(self._ids)
             self._listeners[id] = listener
-            self._commands.put(Command(verb, id, payload))
+            self._commands.put(EngineCommand(verb, id, payload))
         return id
 
     def _run(self, start: Start, started: Future[None]) -> None:
@@ -204,14 +201,14 @@ class Worker:
             self.ranks = ranks
         self.engine = start(self.ranks, claim)
         if self.ranks:
-            self.ranks.gather(0)  # the slowest may load for minutes, which must not count as silence
+            self.ranks.gather(0)  # the slowest rank may load for minutes, which must not count as silence
             self.ranks.watch()
 
     def _serve(self) -> None:
         engine, closing = self.engine, False
         idle_waiters: list[Callable[[Any], None]] = []
         while not closing:
-            commands: list[Command] = []
+            commands: list[EngineCommand] = []
             now = 0.0
             with self._contained():
                 commands, now = self._receive()
@@ -241,7 +238,7 @@ class Worker:
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
-        """One rank alone cannot recover, since the others would run on without it."""
+        """An error fails the running requests. With several ranks it ends the process, or they would lose step."""
         try:
             yield
         except Exception as error:
@@ -256,17 +253,17 @@ class Worker:
         except Exception as error:
             listener(error)
 
-    def _receive(self) -> tuple[list[Command], float]:
+    def _receive(self) -> tuple[list[EngineCommand], float]:
         """The commands for the next step, and the time. With several ranks, all get those of rank 0."""
         if not self.ranks:
             return self._take_commands(), time.perf_counter()
         commands = self._take_commands() if self.ranks.rank == 0 else []
         shared, now = self.ranks.broadcast([command.to_json() for command in commands], time.perf_counter())
-        return [Command.from_json(data) for data in shared], now
+        return [EngineCommand.from_json(data) for data in shared], now
 
-    def _take_commands(self) -> list[Command]:
-        """Waits for one if there is no work. Time that is left idle goes to prefetching."""
-        commands: list[Command] = []
+    def _take_commands(self) -> list[EngineCommand]:
+        """Waits for a command if there is no work. When the engine is idle, the next turn is prefetched."""
+        commands: list[EngineCommand] = []
         if not self._has_work:
             with suppress(queue.Empty):
                 commands.append(self._commands.get(timeout=HEARTBEAT_SECONDS if self.ranks else None))
@@ -282,4 +279,5 @@ class Worker:
             return []
         if len(prompt) >= self.engine.context_length or not self.engine.caches.would_keep(len(prompt)):
             return []
-        return [Command(Verb.SUBMIT, next(self._ids), Request(prompt, max_tokens=0, priority=Priority.BACKGROUND))]
+        request = Request(prompt, max_tokens=0, priority=Priority.BACKGROUND)
+        return [EngineCommand(Verb.SUBMIT, next(self._ids), request)]

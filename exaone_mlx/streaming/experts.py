@@ -189,9 +189,3 @@ def reader_of(model: Model) -> Reader | None:
     """Unlike the pool, the reader holds no weights."""
     pool = pool_of(model)
     return pool.reader if pool else None
-
-
-def traffic_of(model: Model) -> Traffic | None:
-    """The live totals."""
-    reader = reader_of(model)
-    return reader.traffic if reader else None
