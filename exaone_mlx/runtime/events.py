@@ -29,8 +29,14 @@ class Job:
         self._llm, self._next_turn, self._prompt = llm, prepared.next_turn, prepared.request.prompt
         self.reply = Reply(prepared.parser(), len(prepared.request.prompt))
         self.reply.result.read_answer = prepared.read_answer
-        self._traffic_before = copy.copy(llm.expert_traffic)
-        self.id = llm.worker.submit(prepared.request, partial(deliver, self))
+        self._traffic_at_start = self._traffic_at_last_update = copy.copy(llm.expert_traffic)
+
+        def listen(update: Update | Exception) -> None:
+            # Copied on the engine's thread, since the caller may take this update after other replies have run.
+            self._traffic_at_last_update = copy.copy(llm.expert_traffic)
+            deliver(self, update)
+
+        self.id = llm.worker.submit(prepared.request, listen)
 
     def events(self, update: Update | Exception) -> list[Event]:
         if self.reply.done:
@@ -39,8 +45,8 @@ class Job:
             raise update
         events = self.reply.feed(update)
         if self.reply.done:
-            if self._llm.expert_traffic and self._traffic_before:
-                traffic, stats = self._llm.expert_traffic.since(self._traffic_before), self.reply.result.stats
+            if self._traffic_at_start and self._traffic_at_last_update:
+                traffic, stats = self._traffic_at_last_update.since(self._traffic_at_start), self.reply.result.stats
                 stats.expert_hit_rate, stats.expert_bytes_read = traffic.hit_rate, traffic.bytes_read
             if not update.finish_reason:
                 self._llm.worker.cancel(self.id)

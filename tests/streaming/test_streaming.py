@@ -257,6 +257,16 @@ def test_scores_are_the_resident_models_and_no_turn_is_read_ahead(folder, reside
         assert llm.expert_traffic.bytes_read - before == result.stats.expert_bytes_read
 
 
+def test_a_reply_that_is_read_late_counts_no_later_replys_experts(folder):
+    with streamed(folder, 6) as llm:
+        unread = llm.stream(SHORT, **OPTIONS)
+        llm.wait_until_idle()
+        own = (llm.expert_traffic.hit_rate, llm.expert_traffic.bytes_read)
+        llm.generate(CHUNK, **OPTIONS)
+        (result,) = unread.results()
+        assert (result.stats.expert_hit_rate, result.stats.expert_bytes_read) == own
+
+
 def test_the_draft_policy_is_told_what_each_step_waited(folder, monkeypatch):
     waits = []
     monkeypatch.setattr(CostModel, "observe", lambda costs, shape, seconds, waited: waits.append(waited))
