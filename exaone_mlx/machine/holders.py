@@ -6,6 +6,7 @@ Other programs are judged by what macOS says of them.
 
 import ctypes
 import fcntl
+import glob
 import json
 import os
 import time
@@ -112,8 +113,8 @@ def _room(folder: Path, limit: int, is_limit_given: bool) -> Room:
 
 def _claims(folder: Path) -> Iterator[tuple[int, str, int]]:
     """The process, model and bytes of each live claim."""
-    for path in folder.glob("*.json"):
-        with suppress(OSError, ValueError), path.open("rb") as file:
+    for name in glob.glob("*.json", root_dir=folder):  # `Path.glob` raises if the folder cannot be reached
+        with suppress(OSError, ValueError), open(folder / name, "rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -121,7 +122,7 @@ def _claims(folder: Path) -> Iterator[tuple[int, str, int]]:
                 if psutil.pid_exists(pid):  # several Macs may share a home folder
                     yield pid, model, nbytes
             else:
-                _remove(path)  # its process was killed
+                _remove(folder / name)  # its process was killed
 
 
 def _remove(path: Path) -> None:

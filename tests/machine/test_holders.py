@@ -144,7 +144,10 @@ def test_many_toys_fit_a_small_mac(monkeypatch):
         assert len({toy.context_length for toy in toys}) == 1
 
 
-def test_a_model_loads_with_no_folder_for_its_claim(tmp_path):
-    (tmp_path / "cache").touch()
+@pytest.mark.parametrize("cache", ["file", "x" * 300], ids=["cannot be made", "cannot be looked for"])
+def test_a_model_loads_with_no_folder_for_its_claim(tmp_path, monkeypatch, cache):
+    """A name that is too long fails as another user's home folder does, but for root too."""
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
     with load() as llm:
         assert llm.generate("Hello", max_tokens=1).tokens
