@@ -46,7 +46,7 @@ from ..model.sharding import group_counts, sharded_model
 from ..settings import Settings
 from ..streaming.experts import obstacle, reader_of, stream_experts
 from ..streaming.plan import ExpertSizes, PoolPlan, notice
-from ..streaming.reader import Reader
+from ..streaming.reader import Reader, raise_open_file_limit
 from ..streaming.slots import SlotWeights
 from ..support.process import launched_rank
 from ..support.units import format_bytes, parse_bytes
@@ -105,6 +105,7 @@ class LoadedModel:
     """A checkpoint whose engine is running. The engine stops when the model is closed, or is no longer referred to."""
 
     def __init__(self, model: str | Path | None, settings: Settings) -> None:
+        raise_open_file_limit()
         must_fit = launched_rank() is None  # several Macs may hold what one cannot
         folder = download(model, settings.revision, must_fit)
         self.is_demo = folder.path == DEMO

@@ -22,7 +22,7 @@ OPEN_FILES = 10240  # OPEN_MAX on macOS
 
 
 def raise_open_file_limit() -> None:
-    """macOS starts a process with 256, and a server's clients or a streamed model's shards can need more."""
+    """macOS starts a process with 256. A server's clients can need more, and so can the shards that a load has open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < OPEN_FILES:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard), hard))
@@ -62,7 +62,6 @@ Read = Future[None]
 class Reader:
     def __init__(self, folder: Path, files: Iterable[str]) -> None:
         self.traffic = Traffic()
-        raise_open_file_limit()  # the loader keeps a shard open for as long as it has an unread tensor
         self._files = {file: StoredFile(folder.absolute() / file) for file in files}
         self._threads = DaemonPool(THREADS, "exaone-mlx-experts")
 
