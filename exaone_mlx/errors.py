@@ -15,7 +15,7 @@ class InputError(ExaoneError, ValueError):
 class ContextError(InputError):
     """A prompt does not fit in the context.
 
-    `prompt_tokens` is only a lower bound for a prompt so long that it was not read to its end.
+    `prompt_tokens` is only a lower bound for a prompt so long that it was not tokenized to its end.
     """
 
     def __init__(self, message: str, prompt_tokens: int = 0, context_length: int = 0) -> None:

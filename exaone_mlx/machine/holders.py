@@ -73,7 +73,7 @@ class Claim:
         return room
 
     def release(self) -> None:
-        """After the model has been freed."""
+        """Call this after the model has been freed."""
         with self._release:
             memory.unwire(self)
 
@@ -149,7 +149,7 @@ def _libproc() -> ctypes.CDLL:
 
 
 def _wired_beyond(explained: int) -> int:
-    """Waits while the figure falls, as it may when a model has just been closed."""
+    """The wired bytes beyond `explained`. Waits while they fall, as they may when a model has just closed."""
     wired = _wired_now()
     while wired > explained:
         time.sleep(UNWIRING_SECONDS)

@@ -24,8 +24,8 @@ HOST_SHARE = 0.9  # of the memory of a machine without a GPU
 WIRED_SHARE = 0.95  # above this share of the wired limit, each allocation empties MLX's pool of freed buffers
 WIRING_SLACK = 64 * MIB  # Metal rounds small buffers up, so it counts a little more than MLX does
 FIRST_MACOS_THAT_WIRES = 15
-MIN_FREED_BYTES = 128 * MIB  # that MLX may keep for reuse while a model runs
-FEW_FREED_BYTES = 2 * GIB  # and during other work
+MIN_FREED_BYTES = 128 * MIB  # of freed buffers that MLX may keep for reuse while a model runs
+FEW_FREED_BYTES = 2 * GIB  # of freed buffers that MLX may keep during a conversion
 
 _wired_owners: set[object] = set()  # the process has one wired limit, for all its open models
 
@@ -35,7 +35,7 @@ def physical_memory() -> int:
 
 
 def peak_resident_memory() -> int:
-    """Of this process, with all that is not MLX's."""
+    """The most memory that this process has held, MLX's and all the rest."""
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux that figure starts from the parent process's.
@@ -159,7 +159,7 @@ def load_limit(plan: MemoryPlan) -> int:
 
 
 def least_needed(plan: MemoryPlan) -> int:
-    """For a short conversation."""
+    """The memory that the model needs for a short conversation."""
     return plan.needed(min(MIN_CONTEXT, plan.layout.config.context_length))
 
 
@@ -193,12 +193,12 @@ def _remedy(needed: int) -> str:
 
 @contextmanager
 def kept_awake() -> Iterator[None]:
-    """The display may still sleep. Does nothing on other systems."""
+    """Keeps a Mac from sleeping, though its display may. Does nothing on other systems."""
     caffeinate = shutil.which("caffeinate")
     if caffeinate is None:
         yield
         return
-    # With -w it ends when this process does, even if that is killed.
+    # With -w, caffeinate ends when this process does, even if that is killed.
     with subprocess.Popen([caffeinate, "-i", "-s", "-w", str(os.getpid())], stdin=subprocess.DEVNULL) as process:
         try:
             yield

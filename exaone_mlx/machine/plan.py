@@ -16,10 +16,10 @@ ATTENTION_BUDGET = 2**26  # rows x context of one pass: it bounds the pass's tim
 
 LAYERS_IN_FLIGHT = 4  # how many layers' activations are held at once, at MLX's default limits
 SAMPLING_COPIES = 24  # float32 arrays of the logits' size, in the sampler and the drafter's
-WINDOW_COPIES = 2  # while decoding, beside the one that is counted as cache
-SCORE_COPIES = 4  # where attention is not fused
+WINDOW_COPIES = 2  # of a sliding window while decoding, beside the one that is counted as cache
+SCORE_COPIES = 4  # of the attention scores, where attention is not fused
 UNPACKED_LAYERS = 2  # prefill unpacks a quantized layer whole
-SPARE_SNAPSHOTS = 6  # a full context still has room for those of its next turn, and a few further back
+SPARE_SNAPSHOTS = 6  # a full context still has room for its next turn's snapshots, and a few earlier ones
 SNAPSHOT_PAYBACK = 4  # a regular snapshot follows at least this many times its own bytes in global entries
 MIN_SNAPSHOT_SPACING = 256
 DISK_BACKLOG_SNAPSHOTS = 4
@@ -46,14 +46,14 @@ class MemoryPlan:
         return max(0, min(tokens, self.layout.config.context_length))
 
     def cache_bytes(self, limit: int) -> int:
-        """For running sequences and prefixes together."""
+        """The memory for the KV caches of running sequences and of cached prefixes together."""
         scratch = self.context(limit) * self._scratch_per_token
         return limit - self.weights - self.working_bytes - self.disk_backlog - scratch
 
     def attention_budget(self, limit: int) -> int:
         if self._attention_is_fused:
             return ATTENTION_BUDGET
-        return min(ATTENTION_BUDGET, MIN_CHUNK * self.context(limit))  # its scores are all in memory
+        return min(ATTENTION_BUDGET, MIN_CHUNK * self.context(limit))  # unfused attention holds every score
 
     @property
     def working_bytes(self) -> int:
@@ -72,7 +72,7 @@ class MemoryPlan:
 
     @property
     def disk_backlog(self) -> int:
-        """For copies that wait to be written."""
+        """The memory for copies of KV entries that wait to be written to the disk."""
         return DISK_BACKLOG_SNAPSHOTS * self.layout.bytes_for(self.snapshot_spacing) if self.uses_disk else 0
 
     def layer_activations(self, rows: int) -> int:

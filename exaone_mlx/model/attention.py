@@ -16,7 +16,7 @@ VECTOR_KERNEL_QUERIES = 32
 FULL_KERNEL_ROWS = 9
 
 # From queries, keys and values, each [rows, heads, 1, width], to the attention output of each row.
-# Only this knows which rows belong to which sequence, and where earlier keys and values are kept.
+# Only an `Attend` knows which rows belong to which sequence, and where earlier keys and values are kept.
 Attend = Callable[[Arrays], mx.array]
 
 
@@ -47,7 +47,7 @@ class QKNorm(nn.Module):
         self.gains = mx.concatenate(
             [mx.tile(query_gain, (config.heads, 1, 1)), mx.tile(key_gain, (config.kv_heads, 1, 1))]
         )
-        # Positions a radian, given to RoPE so that every implementation turns by exactly the same angles.
+        # Positions per radian, given to RoPE so that every implementation turns by exactly the same angles.
         # The underscore keeps them out of the parameters, which mlx-lm may cast to 16 bits.
         exponents = np.arange(0, config.head_dim, 2) / config.head_dim
         self._periods = mx.array((config.rope_theta**exponents).astype(np.float32))

@@ -97,7 +97,7 @@ class GlobalCache:
 
 
 def buffer_of(pieces: Arrays, capacity: int) -> mx.array:
-    """The pieces end to end, and then room. It is made at once, so that they can be freed before the next."""
+    """The pieces end to end, and then room. Evaluated now, so the pieces are freed before the next buffer is made."""
     room = capacity - sum(piece.shape[2] for piece in pieces)
     buffer = mx.concatenate([*pieces, _blank(pieces[0], room)], axis=2)
     mx.eval(buffer)

@@ -11,11 +11,11 @@ from ..config import Config
 from .linear import Pairs, Weights, base_of, fuse
 
 # Sorting keeps a repeated expert in the cache, and costs eight kernels a layer. On a GPU, a trial at load finds
-# where it begins to pay. Until then it is done from this many (token, expert) pairs for each expert.
+# where it begins to pay. With no trial, sorting starts at this many (token, expert) pairs for each expert.
 UNTIMED_SORTING = 0.5
 SURE_SORTING = 4  # from here, Metal reads a sorted expert once for all its tokens
 
-MATVEC_ROWS = 8
+MATVEC_ROWS = 8  # up to this many rows, the router takes one row at a time
 
 
 @partial(mx.compile, shapeless=True)

@@ -20,7 +20,7 @@ from .spans import Span, attend, positions_of, store_kv
 MAX_COMPILED_ROWS = 8
 LAYERS_PER_SUBMISSION = 4
 FIRST_SUBMISSION = 2  # the layer at which the device starts
-MTP_LAYER = -1  # its cache comes last
+MTP_LAYER = -1  # the MTP layer's cache comes last
 
 # MLX writes to a KV buffer in place only if no unfinished work reads it, and otherwise copies it whole.
 # From this many cached tokens, the host waits for such work and does not risk the copy.
@@ -40,8 +40,8 @@ class Runner:
     def __init__(self, model: Model) -> None:
         self._model = _compiled_model(model)
         trunk_submissions = len(range(FIRST_SUBMISSION, len(model.blocks), LAYERS_PER_SUBMISSION))
-        # A pass has one submission more. So the oldest of these follows the one that last read the buffers
-        # that the next will write, and MLX has let go of those buffers by the time that it finishes.
+        # The latest submissions: one fewer than a whole pass makes. The next submission writes to KV buffers that were
+        # last read one submission before the oldest of these. Once the oldest is done, MLX has let go of those buffers.
         self._recent: deque[mx.array] = deque(maxlen=max(1, trunk_submissions))
         self._token = mx.array(0)
 

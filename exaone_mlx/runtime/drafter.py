@@ -1,4 +1,4 @@
-"""Finds the drafter that a model is to use, and shows the two as one checkpoint."""
+"""Finds the drafter that a model is to use, and presents the model and the drafter as one checkpoint."""
 
 import hashlib
 import logging

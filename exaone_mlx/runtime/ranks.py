@@ -36,7 +36,7 @@ class Ranks:
         return total
 
     def gather(self, value: int) -> list[int]:
-        """Every rank's value. Each adds its own to zeros, since a sum is all that the ranks exchange."""
+        """Every rank's value. Each rank adds its own to zeros, since a sum is all that the ranks exchange."""
         values = np.zeros(self.size, np.int64)
         values[self.rank] = value
         return cast(list[int], self._sum(values).tolist())

@@ -45,10 +45,12 @@ class Forecast:
 
 
 class Residents:
+    """The experts of one layer that have slots."""
+
     def __init__(self, experts: int, slots: int) -> None:
         """At first, expert i is in slot i."""
         self.holds = np.arange(experts) < slots
-        self.slot_of = np.arange(experts, dtype=np.uint32)  # only of those that it holds
+        self.slot_of = np.arange(experts, dtype=np.uint32)  # valid only where `holds` is true
         self._vacant: list[int] = []
         self._forecast = Forecast(experts)
 
@@ -79,7 +81,7 @@ class Residents:
         return slots
 
     def admit(self, slots: dict[int, int]) -> None:
-        """They have been read into the slots that `make_room` gave."""
+        """The experts have been read into the slots that `make_room` gave them."""
         for expert, slot in slots.items():
             self._vacant.remove(slot)
             self.holds[expert], self.slot_of[expert] = True, slot

@@ -42,7 +42,7 @@ class Pool:
         reader.traffic = Traffic()
 
     def submit(self, output: mx.array) -> mx.array:
-        """For all work that reads a slot. Left lazy, it could run after the slot had gone to another expert."""
+        """All work that reads a slot goes through here. Left lazy, it could run after the slot had been reused."""
         self._unfinished.append(output)
         mx.async_eval(output)
         return output
@@ -116,7 +116,7 @@ class StreamedExperts(nn.Module):
         return parts.joined()
 
     def _likely_next(self, count: int) -> list[int]:
-        """A chunk needs most of a layer's experts, so the next layer's are read before its routing is known."""
+        """A chunk needs most of a layer's experts, so the next layer's are prefetched before its routing is known."""
         if self.layer + 1 == len(self.pool.residents):
             return []
         return self.pool.residents[self.layer + 1].best_absent(count)
@@ -139,7 +139,7 @@ class Parts:
         chosen = self._routing.ravel()
         slot_of = np.full(self._pool.plan.sizes.count, ELSEWHERE, np.uint32)
         slot_of[experts] = slots
-        # A wave that was read ahead can hold experts that were not chosen, or that have since been given a slot.
+        # A prefetched wave can hold experts that were not chosen, or that have since been given a slot.
         (pairs,) = np.nonzero((slot_of[chosen] != ELSEWHERE) & ~self._is_done)
         if not len(pairs):
             return None

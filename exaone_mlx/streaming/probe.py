@@ -11,7 +11,7 @@ import numpy as np
 
 from ..checkpoint.files import Entry, Folder
 from ..checkpoint.loader import placeholder_layout
-from .reader import THREADS, Piece, Read, Reader
+from .reader import THREADS, Copy, Read, Reader
 from .slots import is_routed
 
 PROBE_BYTES = 2**29
@@ -30,7 +30,7 @@ def rate_of_model(folder: Folder) -> float:
 
 
 def rate_of_scratch_file() -> float:
-    """The same, on the disk that holds the temporary folder."""
+    """Bytes a second, for reads of the same size from the disk that holds the temporary folder."""
     rng = np.random.default_rng(0)
     offsets = np.arange(0, PROBE_BYTES, MATRIX_BYTES)
     content = rng.bytes(MATRIX_BYTES)
@@ -67,6 +67,6 @@ def _rate(folder: Path, matrices: list[Entry]) -> float:
     for index, matrix in enumerate(matrices):
         if len(reads) == len(targets):
             reader.finish([reads.popleft()])
-        reads.append(reader.start([Piece(matrix, targets[index % len(targets), : matrix.nbytes], matrix.dtype)]))
+        reads.append(reader.start([Copy(matrix, targets[index % len(targets), : matrix.nbytes], matrix.dtype)]))
     reader.finish(list(reads))
     return reader.traffic.bytes_read / (time.perf_counter() - started)

@@ -1,4 +1,4 @@
-"""Reads pieces of a checkpoint's files into memory that the caller owns: in parallel, and past the page cache."""
+"""Reads parts of a checkpoint's files into memory that the caller owns: in parallel, and past the page cache."""
 
 import fcntl
 import os
@@ -50,7 +50,9 @@ class Traffic:
         )
 
 
-class Piece(NamedTuple):
+class Copy(NamedTuple):
+    """A range of a file, and the memory that it goes to."""
+
     source: Entry
     target: np.ndarray  # bytes
     dtype: str  # the target's, by its name in safetensors
@@ -65,10 +67,10 @@ class Reader:
         self._files = {file: StoredFile(folder.absolute() / file) for file in files}
         self._threads = DaemonPool(THREADS, "exaone-mlx-experts")
 
-    def start(self, pieces: Sequence[Piece]) -> Read:
-        """One thread reads the pieces. Nothing else may touch their targets until the read is done."""
-        self.traffic.bytes_read += sum(piece.source.nbytes for piece in pieces)
-        return self._threads.submit(_read_pieces, self._files, pieces)
+    def start(self, copies: Sequence[Copy]) -> Read:
+        """One thread makes the copies. Nothing else may touch their targets until the read is done."""
+        self.traffic.bytes_read += sum(each.source.nbytes for each in copies)
+        return self._threads.submit(_copy_all, self._files, copies)
 
     def check_files(self) -> None:
         """Raises what a read would raise now, if any file is missing, unreadable or changed. Any thread may ask."""
@@ -76,19 +78,20 @@ class Reader:
             file.read_into(np.empty(1, np.uint8), 0)
 
     def wait(self, reads: Sequence[Read]) -> BaseException | None:
-        """Waits for all, even after one has failed, and returns the first error."""
+        """Waits for every read, even after one has failed, and returns the first error."""
         started = time.perf_counter()
         errors = [read.exception() for read in reads]
         self.traffic.seconds_waited += time.perf_counter() - started
         return next(filter(None, errors), None)
 
     def finish(self, reads: Sequence[Read]) -> None:
+        """`wait`, but the error is raised."""
         if error := self.wait(reads):
             raise CheckpointError(str(error))
 
 
 class StoredFile:
-    """It is opened for each read, so that a disk that comes back works again, and no descriptors are held."""
+    """The file is opened for each read, so that a disk that comes back works again, and no descriptors are held."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -122,7 +125,7 @@ def _read_uncached(descriptor: int, target: np.ndarray, offset: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
         _read_all(descriptor, target, offset)
     else:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # or it would read on into the next expert
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # or Linux would read on into the next expert
         _read_all(descriptor, target, offset)
         os.posix_fadvise(descriptor, offset, target.nbytes, os.POSIX_FADV_DONTNEED)
 
@@ -136,8 +139,8 @@ def _read_all(descriptor: int, target: np.ndarray, offset: int) -> None:
         done += count
 
 
-def _read_pieces(files: dict[str, StoredFile], pieces: Sequence[Piece]) -> None:
-    for source, target, dtype in pieces:
+def _copy_all(files: dict[str, StoredFile], copies: Sequence[Copy]) -> None:
+    for source, target, dtype in copies:
         if source.dtype == dtype:
             files[source.file].read_into(target, source.offset)
         else:

@@ -15,13 +15,11 @@ from ..checkpoint.layout import Layout
 from ..checkpoint.loader import StoredWeights
 from ..model.linear import PARTS, Adapted, Joined, Linear
 from ..model.moe import StockExperts
-from .reader import Piece, Read, Reader
+from .reader import Copy, Read, Reader
 
 PROJECTIONS = 3  # of an expert: gate, up and down
 ALIGNMENT = 256  # of an array within a shared buffer
-
-# While one is computed and the one before it ends, two are being read.
-BUFFERS = 4
+BUFFERS = 4  # for waves: while one wave is computed and the one before it ends, two more are being read
 
 
 def is_routed(name: str) -> bool:
@@ -29,7 +27,7 @@ def is_routed(name: str) -> bool:
 
 
 class SlotWeights(StoredWeights):
-    """A checkpoint's weights, but each stack of routed experts is only checked, and comes as `slots` empty ones."""
+    """A checkpoint's weights, but each stack of routed experts is only checked, and comes as `slots` of zeros."""
 
     def __init__(self, layout: Layout, dtype: mx.Dtype, slots: int) -> None:
         super().__init__(layout, dtype)
@@ -42,7 +40,7 @@ class SlotWeights(StoredWeights):
         return mx.zeros((self.slots, *matrix), self.layout.dtype(name))
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """Where one tensor of the checkpoint goes."""
 
     name: str
@@ -51,31 +49,31 @@ class Target(NamedTuple):
 
 
 class Slots:
-    """`experts` computes with them. `path` is the layer's name in `layout`."""
+    """The stacks of `experts`, as memory to read into. `path` is the layer's name in `layout`."""
 
     def __init__(self, experts: StockExperts, layout: Layout, path: str) -> None:
         self.experts, self._layout, self._path = experts, layout, path
         gate_up = matrices_of(experts.gate_up)
         if len(gate_up) == 1:  # fused: an expert's gate rows are above its up rows
-            gate = self._targets("gate_proj", gate_up[0], piece=0, pieces=2)
-            up = self._targets("up_proj", gate_up[0], piece=1, pieces=2)
+            gate = self._destinations("gate_proj", gate_up[0], piece=0, pieces=2)
+            up = self._destinations("up_proj", gate_up[0], piece=1, pieces=2)
         else:
-            gate, up = self._targets("gate_proj", gate_up[0]), self._targets("up_proj", gate_up[1])
-        self._projections = [gate, up, self._targets("down_proj", *matrices_of(experts.down))]
+            gate, up = self._destinations("gate_proj", gate_up[0]), self._destinations("up_proj", gate_up[1])
+        self._projections = [gate, up, self._destinations("down_proj", *matrices_of(experts.down))]
 
-    def _targets(self, projection: str, stack: Linear, piece: int = 0, pieces: int = 1) -> list[Target]:
-        targets = []
+    def _destinations(self, projection: str, stack: Linear, piece: int = 0, pieces: int = 1) -> list[Destination]:
+        destinations = []
         for name, array in stack.tensors(f"{self._path}.{projection}").items():
             memory = _bytes_of(array).reshape(len(array), pieces, -1)[:, piece]
-            targets.append(Target(name, memory, TYPE_NAMES[str(array.dtype)]))
-        return targets
+            destinations.append(Destination(name, memory, TYPE_NAMES[str(array.dtype)]))
+        return destinations
 
     def fill(self, reader: Reader, slot: int, expert: int) -> list[Read]:
         """No unfinished work may read the slot, and none may be queued until these reads are done."""
         reads = []
-        for targets in self._projections:  # side by side, since a layer often lacks only one expert
-            pieces = [Piece(self._layout.expert(name, expert), memory[slot], dtype) for name, memory, dtype in targets]
-            reads.append(reader.start(pieces))
+        for tensors in self._projections:  # side by side, since a layer often lacks only one expert
+            copies = [Copy(self._layout.expert(name, expert), memory[slot], dtype) for name, memory, dtype in tensors]
+            reads.append(reader.start(copies))
         return reads
 
     def within(self, buffer: mx.array, slots: int) -> "Slots":
@@ -132,6 +130,8 @@ class Planned(NamedTuple):
 
 @dataclass(eq=False)
 class Wave:
+    """Experts with no slot of their own, which are read into one buffer together and then computed together."""
+
     layer: int
     experts: list[int]  # in the order of their slots
     buffer: int
@@ -151,10 +151,10 @@ class Waves:
         self._free = list(range(BUFFERS))
 
     def start(self, layer: int, experts: list[int], likely_next: list[int]) -> None:
-        """Begin to read `experts`, and after them some that the next layer will probably want."""
+        """Begin to read `experts`, and after them to prefetch the next layer's `likely_next`."""
         wanted = set(experts)
         self._planned.clear()
-        for wave in list(self._reading):  # read ahead for this layer, or left by a pass that failed
+        for wave in list(self._reading):  # prefetched for this layer, or left by a pass that failed
             if wave.layer == layer and wanted.intersection(wave.experts):
                 wanted.difference_update(wave.experts)
             else:
@@ -163,7 +163,7 @@ class Waves:
         self._plan(layer + 1, likely_next)
         while self._computing:
             self._free_oldest()
-        self._read_on()
+        self._start_reads()
 
     def compute(self, layer: int, submit: Callable[[Slots, list[int]], mx.array | None]) -> None:
         """Calls `submit` with each of the layer's waves, once it has arrived: the device never waits for the disk."""
@@ -175,10 +175,10 @@ class Waves:
             # The device keeps the newest wave to work on while the host waits for those before it.
             while self._planned and len(self._computing) > 1:
                 self._free_oldest()
-                self._read_on()
+                self._start_reads()
 
     def abandon(self) -> None:
-        """After an error, so that a later pass does not meet it again."""
+        """After an error, so that a later pass does not meet the failed read again."""
         self._planned.clear()
         for wave in list(self._reading):
             self._drop(wave)
@@ -187,7 +187,7 @@ class Waves:
         for first in range(0, len(experts), self._size):
             self._planned.append(Planned(layer, experts[first : first + self._size]))
 
-    def _read_on(self) -> None:
+    def _start_reads(self) -> None:
         while self._planned and self._free:
             layer, experts = self._planned.popleft()
             wave = Wave(layer, experts, self._free.pop(), reads=[])
@@ -201,6 +201,6 @@ class Waves:
         mx.eval(wave.output)
 
     def _drop(self, wave: Wave) -> None:
-        self._reader.wait(wave.reads)  # until then they would write over the buffer's next wave
+        self._reader.wait(wave.reads)  # an unfinished read would write over the buffer's next wave
         self._reading.remove(wave)
         self._free.append(wave.buffer)

@@ -32,7 +32,7 @@ URL_REFUSED = (400, 401, 403, 404, 410)
 
 
 class HubRepo(RemoteFiles):
-    """Files that are in the Hub's cache are read from there. If all are, it needs no network. It stores nothing."""
+    """Files in the Hub's cache are read from there, with no network if all are there. Nothing is stored."""
 
     def __init__(self, repo: str, revision: str | None = None) -> None:
         try:
@@ -83,7 +83,7 @@ class HubRepo(RemoteFiles):
         return Path(found) if isinstance(found, str) else None
 
     def _whole_snapshot(self, revision: str | None) -> Folder | None:
-        """The cache's copy of that revision, if it can be loaded."""
+        """The cache's copy of that revision, if that copy can be loaded."""
         config = self._in_snapshot("config.json", revision)
         paths = [config.parent] if config else []
         if revision is None:
@@ -188,10 +188,10 @@ class HubRepo(RemoteFiles):
                 del self._locations[file]
 
     def _resolve(self, file: str) -> str:
-        """Asks without a range, so that the signature holds for any."""
+        """Asks without a range, so that the signature holds for any range."""
         url = hf_hub_url(self.name, file, revision=self.revision)
         if not file.endswith(".safetensors"):
-            return url  # it is read once, so resolving it first would only add a call
+            return url  # a small file is read once, so resolving it first would only add a call
         for _ in range(MAX_REDIRECTS):
             response = get_session().head(url, headers=self._hub_headers, follow_redirects=False, timeout=TIMEOUT)
             hf_raise_for_status(response)

@@ -28,7 +28,7 @@ TIMED_OUT, TOO_MANY_REQUESTS = 408, 429
 
 
 class Notices:
-    """Parallel transfers fail together, so they share one of these and only the first speaks."""
+    """Parallel transfers fail together, so they share this object, and only the first failure is logged."""
 
     def __init__(self) -> None:
         self._quiet_until = 0.0
@@ -51,7 +51,7 @@ class Notices:
 
 
 class Retries:
-    """The attempts of one transfer. `what` completes "cannot ...". With no `patience` there is only one."""
+    """The attempts of one transfer. `what` completes "cannot ...". With no `patience` there is one attempt."""
 
     def __init__(self, what: str, notices: Notices | None = None, patience: float = PATIENCE) -> None:
         self._what = what
@@ -66,7 +66,8 @@ class Retries:
             try:
                 result = action()
             except FAILURES as error:
-                if self._failing_since is not None:  # an attempt that lasted was at work, which is no outage
+                # An attempt that ran for long before it failed was making progress, so that time is no outage.
+                if self._failing_since is not None:
                     self._failing_since += max(0, time.monotonic() - started - LONGEST_FAILURE)
                 self.failed(error)
             else:
@@ -78,7 +79,7 @@ class Retries:
         try:
             return self.call(action)
         except (OSError, RuntimeError, ValueError) as error:
-            raise TransferError(f"cannot {self._what}: {describe(error)}") from None
+            raise TransferError(f"cannot {self._what}: {_describe(error)}") from None
 
     def succeeded(self) -> None:
         if self._failing_since is not None:
@@ -87,14 +88,14 @@ class Retries:
         self._pause = FIRST_PAUSE
 
     def failed(self, error: Exception) -> None:
-        """Waits until the next attempt is due. Raises TransferError if there should be none."""
+        """Waits until the next attempt is due. Raises TransferError if no attempt is left."""
         if self._failing_since is None:
             self._failing_since = time.monotonic()
         outage = time.monotonic() - self._failing_since
         rate_limited = http_status(error) == TOO_MANY_REQUESTS
         patience = PATIENCE if rate_limited and self._patience else self._patience
-        if outage >= patience or not _may_pass(error):
-            raise TransferError(f"cannot {self._what}: {describe(error)}") from error
+        if outage >= patience or not _is_temporary(error):
+            raise TransferError(f"cannot {self._what}: {_describe(error)}") from error
 
         if rate_limited:
             seconds = _wait_asked_for(error)
@@ -104,7 +105,7 @@ class Retries:
             return
         if outage >= SILENT_SECONDS:
             left = format_duration(patience - outage)
-            message = f"Cannot reach Hugging Face ({describe(error)}); trying for another {left}."
+            message = f"Cannot reach Hugging Face ({_describe(error)}); trying for another {left}."
             self._notices.waiting(message, MESSAGE_INTERVAL)
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
@@ -115,7 +116,7 @@ def http_status(error: BaseException | None) -> int | None:
     return None if response is None else int(response.status_code)
 
 
-def describe(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     """One line. The text of an HTTP error is left out, as it has the URL, which may be signed."""
     if isinstance(error, GatedRepoError):
         return "it is gated; accept its terms on Hugging Face, and run `hf auth login`"
@@ -127,7 +128,7 @@ def describe(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_temporary(error: Exception) -> bool:
     status = http_status(error)
     if status is None:
         return not isinstance(error, OfflineModeIsEnabled | httpx.UnsupportedProtocol)

@@ -51,7 +51,7 @@ class Piece:
 
 
 def plan_pieces(stages: list[list[Entry]]) -> list[Piece]:
-    """In the order in which they are needed."""
+    """The pieces, in the order in which the stages need them."""
     readers: dict[Entry, Stages] = {}
     for stage, entries in enumerate(stages):
         for entry in entries:
@@ -86,7 +86,7 @@ def capacity(pieces: list[Piece]) -> int:
 
 
 class Spool(Files):
-    """`repo`, with `pieces` read ahead while it is entered. One thread reads it, and calls `begin` at each stage."""
+    """`repo`, with `pieces` prefetched inside a `with` block. One thread reads, and calls `begin` at each stage."""
 
     def __init__(self, repo: RemoteFiles, folder: Path, pieces: list[Piece]) -> None:
         self.name, self.sizes = repo.name, repo.sizes
@@ -133,7 +133,7 @@ class Spool(Files):
         end = offset + size
         while offset < end:
             piece = self._piece_at(file, offset)
-            if piece is None:  # no stage announced it
+            if piece is None:  # no stage announced this range
                 parts.append(self._repo.read_range(file, offset, end - offset))
                 break
             self._held[piece].result()
