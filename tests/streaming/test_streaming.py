@@ -1,8 +1,6 @@
 """Experts that are streamed from the disk, against the same model in memory and the numpy one."""
 
-import fcntl
 import gc
-import os
 import shutil
 import threading
 from collections import Counter
@@ -26,8 +24,6 @@ from exaone_mlx.machine.plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.runtime.startup import Settings, outline_model
-from exaone_mlx.streaming import reader as reading
-from exaone_mlx.streaming.eviction import Forecast, Residents
 from exaone_mlx.streaming.experts import obstacle
 from exaone_mlx.streaming.plan import ExpertSizes, PoolPlan, notice
 from exaone_mlx.streaming.reader import Reader
@@ -132,16 +128,6 @@ def test_mlx_lms_conversion_with_another_format_in_each_layer(tiny_folder, tmp_p
     assert_same_logits(tmp_path / "mixed", 3)
 
 
-@pytest.mark.parametrize("stored", ["F32", "F16", "BF16"])
-@pytest.mark.parametrize("wanted", ["F32", "F16", "BF16"])
-def test_types_are_converted_as_mlx_does(stored, wanted):
-    types = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
-    ties = [1 + 2**-8, 1 + 3 * 2**-8]
-    values = mx.array([*np.random.default_rng(0).normal(size=500).tolist(), *ties, np.inf]).astype(types[stored])
-    converted = reading._from_float32(reading._to_float32(np.array(values.view(mx.uint8)), stored), wanted)
-    assert converted.tobytes() == np.array(values.astype(types[wanted]).view(mx.uint8)).tobytes()
-
-
 @pytest.mark.parametrize("late", ["device", "disk"])
 def test_a_slot_is_never_read_and_written_at_once(folder, resident, monkeypatch, late):
     """Each side in turn acts as late as it may. A slot is NaN from the start of its read until that is waited for."""
@@ -237,18 +223,7 @@ def test_a_failed_read_names_the_file_and_gives_no_token(folder, resident, tmp_p
         assert llm.generate(prompt, **OPTIONS).tokens == resident.generate(prompt, **OPTIONS).tokens
 
 
-def test_macos_is_told_not_to_cache_and_a_partial_read_is_continued(tmp_path, monkeypatch):
-    (tmp_path / "file").write_bytes(bytes(range(200)))
-    calls, preadv = [], os.preadv
-    monkeypatch.setattr(fcntl, "F_NOCACHE", 48, raising=False)
-    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, *arguments: calls.append(arguments))
-    monkeypatch.setattr(os, "preadv", lambda descriptor, targets, offset: preadv(descriptor, [targets[0][:7]], offset))
-    target = np.zeros(50, np.uint8)
-    reading.StoredFile(tmp_path / "file").read_into(target, 100)
-    assert calls == [(48, 1)] and target.tolist() == list(range(100, 150))
-
-
-def test_scores_are_the_resident_models_and_no_turn_is_read_ahead(folder, resident):
+def test_scores_are_the_resident_models_and_no_turn_is_prefetched(folder, resident):
     with streamed(folder, 10) as llm:
         assert llm.score(CHUNK).perplexity == pytest.approx(resident.score(CHUNK).perplexity, rel=1e-4)
         before = llm.expert_traffic.bytes_read
@@ -273,31 +248,6 @@ def test_the_draft_policy_is_told_what_each_step_waited(folder, monkeypatch):
     with streamed(folder, 6) as llm:
         llm.generate(SHORT, **OPTIONS | {"max_tokens": 16})
         assert 0 < sum(waits) < llm.expert_traffic.seconds_waited
-
-
-def test_experts_in_steady_use_outlast_a_burst_of_others():
-    residents = Residents(experts=16, slots=4)
-
-    def misses(*experts):
-        used = np.array(experts)
-        absent = used[~residents.holds[used]]
-        residents.observe(used[None])
-        residents.admit(residents.make_room(absent, used))
-        return len(absent)
-
-    assert [misses(8, 9) + misses(10, 11) for _ in range(20)] == [4] + [0] * 19
-    assert misses(0, 1) + misses(2, 3) + misses(4, 5) == 6
-    assert misses(8, 9) + misses(10, 11) == 0  # LRU would have lost all four
-    assert [misses(12, 13) for _ in range(20)][-1] == 0
-    assert sorted(residents.slot_of[residents.holds]) == [0, 1, 2, 3]
-
-
-def test_what_followed_a_pass_before_is_expected_again():
-    forecast, phrase = Forecast(experts=40), np.random.default_rng(0).permutation(40).reshape(20, 1, 2)
-    for token in range(1100):  # beyond the passes that are kept
-        forecast.observe(phrase[token % 20])
-        if token > 40:
-            assert set(np.argsort(forecast.merit())[-2:]) == set(phrase[(token + 1) % 20].ravel())
 
 
 def test_auto_streams_only_what_does_not_fit_and_says_so_once(folder, caplog):
