@@ -24,7 +24,7 @@ STILL_LOADING = """
 import sys, pytest, exaone_mlx.runtime.startup
 from tests.support.mac import pretend_mac
 pretend_mac(pytest.MonkeyPatch(), {installed_gb})
-exaone_mlx.runtime.startup.build_model = lambda *_: (print(flush=True), sys.stdin.read())
+exaone_mlx.runtime.startup._load_model = lambda *_: (print(flush=True), sys.stdin.read())
 exaone_mlx.load()
 """
 IDLE = "import sys; print(flush=True); sys.stdin.read()"
