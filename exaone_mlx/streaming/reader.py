@@ -6,6 +6,7 @@ import resource
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +26,8 @@ def raise_open_file_limit() -> None:
     """macOS starts a process with 256. A server's clients can need more, and so can the shards that a load has open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < OPEN_FILES:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard), hard))
+        with suppress(ValueError, OSError):  # a system that refuses must not stop a load
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard), hard))
 
 
 @dataclass
