@@ -67,7 +67,7 @@ def test_streamed_experts_are_found_by_slot(folder, kernels_used, monkeypatch, s
 
 
 def test_a_machine_is_tried_once_and_off_skips_it_all(kernels_used, monkeypatch, tmp_path, caplog):
-    assert kernels_used(kernels="off") == set() and not (tmp_path / "cache").exists()
+    assert kernels_used(kernels="off") == set() and not list(tmp_path.glob("cache/*/kernels"))
     device.fix_races(monkeypatch)
     assert kernels_used() == KERNELS
     device.fix_races(monkeypatch, wins=lambda *_: False)
@@ -147,7 +147,7 @@ def test_with_no_trial_of_sorting_its_threshold_is_the_stock_one(folder, monkeyp
         untimed = sorting_threshold(llm)
     device.fix_races(monkeypatch, wins=lambda *_: False)
     if why == "no verdict can be stored":
-        (tmp_path / "cache").write_text("a file")
+        (tmp_path / "cache/exaone-mlx/kernels").write_text("a file")
     elif why == "the trial died":
         monkeypatch.setattr(selection, "try_sorting", lambda *_: trial.Outcome(fault=selection.CRASHED))
     else:
