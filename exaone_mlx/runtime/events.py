@@ -50,7 +50,7 @@ class Job:
                 stats.expert_hit_rate, stats.expert_bytes_read = traffic.hit_rate, traffic.bytes_read
             if not update.finish_reason:
                 self._llm.worker.cancel(self.id)
-            # With streamed experts, each small chunk of a prefetch would read about as many as the whole next prompt.
+            # With streamed experts, each small chunk of a prefetch reads about as many experts as a whole prompt.
             if self._next_turn and self._llm.settings.read_ahead and not self._llm.expert_traffic:
                 self._llm.worker.prefetch(NextTurn(self._prompt, partial(self._next_turn, self.reply.result)))
         return events

@@ -102,7 +102,7 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
 
 
 class LoadedModel:
-    """A checkpoint whose engine is running. The engine stops when the model is closed, or is no longer referred to."""
+    """A checkpoint whose engine is running. The engine stops when the model is closed, or else at exit."""
 
     def __init__(self, model: str | Path | None, settings: Settings) -> None:
         raise_open_file_limit()
