@@ -131,7 +131,7 @@ class MTPDrafter(Drafter):
         self._runner = runner
         self._head = DraftHead(head, plan.DRAFT_VOCABULARY)
         # The first drafts that the last pass left on the device: all rows' samples and states, and a work's first row.
-        self._unread: dict[Work, tuple[Samples, mx.array, int]] = {}
+        self._unread: WeakKeyDictionary[Work, tuple[Samples, mx.array, int]] = WeakKeyDictionary()
         self._misses_in_a_row = 0
         self._warned = False
 
@@ -173,7 +173,7 @@ class MTPDrafter(Drafter):
         Whichever row turns out to be the last accepted, its cache entries and its first draft are then already there.
         """
         self._show_states(current, hidden)
-        self._unread = {}
+        self._unread.clear()
         following = token_array([piece for work in current.works for piece in work.following()])
         if not self._wants_first_drafts(current, prices):
             self._runner.fill_mtp_cache(following, hidden, current.spans)
