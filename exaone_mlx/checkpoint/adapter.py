@@ -172,7 +172,7 @@ class AdaptedWeights:
 
     def __init__(self, base: StoredWeights, adapter: Adapter, factors: dict[str, Factors]) -> None:
         self.base, self.adapter, self.factors = base, adapter, factors
-        self.array, self.settle = base.array, base.settle
+        self.array, self.materialize = base.array, base.materialize
 
     def __contains__(self, name: str) -> bool:
         return name in self.base

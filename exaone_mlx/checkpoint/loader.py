@@ -73,7 +73,7 @@ class StoredWeights:
         require(is_known, unknown, CheckpointError)
         return Format(bits, group_size, mode)
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         if not self.lazy:
             mx.synchronize(mx.cpu)  # finish reading: the GPU's watchdog would not let it wait for the disk
             mx.synchronize()  # finish the module before, so that only one is fused while the next is read

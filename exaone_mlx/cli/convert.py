@@ -11,11 +11,11 @@ from dataclasses import fields
 
 from rich.progress import BarColumn, TimeElapsedColumn
 
-from ..converter.advice import sysctl_on_this_mac
 from ..converter.conversion import convert
 from ..converter.mtp import add_mtp
 from ..converter.options import MLX_LM_KEYWORDS, Options
 from ..converter.publish import upload
+from ..converter.recipe import sysctl_on_this_mac
 from ..errors import require
 from ..support.units import format_bytes, format_duration
 from .display import note, open_bar

@@ -16,9 +16,8 @@ import mlx.nn as nn
 
 from ..checkpoint.hub.download import download
 from ..config import Config, LayerSpec
-from ..converter.advice import advise
 from ..converter.options import Options
-from ..converter.recipe import Recipe
+from ..converter.recipe import Recipe, advise
 from ..errors import ExaoneError
 from ..kernels import language, selection
 from ..kernels.agreement import Agreement, compare_with_cpu
@@ -86,7 +85,7 @@ class SampleLayers(nn.Module):
             layer.qk_norm = QKNorm(config, LayerSpec(None, rope, sparse=True), weights, "self_attn")
             layer.router = Router(config, weights, "mlp.gate")
             layer.experts = StockExperts(few_experts, weights, "mlp.switch_mlp", clamp=0)
-            weights.settle(layer)
+            weights.materialize(layer)
             self.layers.append(layer)
 
 

@@ -15,7 +15,6 @@ from ..config import Json
 from ..errors import InputError
 from ..llm import LLM
 from ..server.access import Access, parse_origins
-from ..streaming.reader import raise_open_file_limit
 from . import flags
 from .display import note
 
@@ -65,7 +64,6 @@ def _listen(host: str, port: int) -> socket.socket:
 def serving(args: argparse.Namespace) -> Iterator[Serving]:
     logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper() if args.verbose else logging.WARNING)
     access = Access(args.host, args.api_key, parse_origins(args.allowed_origins))
-    raise_open_file_limit()
     defaults = flags.sampling_options(args)
     if args.seed is not None:
         defaults["seed"] = args.seed

@@ -10,17 +10,16 @@ from typing import Any
 import mlx.core as mx
 
 from ..checkpoint.files import Files, Folder, RemoteFiles
-from ..checkpoint.hub.download import stream
+from ..checkpoint.hub.download import open_checkpoint
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
 from ..checkpoint.writer import check_disk
 from ..config import Json
 from ..errors import CheckpointError, require
-from ..machine.memory import kept_awake
+from ..support.process import kept_awake
 from . import corpus, publish
-from .advice import choice_on_this_mac
 from .options import Options
 from .pipeline import Conversion, OnProgress, download_room
-from .recipe import Recipe, Summary
+from .recipe import Recipe, Summary, choice_on_this_mac
 from .report import QualityReport
 from .resume import Journal, find_unfinished
 from .tensors import is_quantized
@@ -58,7 +57,7 @@ def convert(
     require(upload_repo or not public, "--public needs --upload-repo")
     own_text = corpus.read_own_text(options.calibration_data) if options.calibration_data else None
     recorded = _recorded_options(options, own_text)
-    files = stream(hf_path, revision)
+    files = open_checkpoint(hf_path, revision)
     output = Path(expanduser(mlx_path)) if mlx_path else None
     budget = None
     if begun := find_unfinished(files, revision, recorded, output):

@@ -5,7 +5,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..checkpoint.files import MTP_FILE, MTP_PREFIX, Files, Folder
-from ..checkpoint.hub.download import local_path, stream
+from ..checkpoint.hub.download import local_path, open_checkpoint
 from ..checkpoint.layout import Layout
 from ..checkpoint.loader import FINAL_NORM, StoredWeights, final_norm, is_same_norm, stored_dtype
 from ..checkpoint.writer import Shard, check_disk, write_shard
@@ -50,7 +50,7 @@ def add_mtp(
             f"{mlx_path} is not a folder, and --add-mtp changes nothing on Hugging Face or in its cache. "
             f"To run that model with drafts, use --model {mlx_path} --drafter {hf_path}"
         )
-    files, target = stream(hf_path, revision), Folder(folder)
+    files, target = open_checkpoint(hf_path, revision), Folder(folder)
     require(not target.entries_under(MTP_PREFIX), f"{target.name} already has an MTP layer")
     dtype = stored_dtype(_part(target, FINAL_NORM))
     _check_has_mtp(files, dtype)

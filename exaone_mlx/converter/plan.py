@@ -69,7 +69,7 @@ class Shapes(dict[str, tuple[int, ...]]):
     def linear(self, path: str, *shape: int) -> Linear:
         return Linear([self.array(f"{path}.weight", *shape)])
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         pass
 
 

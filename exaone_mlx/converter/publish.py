@@ -22,8 +22,8 @@ from ..checkpoint.writer import (
 )
 from ..config import Json
 from ..errors import InputError, require
-from ..machine.memory import kept_awake
 from ..model.linear import Format
+from ..support.process import kept_awake
 from .recipe import Recipe, Summary
 from .report import QualityReport
 

@@ -16,14 +16,14 @@ PROBE_EXPERTS = 6
 BORROWED_TOKENS = 128  # every expert is also shown this many of its layer's tokens, so a rare one has statistics
 
 
-class Samples(NamedTuple):
+class InputSamples(NamedTuple):
     """A matrix's inputs x, in a form that is smaller than their moments."""
 
     rows: mx.array  # rows^T rows is the mean of x x^T, or its largest part
     mean_squares: mx.array  # the diagonal of the whole mean
 
     @classmethod
-    def of(cls, x: mx.array, scores: mx.array | None = None) -> "Samples":
+    def of(cls, x: mx.array, scores: mx.array | None = None) -> "InputSamples":
         """A token matters as the square of its router score [tokens, 1]."""
         if scores is None:
             scores = mx.ones((len(x), 1))
@@ -32,18 +32,18 @@ class Samples(NamedTuple):
         return cls(rows, mx.square(rows).sum(axis=0))
 
     @classmethod
-    def principal(cls, x: mx.array, guess: mx.array) -> "Samples":
-        """As many rows as `guess` has, along which `x` varies most. They are found by subspace iteration."""
-        rows = guess
+    def principal(cls, x: mx.array, start: mx.array) -> "InputSamples":
+        """As many rows as `start` has, along which `x` varies most. They are found by subspace iteration."""
+        rows = start
         for _ in range(POWER_STEPS):
             basis, _ = on_cpu(mx.linalg.qr, x @ rows.T)
             rows = basis.T @ x
         return cls(evaluated(rows / len(x) ** 0.5), evaluated(mx.square(x).mean(axis=0)))
 
-    def blend(self, other: "Samples", share: float) -> "Samples":
+    def blend(self, other: "InputSamples", share: float) -> "InputSamples":
         """A mixture, of which `other` is that share."""
         rows = mx.concatenate([(1 - share) ** 0.5 * self.rows, share**0.5 * other.rows])
-        return Samples(rows, (1 - share) * self.mean_squares + share * other.mean_squares)
+        return InputSamples(rows, (1 - share) * self.mean_squares + share * other.mean_squares)
 
 
 class Routing(NamedTuple):
@@ -123,7 +123,7 @@ class ExpertsCalibration:
         x = self.original.x[: self.tokens]
         stride = max(1, self.tokens // BORROWED_TOKENS)
         self.borrowed_tokens = x[::stride][:BORROWED_TOKENS]
-        self.layer_inputs = Samples.principal(x, guess=self.borrowed_tokens)
+        self.layer_inputs = InputSamples.principal(x, start=self.borrowed_tokens)
 
     def run(self) -> None:
         """Write the experts, and add their output to the hidden states."""
@@ -172,11 +172,11 @@ class ExpertsCalibration:
         # 1. The original hidden states go through the original expert, which shows its inputs.
         self.original.run(expert, network)
         _, scores = self.original.assigned_to(expert, before_row=self.tokens)
-        own = [Samples.of(matrix.last_input[: len(scores)], scores) for matrix in network.matrices]
+        own = [InputSamples.of(matrix.last_input[: len(scores)], scores) for matrix in network.matrices]
 
         # 2. The expert borrows some of the layer's inputs. MLX is lazy, so the down matrix itself is never run.
         network.forward(self.borrowed_tokens)
-        borrowed = [self.layer_inputs, Samples.of(network.second.last_input)]
+        borrowed = [self.layer_inputs, InputSamples.of(network.second.last_input)]
 
         # 3. The expert's matrices are rounded to suit both sets of inputs.
         tokens = len(scores) + BORROWED_TOKENS

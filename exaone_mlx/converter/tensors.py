@@ -60,7 +60,7 @@ class Source:
     def linear(self, path: str, *shape: int) -> Linear:
         return Linear([mx.zeros(shape)])
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         pass
 
     def copy_unquantized(self, shard: Shard, prefix: str, units: list[Unit]) -> None:

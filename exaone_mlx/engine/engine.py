@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ..errors import ExaoneError
 from ..model.cache import Cache
-from ..model.spans import Span
+from ..model.runner import Span
 from .request import NOT_A_NUMBER, Logprob, Priority, Request
 from .sampling import read_logprobs
 from .scheduler import Scheduler

@@ -5,8 +5,7 @@ from typing import Protocol
 import mlx.core as mx
 
 from ..model.network import Model, pick
-from ..model.runner import Runner
-from ..model.spans import split_rows
+from ..model.runner import Runner, split_rows
 from .sampling import log_probabilities
 from .sequence import Sequence
 from .speculate.speculator import Speculator

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import mlx.core as mx
 
-from ..model.spans import Span, split_rows
+from ..model.runner import Span, split_rows
 from .sampling import noise_keys, sample
 from .sequence import Phase, Sequence
 

@@ -11,8 +11,7 @@ from ..config import Config
 from ..model.cache import Cache
 from ..model.linear import Format
 from ..model.network import Model
-from ..model.runner import Runner
-from ..model.spans import Span
+from ..model.runner import Runner, Span
 from ..model.synthetic import RandomWeights, raw_config
 
 LAYER_TYPES = ["sliding_attention", "full_attention", "sliding_attention"]
@@ -66,7 +65,7 @@ def _logits(dtype: mx.Dtype, kv_bits: int | None) -> list[np.ndarray]:
     weights = RandomWeights(mx.bfloat16, lambda path: FORMATS.get(path.rpartition(".")[2], OTHER_FORMAT))
     model = Model(config, weights)
     model.update(tree_map(lambda a: a.astype(dtype) if a.dtype == mx.bfloat16 else a, model.parameters()))
-    weights.settle(model)
+    weights.materialize(model)
 
     runner, cache = Runner(model), Cache(model.cache_layout(kv_bits), sum(PASSES))
     rng = np.random.default_rng(0)

@@ -1,11 +1,9 @@
-"""What this machine gives a model: its memory, wiring that memory, and staying awake."""
+"""What this machine gives a model: its memory, and the wiring of that memory."""
 
 import logging
 import os
 import platform
 import resource
-import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -189,18 +187,3 @@ def _remedy(needed: int) -> str:
     if command and device_memory() < needed <= most_wired_on_mac(installed):
         return f"Raise the limit with `{command}`"
     return f"Make a smaller one with `exaone-mlx convert --fit {round(installed / GIB)}GB`"
-
-
-@contextmanager
-def kept_awake() -> Iterator[None]:
-    """Keeps a Mac from sleeping, though its display may. Does nothing on other systems."""
-    caffeinate = shutil.which("caffeinate")
-    if caffeinate is None:
-        yield
-        return
-    # With -w, caffeinate ends when this process does, even if that is killed.
-    with subprocess.Popen([caffeinate, "-i", "-s", "-w", str(os.getpid())], stdin=subprocess.DEVNULL) as process:
-        try:
-            yield
-        finally:
-            process.terminate()

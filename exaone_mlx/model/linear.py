@@ -191,5 +191,5 @@ class Weights(Protocol):
 
     def linear(self, path: str, *shape: int) -> Matrix: ...
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         """A module is complete: its fused copies can replace what they were made from."""

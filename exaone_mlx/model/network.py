@@ -38,7 +38,7 @@ class Block(nn.Module):
             self.mlp = MoE(config, weights, f"{path}.mlp", spec.clamp)
         else:
             self.mlp = MLP(config, weights, f"{path}.mlp", config.dense_width, spec.clamp)
-        weights.settle(self)
+        weights.materialize(self)
 
     def __call__(self, x: Residual, positions: mx.array, attend: Attend, wanted: mx.array | None = None) -> Residual:
         """The output of every row, or only of the `wanted`."""
@@ -97,7 +97,7 @@ class Model(nn.Module):
         self.dtype = self.norm.weight.dtype
         self.head = self.embedding if config.tied_head else weights.linear("lm_head", *table)
         self.mtp = MTP(config, weights) if "mtp.norm.weight" in weights else None
-        weights.settle(self)
+        weights.materialize(self)
 
     def __call__(
         self,

@@ -44,7 +44,7 @@ class Slice:
 
     def __init__(self, whole: Weights, rank: int, ranks: int) -> None:
         self.whole, self.rank, self.ranks = whole, rank, ranks
-        self.array, self.settle = whole.array, whole.settle
+        self.array, self.materialize = whole.array, whole.materialize
 
     def __contains__(self, name: str) -> bool:
         return name in self.whole

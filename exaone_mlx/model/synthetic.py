@@ -83,7 +83,7 @@ class RandomWeights:
         biases = mx.array(-bounds).astype(self.dtype)
         return Linear([mx.array(words), scales, biases], format)
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         mx.eval(module.parameters())
 
     def _uniform(self, low: float, high: float, shape: tuple[int, ...]) -> np.ndarray:

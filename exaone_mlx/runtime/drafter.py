@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ..checkpoint.drafter import DrafterFile, Record, write_drafter
 from ..checkpoint.files import DRAFTER_FILE, MTP_PREFIX, Files, Folder
-from ..checkpoint.hub.download import local_path, stream
+from ..checkpoint.hub.download import local_path, open_checkpoint
 from ..checkpoint.loader import final_norm, is_same_norm
 from ..checkpoint.writer import PRIVATE, write_file
 from ..errors import CheckpointError, require
@@ -84,7 +84,7 @@ def _locate(source: str | Path, model: Folder) -> Path:
     cached.parent.mkdir(parents=True, exist_ok=True)
     with locked(cached.parent):
         if not cached.exists():
-            _extract(stream(source), model, dtype, cached)
+            _extract(open_checkpoint(source), model, dtype, cached)
     return cached
 
 

@@ -46,9 +46,9 @@ from ..model.sharding import group_counts, sharded_model
 from ..settings import Settings
 from ..streaming.experts import obstacle, reader_of, stream_experts
 from ..streaming.plan import ExpertSizes, PoolPlan, notice
-from ..streaming.reader import Reader, raise_open_file_limit
+from ..streaming.reader import Reader
 from ..streaming.slots import SlotWeights
-from ..support.process import launched_rank
+from ..support.process import launched_rank, raise_open_file_limit
 from ..support.units import format_bytes, parse_bytes
 from .drafter import attach_drafter, how_to_get_one
 from .ranks import Ranks

@@ -2,11 +2,9 @@
 
 import fcntl
 import os
-import resource
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,15 +17,6 @@ from ..support.threads import DaemonPool
 
 THREADS = 8  # an SSD reaches its full rate only with several reads under way
 BFLOAT16_NAN = 0x7FC0
-OPEN_FILES = 10240  # OPEN_MAX on macOS
-
-
-def raise_open_file_limit() -> None:
-    """macOS starts a process with 256. A server's clients can need more, and so can the shards that a load has open."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < OPEN_FILES:
-        with suppress(ValueError, OSError):  # a system that refuses must not stop a load
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard), hard))
 
 
 @dataclass

@@ -1,16 +1,20 @@
-"""This process as its user sees it: its rank, what it may print, and how it ends. Nothing here is slow to import."""
+"""This process: its rank, its limits, what it may print, and how it ends. Nothing here is slow to import."""
 
 import logging
 import os
 import re
+import resource
+import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ..errors import ExaoneError
 
 SIGNAL_STATUS = 128  # a shell adds a signal's number to this, for a process that the signal ended
+OPEN_FILES = 10240  # OPEN_MAX on macOS
 TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -39,3 +43,26 @@ def plain_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         sys.exit(SIGNAL_STATUS + signal.SIGINT)
+
+
+def raise_open_file_limit() -> None:
+    """macOS starts a process with 256. A server's clients can need more, and so can the shards that a load has open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < OPEN_FILES:
+        with suppress(ValueError, OSError):  # a system that refuses must not stop a load
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, hard), hard))
+
+
+@contextmanager
+def kept_awake() -> Iterator[None]:
+    """Keeps a Mac from sleeping, though its display may. Does nothing on other systems."""
+    caffeinate = shutil.which("caffeinate")
+    if caffeinate is None:
+        yield
+        return
+    # With -w, caffeinate ends when this process does, even if that is killed.
+    with subprocess.Popen([caffeinate, "-i", "-s", "-w", str(os.getpid())], stdin=subprocess.DEVNULL) as process:
+        try:
+            yield
+        finally:
+            process.terminate()

@@ -26,7 +26,7 @@ STILL_WAITING = "Waiting for standard input to end. If it has nothing for this c
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-class Line(NamedTuple):
+class FileLine(NamedTuple):
     number: int  # from 1
     text: str  # without its ending; empty if there is a fault
     fault: str = ""  # why it could not be read, to follow the words "the line"
@@ -44,7 +44,7 @@ def read_text(path: str | Path) -> str:
         raise InputError(f"{name_of(path)} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
 
 
-def read_lines(path: str | Path) -> Iterator[Line]:
+def read_lines(path: str | Path) -> Iterator[FileLine]:
     """The lines of a file of any size. A line that cannot be read has a `fault`, and the others still come."""
     with _opened(path) as binary, io.TextIOWrapper(binary, "utf-8", "surrogateescape") as file:
         for number in count(1):
@@ -54,13 +54,13 @@ def read_lines(path: str | Path) -> Iterator[Line]:
             if len(line.removesuffix("\n")) > MAX_LINE_CHARACTERS:
                 while line and not line.endswith("\n"):
                     line = file.readline(MAX_LINE_CHARACTERS)
-                yield Line(number, "", f"is longer than {MAX_LINE_CHARACTERS} characters")
+                yield FileLine(number, "", f"is longer than {MAX_LINE_CHARACTERS} characters")
             elif "\0" in line:
-                yield Line(number, "", HAS_NULS)
+                yield FileLine(number, "", HAS_NULS)
             elif UNDECODED.search(line):
-                yield Line(number, "", "is not UTF-8; save the file as UTF-8")
+                yield FileLine(number, "", "is not UTF-8; save the file as UTF-8")
             else:  # files that were joined with `cat` have a BOM on later lines too
-                yield Line(number, line.removeprefix("\ufeff").removesuffix("\n"))
+                yield FileLine(number, line.removeprefix("\ufeff").removesuffix("\n"))
 
 
 def name_of(path: str | Path) -> str:

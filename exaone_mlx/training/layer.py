@@ -46,7 +46,7 @@ class FromParameters:
     def linear(self, path: str, *shape: int) -> Linear:
         return Linear([self.array(f"{path}.weight", *shape)])
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         pass
 
 
@@ -94,7 +94,7 @@ class TableWeights(StoredWeights):
             return super().read(name)
         return mx.zeros(self.layout.shape(name), self.layout.dtype(name))
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         pass
 
 

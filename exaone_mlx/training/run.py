@@ -21,8 +21,8 @@ from ..converter.plan import mtp_units
 from ..errors import CapacityError, InputError, check_number, require
 from ..llm import LLM
 from ..machine import memory
-from ..machine.memory import kept_awake
 from ..settings import Settings
+from ..support.process import kept_awake
 from ..support.units import GIB, format_bytes
 from . import layer
 from .acceptance import ALL, Acceptance, Judge, Report

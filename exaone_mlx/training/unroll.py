@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from ..model.cache import Arrays
 from ..model.network import MTP
-from ..model.spans import split_rows
+from ..model.runner import split_rows
 
 DEPTH = 3  # drafts in a chain
 PIECE_ROWS = 256  # the most chains in a piece

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
 from exaone_mlx.checkpoint.files import DEMO, MTP_FILE, Folder
 from exaone_mlx.checkpoint.hub import remote, retries, spool
-from exaone_mlx.checkpoint.hub.download import download, stream
+from exaone_mlx.checkpoint.hub.download import download, open_checkpoint
 from exaone_mlx.converter.mtp import mtp_tensors
 from exaone_mlx.machine import memory
 from tests.support.conversions import contents, kill_while_writing, little_bundled_text, weights
@@ -137,7 +137,7 @@ def test_downloads_run_ahead_within_their_room_and_outlast_a_stop(hub, source, t
 
 
 def test_half_an_hour_without_a_network_is_ridden_out_aloud(hub, source, clock, caplog):
-    repo = stream(REPO)
+    repo = open_checkpoint(REPO)
     hub.down = True
     clock.on_tick = lambda: setattr(hub, "down", clock.now < 1800)
     assert repo.read_bytes("model-1.safetensors") == (source / "model-1.safetensors").read_bytes()
@@ -157,7 +157,7 @@ def test_a_network_that_stays_away_ends_with_how_to_resume(hub, plain, clock, tm
 
 
 def test_a_rate_limit_is_waited_out_as_told(hub, source, clock, caplog):
-    repo = stream(REPO)
+    repo = open_checkpoint(REPO)
     hub.limit_every, hub.limit_seconds = 1, 280
     clock.on_tick = lambda: setattr(hub, "limit_every", 0)
     assert repo.raw_config == TINY
@@ -166,7 +166,7 @@ def test_a_rate_limit_is_waited_out_as_told(hub, source, clock, caplog):
 
 def test_a_long_read_is_shared_between_connections(hub, source, monkeypatch):
     monkeypatch.setattr(remote, "PART_BYTES", 50_000)
-    assert np.array_equal(stream(REPO).tensor("lm_head.weight"), tensors_of(source)["lm_head.weight"])
+    assert np.array_equal(open_checkpoint(REPO).tensor("lm_head.weight"), tensors_of(source)["lm_head.weight"])
     assert hub.counts["reads"] > 2 * SHARDS + 8
 
 
@@ -224,7 +224,7 @@ def test_add_mtp_leaves_a_model_on_the_hub_alone(hub, source, tmp_path, dry_run)
 
 def test_the_mtp_layer_is_read_without_the_other_shards(hub, plain):
     hub.history[NEXT_REVISION] = plain
-    tensors, expected = mtp_tensors(stream(REPO), mx.float32), mx.load(str(plain / MTP_FILE))
+    tensors, expected = mtp_tensors(open_checkpoint(REPO), mx.float32), mx.load(str(plain / MTP_FILE))
     assert tensors.keys() == expected.keys() and all(mx.array_equal(tensors[name], expected[name]) for name in tensors)
     assert {file for file in hub.files_read if file.endswith(".safetensors")} == {MTP_FILE}
 

@@ -10,10 +10,9 @@ import pytest
 from exaone_mlx import CapacityError, InputError, convert
 from exaone_mlx.checkpoint.files import TYPE_NAMES, Entry, Files, Folder
 from exaone_mlx.cli.main import main
-from exaone_mlx.converter.advice import advise
 from exaone_mlx.converter.options import Options
 from exaone_mlx.converter.publish import model_card
-from exaone_mlx.converter.recipe import Recipe
+from exaone_mlx.converter.recipe import Recipe, advise
 from exaone_mlx.kernels import language
 from exaone_mlx.machine import memory
 from exaone_mlx.model.linear import Linear
@@ -190,7 +189,7 @@ class PlannedCheckpoint(Files):
         grids = [self.array(f"{path}.{part}", *leading, columns // format.group_size) for part in ("scales", "biases")]
         return Linear([weight, *grids], format)
 
-    def settle(self, module):
+    def materialize(self, module):
         pass
 
     def read_range(self, file, offset, size):

@@ -32,7 +32,7 @@ def config_of(changes):
 def experts_of(changes, dtype=mx.bfloat16, gate_up=FIVE_BITS, down=FIVE_BITS, clamp=0.0):
     weights = RandomWeights(dtype, lambda path: down if path.endswith("down_proj") else gate_up)
     stock = StockExperts(config_of(changes), weights, "experts", clamp)
-    weights.settle(stock)
+    weights.materialize(stock)
     return FusedExperts(stock)
 
 

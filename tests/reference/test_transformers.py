@@ -12,8 +12,7 @@ from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DEMO, Folder
 from exaone_mlx.checkpoint.loader import StoredWeights, build_model, folder_layout
 from exaone_mlx.model.cache import Cache
-from exaone_mlx.model.runner import Runner
-from exaone_mlx.model.spans import Span
+from exaone_mlx.model.runner import Runner, Span
 from tools.models import checkpoints
 from tools.models.torch_reference import Reference
 

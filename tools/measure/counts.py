@@ -67,7 +67,7 @@ class HollowWeights:
     def linear(self, path: str, *shape: int) -> Linear:
         return Linear(mx.quantize(self.array(path, *shape), **FORMAT._asdict()), FORMAT)
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         module.update(tree_map(_hollow, module.parameters()))
 
 

@@ -19,7 +19,7 @@ from exaone_mlx.converter import corpus
 from exaone_mlx.model.cache import Cache, CacheLayout
 from exaone_mlx.model.moe import Router
 from exaone_mlx.model.network import Block, Residual
-from exaone_mlx.model.spans import Span, attend, positions_of
+from exaone_mlx.model.runner import Span, attend, positions_of
 
 TOKENS = 2500  # of each text, to the end of a conversation
 

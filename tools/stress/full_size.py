@@ -55,7 +55,7 @@ class Listing:
         self.tensors |= {f"{path}.{part}": array for part, array in zip(PARTS, arrays, strict=True)}
         return Linear(arrays, format)
 
-    def settle(self, module: nn.Module) -> None:
+    def materialize(self, module: nn.Module) -> None:
         pass
 
 

@@ -27,7 +27,7 @@ def local_path(model: str | Path | None, revision: str | None = None) -> Path | 
     return None
 
 
-def stream(model: str | Path | None, revision: str | None = None) -> Files:
+def open_checkpoint(model: str | Path | None, revision: str | None = None) -> Files:
     if path := local_path(model, revision):
         return Folder(path)
     from .remote import HubRepo  # the Hub's client is slow to import

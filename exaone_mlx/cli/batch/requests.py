@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...config import Json
 from ...errors import CapacityError, InputError, require
-from ...support.textfile import Line, name_of, read_lines, waiting_for_end
+from ...support.textfile import FileLine, name_of, read_lines, waiting_for_end
 
 LABELS = ("id", "custom_id", "metadata")  # the user's own fields, which are copied to the result
 
@@ -38,7 +38,7 @@ def digest(fields: Json) -> str:
     return hashlib.sha256(json.dumps(sorted(fields.items())).encode()).hexdigest()[:16]
 
 
-def parse(line: Line) -> RequestLine:
+def parse(line: FileLine) -> RequestLine:
     if line.fault:
         return RequestLine(line.number, {}, f"the line {line.fault}")
     try:
@@ -133,7 +133,7 @@ class Requests:
     def unanswered(self) -> Iterator[RequestLine]:
         # Through the index, SQLite would have to sort the whole input first.
         rows = self._execute("SELECT number, text, fault FROM lines NOT INDEXED WHERE result IS NULL ORDER BY number")
-        return (parse(Line(*row)) for row in rows)
+        return (parse(FileLine(*row)) for row in rows)
 
     def close(self) -> None:
         self._database.close()

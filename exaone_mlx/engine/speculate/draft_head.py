@@ -20,7 +20,7 @@ PASSES_BETWEEN_LISTS = 16  # making a list costs about as much as it saves in th
 RARITY_PENALTY = 0.5  # times the log of a token's id: BPE numbers common tokens first
 
 
-class Conversation(Protocol):
+class HasTokens(Protocol):
     tokens: list[int]
 
 
@@ -48,11 +48,11 @@ class DraftHead:
     def __init__(self, head: Matrix, size: int) -> None:
         self._head, self._size = head, size
         self._vocab_size = head.outputs
-        self._topics: WeakKeyDictionary[Conversation, Topic] = WeakKeyDictionary()
+        self._topics: WeakKeyDictionary[HasTokens, Topic] = WeakKeyDictionary()
         self._shortlist: tuple[mx.array, Matrix] | None = None  # token ids, and their rows of the head
         self._passes_since_list = 0
 
-    def observe(self, conversation: Conversation, states: mx.array, row: int) -> None:
+    def observe(self, conversation: HasTokens, states: mx.array, row: int) -> None:
         """`states[row]` is a final hidden state of the trunk's."""
         if self._vocab_size <= self._size:
             return
@@ -60,7 +60,7 @@ class DraftHead:
             self._topics[conversation] = Topic(self._vocab_size)
         self._topics[conversation].states.append(states[row : row + 1])
 
-    def follow(self, conversations: Iterable[Conversation]) -> None:
+    def follow(self, conversations: Iterable[HasTokens]) -> None:
         """Call once in each pass that drafts, with the conversations that it drafts for."""
         topics = {conversation: self._topics.get(conversation) for conversation in conversations}
         known = {each: topic for each, topic in topics.items() if topic and len(topic.states) >= STATES_NEEDED}
@@ -80,7 +80,7 @@ class DraftHead:
         logits = mx.full((states.shape[0], self._vocab_size), -mx.inf, states.dtype)
         return mx.put_along_axis(logits, ids[None], rows(states), axis=1)
 
-    def _make_shortlist(self, topics: dict[Conversation, Topic]) -> None:
+    def _make_shortlist(self, topics: dict[HasTokens, Topic]) -> None:
         """Every token that a conversation has used, and then those with the highest mean logits in any of them."""
         logits = self._head(mx.stack([topic.mean_state() for topic in topics.values()])).astype(mx.float32)
         merit = (logits - mx.logsumexp(logits, axis=1, keepdims=True)).max(axis=0)

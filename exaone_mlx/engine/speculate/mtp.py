@@ -18,8 +18,7 @@ from ...machine import plan
 from ...model.cache import LayerCache
 from ...model.linear import Matrix
 from ...model.network import pick
-from ...model.runner import MAX_COMPILED_ROWS, MTP_LAYER, Runner
-from ...model.spans import Span, split_rows
+from ...model.runner import MAX_COMPILED_ROWS, MTP_LAYER, Runner, Span, split_rows
 from ..sequence import Sequence
 from ..work import NO_DRAFT, Draft, Pass, Samples, Work, join, sample_rows, token_array
 from .costs import Prices
