@@ -128,6 +128,8 @@ def show(stream: Stream, answer: Writer | None, verbose: bool = True) -> Result:
         note(figures(result))
     if result.finish_reason == "length":
         note(_why_it_was_cut(result))
+    elif result.finish_reason == "stop" and not result.text and result.stop_string is None:
+        note("The model ended its turn without an answer.")
     return result
 
 

@@ -161,6 +161,11 @@ def test_a_cut_answer_gets_a_notice(answer):
     assert "before the reasoning ended" in answer("-p", QUESTION, "-m", "3").err
 
 
+def test_so_does_an_empty_answer(answer):
+    assert "without an answer" in answer("-p", QUESTION, "--regex", "a{0}").err
+    assert "without an answer" not in answer("-p", QUESTION).err
+
+
 def test_mlx_lms_way_of_asking(answer):
     out, err = answer("-p", QUESTION, "--max-tokens", "-1", "--verbose", "False", "--trust-remote-code")
     assert out == f"{ANSWER}\n" and not re.search("compare the decimals|peak memory|cut short", err)
