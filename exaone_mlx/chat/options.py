@@ -110,6 +110,9 @@ class ChatOptions(TypedDict, total=False):
         int | Literal["auto"] | None,
         Option('"auto" (the default), 0 for plain decoding, or an MTP depth', _draft_depth),
     ]
+    prediction: Annotated[
+        str | Json | None, Option("text that much of the answer will repeat, to draft from", flags=())
+    ]
     thinking: Annotated[
         bool | None, Option("answer without reasoning first", _instance(bool, "True or False"), ("--no-think",))
     ]
@@ -121,7 +124,7 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: Annotated[
         str | Json | None, Option('"auto", "none", "required", or the name of a tool', per_request=True)
     ]
-    parallel_tool_calls: Annotated[bool | None, Option("if false, the reply ends at its first call", _switch, ())]
+    parallel_tool_calls: Annotated[bool | None, Option("if false, only the first call is returned", _switch, ())]
     json_schema: Annotated[
         Json | type[PydanticModel] | None,
         Option("a schema that the answer must follow, or a file with one", _schema, per_request=True),

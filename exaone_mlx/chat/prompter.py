@@ -9,10 +9,11 @@ from typing import Any
 
 from ..checkpoint.files import Files
 from ..config import Json
-from ..engine.request import OpenReasoning, Request, Sampling
+from ..engine.request import OpenReasoning, Quotable, Request, Sampling
 from ..errors import CheckpointError, ContextError, InputError, check_number, require
 from .events import Result
 from .grammar.reply import forces_call, has_answer_format, reply_grammar, tool_choice
+from .messages import flatten
 from .options import (
     ANSWER_FORMATS,
     DEFAULT_MAX_TOKENS,
@@ -143,6 +144,7 @@ class Prompter:
             top_logprobs=_alternatives(options.get("logprobs")),
             thinking=self._thinking(options.get("thinking_budget"), tools) if thinking else None,
             grammar=grammar,
+            quotable=self._quotable(conversation, options.get("prediction", "")),
         )
         parser = partial(
             Parser,
@@ -195,6 +197,15 @@ class Prompter:
                 "a smaller --prefill-step-size leaves more, as does --kv-bits 8 on a GPU"
             )
         return ContextError(message, count, self.context)
+
+    def _quotable(self, conversation: Conversation | None, prediction: Any) -> Quotable:
+        if isinstance(prediction, dict):  # as OpenAI's API has it
+            prediction = prediction.get("content")
+        predicted = flatten(prediction, "prediction")
+        if conversation is None:
+            return Quotable(prediction=predicted)
+        documents = [message["content"] for message in conversation.messages if message["role"] in ("user", "tool")]
+        return Quotable(documents, bool(conversation.tools) and not self.template.xml_calls, predicted)
 
     def _thinking(self, budget: int | None, tools: list[Json]) -> OpenReasoning:
         control = self.tokenizer.control

@@ -104,6 +104,10 @@ class Tokenizer:
         _require_unicode(markup)
         return self._encode(markup)
 
+    def encode_text(self, text: str) -> list[int]:
+        """As `encode`, but a control token's spelling stays text."""
+        return self._encode(self.shield(text))
+
     def running_counts(self, markup: str) -> Iterator[int]:
         """Roughly how many tokens a long text has so far, part by part. A short text gives nothing.
 

@@ -1,5 +1,6 @@
 """What the engine is asked, and what it answers. Requests are plain data, so that ranks can share them."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from time import perf_counter
@@ -57,6 +58,14 @@ class Fork(NamedTuple):
     position: int
 
 
+class Quotable(NamedTuple):
+    """Texts that a reply may repeat with other tokens than its prompt has. They can change only the reply's speed."""
+
+    documents: Sequence[str] = ()  # the users' messages and the tools' results
+    as_json: bool = False  # whether the reply may quote a document inside a JSON string
+    prediction: str = ""  # what the caller expects the answer to be
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -70,6 +79,7 @@ class Request:
     scores_prompt: bool = False  # whether the prompt's tokens get log-probabilities too
     thinking: OpenReasoning | None = None
     grammar: str | None = None
+    quotable: Quotable = Quotable()
     priority: Priority = Priority.NORMAL
     client: int = 0  # requests that were submitted together have the same client, and share its turn
 
@@ -86,6 +96,7 @@ class Request:
     def from_json(cls, data: dict[str, Any]) -> "Request":
         typed: dict[str, Any] = {
             "sampling": Sampling(**data["sampling"]),
+            "quotable": Quotable(*data["quotable"]),
             "priority": Priority(data["priority"]),
             "fork": data["fork"] and Fork(*data["fork"]),
             "snapshots": tuple(data["snapshots"]),

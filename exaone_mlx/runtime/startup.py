@@ -172,15 +172,15 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     disk = _open_disk(folder, settings, plan, outline)
     caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
-    stepper = make_stepper(model, [Scorer(model.head, caches.tree)])
+    stepper = make_stepper(model, tokenizer.encode_text, [Scorer(model.head, caches.tree)])
     return Engine(stepper, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
 
 
-def make_stepper(model: Model, observers: list[Observer]) -> Stepper:
+def make_stepper(model: Model, encode: Callable[[str], list[int]], observers: list[Observer]) -> Stepper:
     runner = Runner(model)
     drafters: list[Drafter] = [MTPDrafter(runner, model.head)] if model.mtp else []
     reader = reader_of(model)
-    speculator = Speculator([*drafters, CopyDrafter()], lambda: reader.traffic.seconds_waited if reader else 0.0)
+    speculator = Speculator([*drafters, CopyDrafter(encode)], lambda: reader.traffic.seconds_waited if reader else 0.0)
     return Stepper(model, runner, speculator, observers)
 
 

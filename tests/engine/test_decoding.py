@@ -235,7 +235,7 @@ def test_log_probabilities(tiny, naive):
 
 def test_copying_drafts_long_spans_and_changes_nothing(tiny, fresh_policy, monkeypatch):
     monkeypatch.setattr(CostModel, "observe", lambda *_: None)  # so that this machine's timing plays no part
-    monkeypatch.setattr(tiny.worker.engine.speculator, "drafters", [CopyDrafter()])
+    monkeypatch.setattr(tiny.worker.engine.speculator, "drafters", [CopyDrafter(tiny.tokenizer.encode_text)])
     options = {"max_tokens": 200, "temperature": 0, "logit_bias": dict.fromkeys(range(500, 504), 30.0)}
     result = tiny.generate(PROMPTS[3], **options)
     assert result.tokens == tiny.generate(PROMPTS[3], num_draft_tokens=0, **options).tokens

@@ -206,7 +206,7 @@ def test_a_system_prompt_in_another_protocols_field_is_refused(route):
 
 def test_every_field_of_openais_requests_has_been_considered():
     """A field that a new SDK brings must be implemented, refused, or added to those that are ignored."""
-    ignored = {"model", "metadata", "user", "safety_identifier", "service_tier", "store", "prediction", "verbosity"}
+    ignored = {"model", "metadata", "user", "safety_identifier", "service_tier", "store", "verbosity"}
     read = {*OPTIONS, *UNSUPPORTED, *ChatFields.model_fields, *TextFields.model_fields}
     read |= {"max_completion_tokens", "best_of", "reasoning_effort", "response_format"}
     for request in (openai.types.completion_create_params, openai.types.chat.completion_create_params):

@@ -119,7 +119,7 @@ def _our_step(config: Config, depth: int, fused: bool) -> Step:
     request = Request([1] * CONTEXT, 1000, Sampling(top_p=0.95), depth=depth)
     sequence = Sequence(0, request, print)
     sequence.cache = Cache(model.cache_layout(), sequence.max_length)
-    stepper = make_stepper(model, observers=[])
+    stepper = make_stepper(model, encode=lambda _: [], observers=[])
     drafter = stepper.speculator.drafters[0]
     assert isinstance(drafter, MTPDrafter)
     stepper.launch([Work(sequence, CONTEXT)])

@@ -1,10 +1,18 @@
-"""Drafts by copying (prompt lookup): finds where the text's ending occurred before, and proposes what followed."""
+"""Drafts by copying (prompt lookup): finds where the text's ending occurred before, and proposes what followed.
 
+An agent reads a file with a number before each line, and quotes it back without the numbers, often as a JSON string.
+The prompt's tokens then match for a line at most, so the search also has each document as it would be quoted.
+"""
+
+import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..request import MAX_DRAFTS
+from ..request import MAX_DRAFTS, Quotable
 from ..sequence import Sequence
 from ..work import NO_DRAFT, Draft, Work
 from .costs import Prices
@@ -15,6 +23,13 @@ PASSAGE = 12  # a match this long is no coincidence, and where it breaks the cop
 EDIT_TOKENS = 32  # the longest insertion or deletion that is followed
 RESUME_TOKENS = 3  # the most that are compared to find where a copy resumes
 RESUME_EVIDENCE = 2  # taking a passage up again counts as this many more matching tokens
+
+# What `cat -n`, grep and agents' tools put before a line: "  12\t", "12→", "12: ", "12 | " or "src/a.py:12:".
+LINE_NUMBER = re.compile(r"^(?:[\w./-]+:\d+:| *L?\d+(?:\t|→| ?[:|] ?))", re.MULTILINE)
+DIFF_HUNK = re.compile(r"^@@.*\n(?:[ +-].*\n?)+", re.MULTILINE)
+DIFF_MARGIN = re.compile(r"^-.*\n?|^[ +]", re.MULTILINE)  # the removed lines go too, as the file no longer has them
+MAX_DOCUMENT_CHARACTERS = 2**18  # tokenizing holds up the engine, by about a millisecond for every 1,000
+MAX_DOCUMENTS = 128  # the latest of a conversation. Twice as many stay tokenized, since each turn sends them again.
 
 # The odds of a copy.
 USUAL_BREAKS = 1.3  # divided by the evidence, the chance of a break before anything has been learned
@@ -45,8 +60,9 @@ class Edit(NamedTuple):
 
 
 class Lookup:
-    def __init__(self, tokens: list[int]) -> None:
-        self._text = ""  # one character for each token, so that str.rfind does the searching
+    def __init__(self, tokens: list[int], sources: str = "") -> None:
+        """`sources` is searched as if it came before the tokens."""
+        self._text = sources  # one character for each token, so that str.rfind does the searching
         self._edit: Edit | None = None
         self.match: Repeat | None = None
         self.extend(tokens)
@@ -135,8 +151,22 @@ class CopyOdds:
         return self._tiers[min(LAST_TIER, evidence.bit_length())]
 
 
+def quoted_forms(document: str, as_json: bool) -> list[str]:
+    """The ways in which a reply may quote a document, other than as it stands."""
+    bare = DIFF_HUNK.sub(lambda hunk: DIFF_MARGIN.sub("", hunk[0]), LINE_NUMBER.sub("", document))
+    forms = [bare, json.dumps(bare, ensure_ascii=False)[1:-1]] if as_json else [bare]
+    return [form for form in dict.fromkeys(forms) if form != document]
+
+
+def _searchable(encode: Callable[[str], list[int]], document: str, as_json: bool) -> str:
+    forms = quoted_forms(document[:MAX_DOCUMENT_CHARACTERS], as_json)
+    return "".join(chr(token) for form in forms for token in encode(form))
+
+
 class CopyDrafter(Drafter):
-    def __init__(self) -> None:
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+        self._searchable = lru_cache(2 * MAX_DOCUMENTS)(partial(_searchable, encode))
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
         self._odds = CopyOdds()
 
@@ -163,8 +193,8 @@ class CopyDrafter(Drafter):
         if sequence.request.depth is not None:  # a fixed depth asks for the MTP layer alone
             return
         lookup = self._lookups.get(sequence)
-        if lookup is None:
-            self._lookups[sequence] = Lookup(sequence.tokens)
+        if lookup is None:  # the first token has been sent, so indexing does not delay it
+            self._lookups[sequence] = Lookup(sequence.tokens, self._sources(sequence.request.quotable))
             return
         if lookup.match:  # a proposal can be compared with the sampled tokens even if it got no rows
             for offset, (proposed, token) in enumerate(zip(lookup.proposal, sampled, strict=False)):
@@ -172,3 +202,8 @@ class CopyDrafter(Drafter):
                 if proposed != token:
                     break
         lookup.extend(sequence.tokens[work.end :])
+
+    def _sources(self, quotable: Quotable) -> str:
+        documents = [self._searchable(text, quotable.as_json) for text in quotable.documents[-MAX_DOCUMENTS:]]
+        prediction = self._encode(quotable.prediction[:MAX_DOCUMENT_CHARACTERS])
+        return "".join([*documents, *map(chr, prediction)])
