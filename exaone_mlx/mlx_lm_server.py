@@ -28,7 +28,7 @@ from .llm import LLM
 from .runtime.events import Job
 from .server.access import Access, parse_body, status_of
 from .server.app import model_card
-from .server.fields import answer_formats, common_options
+from .server.fields import answer_formats, common_options, refuse_system_field
 from .server.monitoring import Activity, Health
 from .server.protocol import openai_message
 from .support.process import plain_errors
@@ -185,6 +185,7 @@ class Handler(mlx_lm.APIHandler):
         if body.get("top_logprobs") == -1:  # mlx-lm's value for none
             del body["top_logprobs"]
         chat = self.path in CHAT_PATHS
+        refuse_system_field(body)
         options = common_options(body, chat, self.llm.settings.adapter_path)
         _refuse_what_the_handler_cannot_do(body)
         prompt = body.get("messages" if chat else "prompt", [])

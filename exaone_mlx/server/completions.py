@@ -21,7 +21,7 @@ from ..errors import require
 from ..llm import LLM
 from .access import MAX_CHOICES
 from .client_tools import custom_input
-from .fields import OFF, refuse_fields
+from .fields import refuse_system_field
 from .protocol import Exchange, Fields, new_id, sse, validated
 
 MAX_ECHOED_CHOICES = 128  # a benchmark sends many at once, and none of them runs for long
@@ -46,7 +46,7 @@ class ChoicesExchange(Exchange):
 
     def __init__(self, body: Json, llm: LLM, fields: CommonFields) -> None:
         super().__init__(body, llm)
-        refuse_fields(body, {"system": OFF, "instructions": OFF}, " on this route; send a system message")
+        refuse_system_field(body)
         self.id, self.copies = new_id(self.id_prefix), fields.n
         self.include_usage = fields.stream_options.include_usage
         self._logprobs_sent: Counter[int] = Counter()

@@ -176,6 +176,11 @@ def refuse_fields(body: Json, unsupported: Neutral, where: str = "") -> None:
         require(value_at(body, name) in (None, *neutral), f"{name} is not supported{where}")
 
 
+def refuse_system_field(body: Json) -> None:
+    """For chat and text completions, which lack the other protocols' fields for a system prompt."""
+    refuse_fields(body, {"system": OFF, "instructions": OFF}, " on this route; send a system message")
+
+
 def _refuse_unsupported(body: Json, chat: bool) -> None:
     refuse_fields(body, UNSUPPORTED)
     for name, (whole, penalties) in PENALTY_WINDOWS.items():

@@ -17,7 +17,7 @@ from exaone_mlx.converter.rounding import (
     round_to_nearest,
     round_with_feedback,
 )
-from exaone_mlx.converter.routed import Samples
+from exaone_mlx.converter.routed import InputSamples
 from exaone_mlx.converter.tensors import restored
 from exaone_mlx.model.linear import Format
 
@@ -33,7 +33,7 @@ def correlated(tokens, columns, seed=0):
 
 
 def inputs_of(x, damping=DAMPING):
-    return Inputs.from_samples(*Samples.of(mx.array(x)), len(x), damping)
+    return Inputs.from_samples(*InputSamples.of(mx.array(x)), len(x), damping)
 
 
 def output_error(packed, weights, x):
@@ -113,7 +113,7 @@ def test_a_grid_spares_the_weight_that_matters():
 def test_principal_samples_are_nearly_the_best_of_their_rank():
     x = correlated(400, 96)
     moments = x.T @ x / 400
-    samples = Samples.principal(mx.array(x), guess=mx.array(x[:16]))
+    samples = InputSamples.principal(mx.array(x), guess=mx.array(x[:16]))
     left_out = np.linalg.eigvalsh(moments - np.array(samples.rows.T @ samples.rows))
     assert left_out.min() > -1e-3 and left_out.sum() < 1.1 * np.linalg.eigvalsh(moments)[:-16].sum()
     np.testing.assert_allclose(samples.mean_squares, np.diag(moments), rtol=1e-4)
@@ -133,6 +133,6 @@ def test_no_operation_is_queued_behind_the_cpus_factorisations(monkeypatch):
     x = correlated(100, 64)
     inputs_of(x)
     inputs_of(x[:8])
-    Samples.principal(mx.array(x), guess=mx.array(x[:8]))
+    InputSamples.principal(mx.array(x), guess=mx.array(x[:8]))
     factorisations = [graph for graph in graphs if {"Cholesky", "Inverse", "QRF"} & set(graph)]
     assert factorisations == [["Cholesky"], ["Cholesky"], ["Inverse"], ["QRF"], ["QRF"]]
