@@ -98,7 +98,7 @@ def _prose(markdown: str) -> str | None:
 
 
 def read_calls(text: str, tools: list[Json]) -> list[ToolCall]:
-    """Rules 1 and 3: the calls that marked text consists of. None are returned if any part of it is not a call."""
+    """Rules 1 and 3: the calls that marked text consists of. The list is empty if any part is not a call."""
     calls, position = [], 0
     try:
         while position < len(text):
@@ -150,7 +150,7 @@ def _json_call(body: str, tools: list[Json], closed: bool) -> ToolCall:
         if not (closed and body.rstrip().endswith("}")):
             raise
         call, repaired = _loads(body + "}"), True
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
         _malformed()
     # Any other key is an argument that has slipped out of its braces.
     keys = call.keys() - OTHER_KEYS

@@ -50,7 +50,7 @@ class Parser:
         self._tags = {tokenizer.control[tag]: mark for tag, mark in tags.items() if tag in tokenizer.control}
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._first = not begun
-        # Marked text: what came before any calls, and what will be calls if the turn ends after it.
+        # Marked text. The tail is the text from an opening tag on, which becomes calls if the turn ends after it.
         self._reasoning, self._answer = ([begun], []) if thinking else ([], [begun])
         self._tail: list[str] = []
         self._tail_has_body = self._tail_ends_in_tag = False

@@ -48,7 +48,7 @@ class OpenReasoning(NamedTuple):
 
 class Priority(IntEnum):
     NORMAL = 0
-    BACKGROUND = 1  # runs only alone, in short passes, and is preempted by any other request
+    BACKGROUND = 1  # runs in short passes, never beside a normal request, which preempts it
 
 
 class Fork(NamedTuple):

@@ -145,7 +145,7 @@ class Scheduler:
         return is_behind and self.caches.would_keep(len(leader.tokens))
 
     def _awaits_twin(self, sequence: Sequence) -> bool:
-        """The choices of one prompt let the first compute it, and then start from its prefix."""
+        """With n > 1, one request prefills the prompt, and the others then reuse its prefix."""
         request = sequence.request
         if len(request.prompt) <= MIN_CHUNK or not self.caches.would_keep(len(request.prompt)):
             return False
@@ -158,7 +158,7 @@ class Scheduler:
         return len(self.running) < self.slots and self.caches.can_admit(sequence)
 
     def _yielding_to(self, sequence: Sequence) -> Sequence | None:
-        """A lower priority yields. So does the newest request of a client that would still have as many running."""
+        """The sequence to preempt: one of lower priority, or the newest of a client with at least two more running."""
         running, request = self._running_by_client(), sequence.request
         share = running[request.client] + 1
         yielding = []

@@ -157,8 +157,8 @@ class Sequence:
             self.thinking = None
             return []
         if ends_turn:
-            latest = (self.tokens[-2:] + new)[-2:]  # a line break may follow the call
-            is_due = thinking.call_end not in latest
+            latest, line_break = (self.tokens[-2:] + new)[-2:], thinking.closing[0]
+            is_due = latest[-1] != thinking.call_end and latest != [thinking.call_end, line_break]
         else:
             is_due = thinking.budget is not None and self.generated + len(new) >= thinking.budget
         if not is_due:

@@ -70,6 +70,7 @@ def test_replies(parse, reply, thinking, expected):
     [
         "The tag <tool_call> opens a call and </tool_call> closes it.",
         '<tool_call>{"name": f}</tool_call>',
+        '<tool_call>{"name": ""}</tool_call>',
         '<tool_call>{"name": "f</tool_call>',
         '<tool_call>{"name": "f", "arguments": {"n": NaN}}</tool_call>',
         f"For example: {call({})}",

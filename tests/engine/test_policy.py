@@ -116,6 +116,12 @@ def test_it_drafts_again_once_the_drafts_are_better():
     assert simulation.speedup(0.9) > 1.35
 
 
+def test_it_learns_that_rows_are_too_dear_though_every_draft_is_accepted():
+    simulation = Simulation(1.2)
+    simulation.speedup(1.0, 1000)
+    assert simulation.speedup(1.0, 1000) > 0.95
+
+
 def test_it_drafts_again_once_rows_are_cheaper():
     simulation = Simulation(1.2)
     simulation.speedup(0.9, 1000)

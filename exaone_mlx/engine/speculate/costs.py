@@ -47,9 +47,8 @@ class CostModel:
     def __init__(self) -> None:
         self._costs = list(PRIOR)
         self._variances = [deviation**2 for deviation in PRIOR_DEVIATION]
-        self._disk_cost = self._disk_rows = (
-            0.0  # fading sums: of waiting, in plain steps, and of the rows that caused it
-        )
+        # Fading sums: of the time spent waiting, in plain steps, and of the rows that caused the waiting.
+        self._disk_cost = self._disk_rows = 0.0
         self._last: tuple[Shape, float] | None = None
         self._traced: set[tuple[float, bool]] = set()
 

@@ -32,6 +32,7 @@ LONG_DRAFT = 3  # after another drafter's draft of this length, that drafter wil
 MAX_AUTO_DEPTH = 6
 CONFIDENCE_BINS = 8
 PROBE_STEPS = 16  # while drafting does not pay, a first draft is made this often, and compared with the sampled token
+UNDRAFTED_STEPS = 64  # a step goes without drafts this often, or a steady depth would never show what a row costs
 # In a full batch, one more row takes the pass off the compiled and fused path. When a row's price is higher than
 # this, drafts could gain too little to pay for that, or for probing.
 MAX_PRICE_IN_FULL_BATCH = 0.7
@@ -84,7 +85,7 @@ class DepthPolicy:
             price = prices.row + prices.drafter
         self._tokens = SPEED_MEMORY * self._tokens + (1 - SPEED_MEMORY) * tokens
         self._cost = SPEED_MEMORY * self._cost + (1 - SPEED_MEMORY) * cost
-        return depth, tokens / cost
+        return depth if self._steps % UNDRAFTED_STEPS else 0, tokens / cost
 
     def learn(self, sequence: Sequence, confidence: float, hits: list[bool]) -> None:
         """`hits` says of each draft whether it was right, up to the first that was not."""
