@@ -113,7 +113,7 @@ def test_a_grid_spares_the_weight_that_matters():
 def test_principal_samples_are_nearly_the_best_of_their_rank():
     x = correlated(400, 96)
     moments = x.T @ x / 400
-    samples = InputSamples.principal(mx.array(x), guess=mx.array(x[:16]))
+    samples = InputSamples.principal(mx.array(x), start=mx.array(x[:16]))
     left_out = np.linalg.eigvalsh(moments - np.array(samples.rows.T @ samples.rows))
     assert left_out.min() > -1e-3 and left_out.sum() < 1.1 * np.linalg.eigvalsh(moments)[:-16].sum()
     np.testing.assert_allclose(samples.mean_squares, np.diag(moments), rtol=1e-4)
@@ -133,6 +133,6 @@ def test_no_operation_is_queued_behind_the_cpus_factorisations(monkeypatch):
     x = correlated(100, 64)
     inputs_of(x)
     inputs_of(x[:8])
-    InputSamples.principal(mx.array(x), guess=mx.array(x[:8]))
+    InputSamples.principal(mx.array(x), start=mx.array(x[:8]))
     factorisations = [graph for graph in graphs if {"Cholesky", "Inverse", "QRF"} & set(graph)]
     assert factorisations == [["Cholesky"], ["Cholesky"], ["Inverse"], ["QRF"], ["QRF"]]
