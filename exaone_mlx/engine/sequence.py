@@ -42,6 +42,7 @@ class Sequence:
         self.pending: mx.array | None = None  # a sampled token that has not been read back yet
         self.noise = noise_origin(request.seed)
         self.thinking = request.thinking  # None once reasoning has ended
+        self.must_answer = False  # the caller has asked for the reasoning to be closed
         self.leader: Sequence | None = None  # the sequence that `request.fork` names
         self.cached: int | None = None  # prompt tokens that came from the prefix cache
         self.prompt_logprobs: list[Logprob] = []  # from the second token on, as far as they are known
@@ -131,8 +132,7 @@ class Sequence:
         """Take sampled tokens up to the first that ends the reply, and close the reasoning if that is due."""
         request = self.request
         stop = next((i for i, token in enumerate(sampled) if token in request.stop_tokens), None)
-        kept = sampled[:stop]
-        closing = self._closing(kept, ends_turn=stop is not None)
+        kept, closing = self._close_reasoning(sampled[:stop], ends_turn=stop is not None)
         ends_turn = stop is not None and not closing
         if ends_turn:
             kept = sampled[: len(kept) + 1]
@@ -150,21 +150,31 @@ class Sequence:
             np.add.at(self._counts, added, 1)
         return Extension(added, len(kept), None)
 
-    def _closing(self, new: list[int], ends_turn: bool) -> list[int]:
-        """The tokens that close the reasoning for the model after its `new` ones, if it must answer now."""
+    def _close_reasoning(self, new: list[int], ends_turn: bool) -> tuple[list[int], list[int]]:
+        """The `new` tokens that stand, and the tokens that close the reasoning after them if the model must answer.
+
+        Only a budget is known in advance. Any other closing takes the place of a sampled token, so that the engine
+        drops the drafts after that token, and any pass that ran ahead on it.
+        """
         thinking = self.thinking
-        if thinking is None or thinking.end in new:
-            self.thinking = None
-            return []
+        if thinking is None:
+            return new, []
+        for index, token in enumerate(new):
+            if token == thinking.end:
+                self.thinking = None
+                return new, []
+            if self.must_answer:
+                self.thinking = None
+                return new[:index], thinking.closing
         if ends_turn:
             latest, line_break = (self.tokens[-2:] + new)[-2:], thinking.closing[0]
             is_due = latest[-1] != thinking.call_end and latest != [thinking.call_end, line_break]
         else:
             is_due = thinking.budget is not None and self.generated + len(new) >= thinking.budget
         if not is_due:
-            return []
+            return new, []
         self.thinking = None
-        return thinking.closing
+        return new, thinking.closing
 
     def report(self, **changes: Any) -> None:
         prefilled = 0 if self.phase in (Phase.WAITING, Phase.LOADING) else self.cache.length
