@@ -52,6 +52,10 @@ class Engine:
             sequence.report(finish_reason="cancelled")
             self._finish(sequence)
 
+    def answer_now(self, id: int) -> None:
+        if sequence := self._sequences.get(id):
+            sequence.must_answer = True
+
     def close(self) -> None:
         for id in list(self._sequences):
             self.cancel(id)
@@ -177,7 +181,7 @@ class Engine:
             if sequence.phase is Phase.FINISHED:
                 continue
             if work.sampled and work.end != len(sequence.tokens):
-                continue  # this pass ran ahead on an end-of-turn token, which was replaced to close the reasoning
+                continue  # this pass ran ahead on a token that was replaced to close the reasoning
             if not work.sampled:
                 self._after_chunk(sequence)
                 continue
