@@ -35,6 +35,7 @@ Start = Callable[[Ranks | None, Claim], Engine]
 class Verb(StrEnum):
     SUBMIT = "submit"
     CANCEL = "cancel"
+    ANSWER_NOW = "answer now"
     LOGITS = "logits"
     REPORT_IDLE = "report idle"
     WAKE = "wake"  # does nothing but end the wait for a command
@@ -43,7 +44,7 @@ class Verb(StrEnum):
 
 class EngineCommand(NamedTuple):
     verb: Verb
-    id: int = 0  # of its listener, or of the request to cancel; ids start at 1
+    id: int = 0  # of its listener, or of the request that it acts on; ids start at 1
     payload: Any = None
 
     def to_json(self) -> list[Any]:
@@ -116,6 +117,9 @@ class Worker:
 
     def cancel(self, id: int) -> None:
         self._commands.put(EngineCommand(Verb.CANCEL, id))
+
+    def answer_now(self, id: int) -> None:
+        self._commands.put(EngineCommand(Verb.ANSWER_NOW, id))
 
     def logits(self, tokens: list[int]) -> mx.array:
         answers: queue.SimpleQueue[mx.array | Exception] = queue.SimpleQueue()
@@ -219,6 +223,8 @@ class Worker:
                         engine.submit(id, payload, listener)
                     elif verb is Verb.CANCEL:
                         engine.cancel(id)
+                    elif verb is Verb.ANSWER_NOW:
+                        engine.answer_now(id)
                     elif verb is Verb.LOGITS:
                         self._answer_logits(payload, listener)
                     elif verb is Verb.REPORT_IDLE:
