@@ -105,7 +105,7 @@ class JobGroup:
         self._llm = llm
         self.jobs: list[Job] = []
         self.inbox = Inbox()
-        self._cancelled = False
+        self._cancelled = self._must_answer = False
 
     def submit(self, requests: Sequence[Prepared]) -> None:
         arranged = share_prefixes([prepared.request for prepared in requests])
@@ -115,8 +115,16 @@ class JobGroup:
                     request = replace(request, fork=fork._replace(leader=self.jobs[fork.leader].id))
                 prepared = replace(prepared, request=request)
                 self.jobs.append(Job(self._llm, prepared, partial(_deliver, self.inbox, choice)))
-            if self._cancelled:  # by another thread, while the requests were being prepared
+            # Another thread may have asked for either while the requests were being prepared.
+            if self._must_answer:
+                self.answer_now()
+            if self._cancelled:
                 self.cancel()
+
+    def answer_now(self) -> None:
+        self._must_answer = True
+        for job in self.jobs:
+            self._llm.worker.answer_now(job.id)
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -183,6 +191,10 @@ class Stream:
                 yield self._events.popleft()
         finally:
             self.close()
+
+    def answer_now(self) -> None:
+        """Close the reasoning for the model, so that it answers. Does nothing to a reply that is past its reasoning."""
+        self._group.answer_now()
 
     def cancel(self) -> None:
         """End the replies early, each with a `Done`."""
