@@ -4,7 +4,7 @@ import ipaddress
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from urllib.parse import quote
@@ -13,6 +13,7 @@ from ..config import Json
 from ..errors import CapacityError, ExaoneError, InputError, require
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_SMALL_BODY_BYTES = 2**17
 MAX_MARKS = 2**19  # twice the longest context, since a prompt may be token ids
 # Each comma, [ and { may start a value, and the tokenizer shields each [ and < with 13 more characters.
 COSTLY_MARKS = (b",", b"[", b"{", b"<", rb"\u003c", rb"\u003C")
@@ -105,6 +106,16 @@ class Access:
 def check_body_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise Refusal(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
+
+
+async def read_small_body(chunks: AsyncIterator[bytes]) -> bytes:
+    """For the routes that take no prompt."""
+    body = b""
+    async for chunk in chunks:
+        body += chunk
+        if len(body) > MAX_SMALL_BODY_BYTES:
+            raise Refusal(413, f"the body is larger than {MAX_SMALL_BODY_BYTES // 2**10} KiB")
+    return body
 
 
 def parse_body(data: bytes) -> Json:

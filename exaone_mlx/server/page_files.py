@@ -17,7 +17,7 @@ from starlette.concurrency import run_in_threadpool
 
 from ..chat import markdown
 from ..config import Json
-from .access import Refusal
+from .access import Refusal, read_small_body
 from .service import Service
 
 FOLDER = Path(__file__).parent / "page"
@@ -42,7 +42,6 @@ HEADERS = {
     "Cache-Control": "no-cache",  # so that an upgrade never mixes old modules with new
 }
 
-MAX_MARKDOWN_BYTES = 2**17
 MAX_MARKDOWN_CHARACTERS = 16_000  # the page sends 4,000 at most, with the state of the last parse
 
 LATEX = LatexToMathML()
@@ -134,11 +133,7 @@ def add_routes(app: FastAPI, service: Service) -> frozenset[str]:
     @app.post("/markdown")
     async def parsed_markdown(request: Request) -> Response:
         request.scope["activity"].routine = True  # or each update of a reply would be a line in the log
-        body = b""
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_MARKDOWN_BYTES:
-                raise Refusal(413, f"the body is larger than {MAX_MARKDOWN_BYTES // 2**10} KiB")
+        body = await read_small_body(request.stream())
         async with one_at_a_time:
             return Response(await run_in_threadpool(parse_markdown, body), media_type="application/json")
 
