@@ -91,6 +91,7 @@ class Exchange(ABC):
 
     chat: ClassVar[bool] = True  # whether its prompts are conversations
     unsupported: ClassVar[Neutral] = {}  # besides the fields that no protocol supports
+    id = ""  # by which the client can name its reply, if the protocol has one
 
     def __init__(self, body: Json, llm: LLM) -> None:
         require(isinstance(body.get("stream", False), bool), "stream must be true or false")

@@ -210,8 +210,9 @@ class ResponsesExchange(BlockExchange):
             max_tokens=body.get("max_output_tokens"),
             tools=[_as_function(name, entry.tool) for name, entry in self._tools.items()],
         )
+        self.id = new_id("resp_")
         self._response: Json = _echoed(body) | {
-            "id": new_id("resp_"),
+            "id": self.id,
             "object": "response",
             "created_at": self.created,
             "model": llm.name,
