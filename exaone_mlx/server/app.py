@@ -22,11 +22,11 @@ from ..config import Json
 from ..errors import ContextError
 from ..llm import LLM
 from . import page_files
-from .access import Access, Refusal, status_of
+from .access import Access, Refusal, parse_body, read_small_body, status_of
 from .anthropic import MessagesExchange
-from .completions import ChatExchange, TextExchange
+from .completions import ChatExchange, ControlFields, TextExchange
 from .monitoring import CLIENT_LEFT, COUNTED, Activity, Health
-from .protocol import Exchange, sse
+from .protocol import Exchange, sse, validated
 from .responses import ResponsesExchange
 from .responses_history import Store
 from .service import LiveResponse, Service, json_response
@@ -178,6 +178,13 @@ def create_app(service: Service, access: Access) -> FastAPI:
         add_post(path, responses if protocol is ResponsesExchange else protocol, _reply)
     add_post("/v1/responses/input_tokens", responses, _count)
     add_post("/v1/messages/count_tokens", MessagesExchange, _count)
+
+    @app.post("/v1/chat/completions/control")
+    async def control(request: Request) -> Response:
+        fields = validated(ControlFields, parse_body(await read_small_body(request.stream())))
+        if service.answer_now(fields.id):
+            return json_response({"success": True})
+        return json_response({"success": False, "message": "no running reply has this id"})
 
     @app.get("/v1/models")
     async def models() -> Response:

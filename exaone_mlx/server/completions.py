@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
@@ -122,6 +122,13 @@ class ChatFields(CommonFields):
     logprobs: bool = False
     top_logprobs: int = 0
     tools: list[Any] = []
+
+
+class ControlFields(Fields):
+    """llama.cpp's request to close a running reply's reasoning. The id may be that of any protocol's reply."""
+
+    id: str = Field(min_length=1)
+    action: Literal["reasoning_end"]
 
 
 def _reasoning(text: str) -> Json:

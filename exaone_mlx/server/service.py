@@ -70,6 +70,13 @@ class Service:
         if self.active_replies + more > MAX_QUEUE:
             raise Refusal(429, f"the queue is full: it holds {MAX_QUEUE} replies")
 
+    def answer_now(self, id: str) -> bool:
+        """Returns whether a reply with this id is running or waiting."""
+        named = [response for response in self.live if response.exchange.id == id]
+        for response in named:
+            response.group.answer_now()
+        return bool(named)
+
     def stop(self) -> None:
         self.stopping = True
         for response in self.live:

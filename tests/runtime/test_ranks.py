@@ -7,7 +7,7 @@ import pytest
 
 from exaone_mlx import convert, load
 from exaone_mlx.checkpoint.loader import weight_bytes
-from tests.support.clients import CHAT, ENDLESS, TEXT, post
+from tests.support.clients import CHAT, ENDLESS, TEXT, answer_now, post
 from tests.support.processes import PATIENT, launch, ranks, run
 from tools.demo.conversations import user
 from tools.models import checkpoints
@@ -46,6 +46,7 @@ def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
         options = {"max_tokens": 12, "seed": 1, "thinking_budget": 3}
         message = server.call(CHAT, {"messages": [user(PROMPT)], **options})[1]["choices"][0]["message"]
         assert message["content"] == alone.chat([user(PROMPT)], **options).text
+        assert '"content": "Z"' in answer_now(server, CHAT)[1]
         assert server.metric('tokens_total{kind="accepted"}') > 0
         choices = [f"{PROMPT[:40]} yes", f"{PROMPT[:40]} or no"]
         _, body = server.call(TEXT, {"prompt": choices, "echo": True, "logprobs": 1, "max_tokens": 0})

@@ -1,15 +1,18 @@
 """What the clients of either server do."""
 
 import json
+import re
 import socket
+from urllib.request import Request
 
 import pytest
 
+from exaone_mlx.bench.timing import open_url
 from tests.support.questions import DICE, ROLL
 from tools.demo.conversations import user
 
 FUNCTION, TOTAL, ROLLS = DICE["function"], "I rolled 7 and 12. The sum is 19.", ("7", "12")
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, CONTROL = "/v1/chat/completions", "/v1/completions", "/v1/chat/completions/control"
 ENDLESS = {"prompt": "a", "max_tokens": 200000, "logit_bias": {"53": -100}}
 
 
@@ -19,6 +22,19 @@ def post(server, body, length=None):
         f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n".encode() + data
     )
     return connection
+
+
+def answer_now(server, path):
+    """Interrupts reasoning that would never end, and whose answer must be Z. Returns its id, and the later events."""
+    prompt = {"input": "go"} if path == "/v1/responses" else {"messages": [user("go")]}
+    endless = {"thinking": True, "end_loops": False, "logit_bias": {"55": -100}, "max_tokens": 200000}
+    body = prompt | endless | {"choice": ["Z"], "stream": True}
+    with open_url(Request(server.url + path, json.dumps(body).encode()), timeout=120) as stream:
+        lines = map(bytes.decode, stream)
+        id = next(found[1] for line in lines if (found := re.search(r'"id": "(.*?)"', line)))
+        next(line for line in lines if re.search("reasoning_content|reasoning_text.delta|thinking_delta", line))
+        assert server.call(CONTROL, {"id": id, "action": "reasoning_end"}) == (200, {"success": True})
+        return id, "".join(lines)
 
 
 def chat_dice_loop(client, stream):
