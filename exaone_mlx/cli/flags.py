@@ -73,6 +73,7 @@ SYNTAX: dict[str, Json] = {
     "max_tokens": {"type": token_limit},
     "num_draft_tokens": {"type": draft_depth},
     "thinking": {"action": "store_false", "default": None},
+    "end_loops": {"action": "store_false", "default": None},
     "template_args": {"type": json_object, "metavar": "JSON"},
     "stop": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
     "choice": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
