@@ -84,6 +84,7 @@ class Result:
     finish_reason: str = ""  # "stop", "length", "tool_calls" or "cancelled"
     stop_string: str | None = None
     context_full: bool = False  # with "length": it was the context that cut the reply, not max_tokens
+    loop_ended: bool = False  # the reasoning only repeated itself, so it was closed for the model
 
     def __post_init__(self) -> None:
         # Not fields, so that a result stays plain data for `asdict`.

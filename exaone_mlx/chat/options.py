@@ -117,6 +117,9 @@ class ChatOptions(TypedDict, total=False):
         bool | None, Option("answer without reasoning first", _instance(bool, "True or False"), ("--no-think",))
     ]
     thinking_budget: Annotated[int | None, Option("end the reasoning after this many tokens", _integer(0))]
+    end_loops: Annotated[
+        bool | None, Option("let reasoning that only repeats itself go on", _switch, ("--no-end-loops",))
+    ]
     template_args: Annotated[
         Json | None,
         Option("variables for the chat template", _object, ("--chat-template-config", "--chat-template-args")),

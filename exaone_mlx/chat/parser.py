@@ -195,6 +195,7 @@ class Reply:
         require(not any(math.isnan(entry.logprob) for entry in update.prompt_logprobs), NOT_A_NUMBER, ExaoneError)
         result.prompt_logprobs += update.prompt_logprobs
 
+        result.loop_ended = update.loop_ended
         pieces = self._take_tokens(update)
         reason = "stop" if self.parser.ended else update.finish_reason
         if reason:

@@ -142,7 +142,7 @@ class Prompter:
             stop_tokens=frozenset() if ignore_eos else tokenizer.stop_tokens,
             logit_bias=bias,
             top_logprobs=_alternatives(options.get("logprobs")),
-            thinking=self._thinking(options.get("thinking_budget"), tools) if thinking else None,
+            thinking=self._thinking(options, tools) if thinking else None,
             grammar=grammar,
             quotable=self._quotable(conversation, options.get("prediction", "")),
         )
@@ -207,10 +207,15 @@ class Prompter:
         documents = [message["content"] for message in conversation.messages if message["role"] in ("user", "tool")]
         return Quotable(documents, bool(conversation.tools) and not self.template.xml_calls, predicted)
 
-    def _thinking(self, budget: int | None, tools: list[Json]) -> OpenReasoning:
+    def _thinking(self, options: RequestOptions, tools: list[Json]) -> OpenReasoning:
         control = self.tokenizer.control
-        closing = self.tokenizer.encode(f"\n{END_THINK}{AFTER_REASONING}")
-        return OpenReasoning(budget or None, control[END_THINK], closing, control.get(END_CALL) if tools else None)
+        return OpenReasoning(
+            budget=options.get("thinking_budget") or None,
+            end=control[END_THINK],
+            closing=self.tokenizer.encode(f"\n{END_THINK}{AFTER_REASONING}"),
+            call_end=control.get(END_CALL) if tools else None,
+            end_loops=bool(options.get("end_loops", True)),
+        )
 
     def _logit_bias(self, given: Any) -> dict[int, float]:
         require(isinstance(given, dict), "logit_bias must map token ids to numbers")

@@ -38,12 +38,16 @@ class Sampling:
 
 
 class OpenReasoning(NamedTuple):
-    """A reply starts inside its reasoning, which the engine closes at the budget, or if the turn would end there."""
+    """A reply starts inside its reasoning, which the engine may close for the model.
+
+    It does so at the budget, in a loop, when the caller asks, and if the turn would end inside the reasoning.
+    """
 
     budget: int | None  # in tokens
     end: int  # the token that ends reasoning
     closing: list[int]  # the tokens that the engine writes to close the reasoning
     call_end: int | None  # the token that ends a tool call, after which the turn may end without an answer
+    end_loops: bool = True
 
 
 class Priority(IntEnum):
@@ -127,4 +131,5 @@ class Update:
     drafted: int = 0
     accepted: int = 0
     finish_reason: str | None = None  # "stop", "length" or "cancelled"
+    loop_ended: bool = False  # whether the reasoning has been closed because it only repeated itself
     time: float = field(default_factory=perf_counter)  # of the step, since the update may be read much later

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..model.cache import Cache
 from .constraint import Constraint
+from .loops import LoopDetector
 from .request import MAX_DRAFTS, Logprob, Request, Update
 from .sampling import noise_origin, penalize
 
@@ -43,6 +44,7 @@ class Sequence:
         self.noise = noise_origin(request.seed)
         self.thinking = request.thinking  # None once reasoning has ended
         self.must_answer = False  # the caller has asked for the reasoning to be closed
+        self._loops, self._loop_ended = LoopDetector(), False
         self.leader: Sequence | None = None  # the sequence that `request.fork` names
         self.cached: int | None = None  # prompt tokens that came from the prefix cache
         self.prompt_logprobs: list[Logprob] = []  # from the second token on, as far as they are known
@@ -163,7 +165,8 @@ class Sequence:
             if token == thinking.end:
                 self.thinking = None
                 return new, []
-            if self.must_answer:
+            self._loop_ended = thinking.end_loops and self._loops.completes_loop(token)
+            if self._loop_ended or self.must_answer:
                 self.thinking = None
                 return new[:index], thinking.closing
         if ends_turn:
@@ -183,4 +186,5 @@ class Sequence:
         unreported = self.prompt_logprobs[self._logprobs_reported :]
         self._logprobs_reported += len(unreported)
         prefilled = min(prefilled, len(self.request.prompt))
-        self.listener(Update(prefilled, self.cached or 0, prompt_logprobs=unreported, **changes))
+        update = Update(prefilled, self.cached or 0, prompt_logprobs=unreported, loop_ended=self._loop_ended, **changes)
+        self.listener(update)

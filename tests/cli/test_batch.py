@@ -57,6 +57,14 @@ def prompts(*texts):
     return [{"prompt": text} for text in texts]
 
 
+def test_a_loop_is_ended_unless_the_flag_or_the_line_says_otherwise(batch, capsys):
+    looping = {"messages": ASK, "logit_bias": {200: 100}, "max_tokens": 1510}
+    batch.write(looping, looping | {"end_loops": True})
+    results = batch.run("--no-end-loops")
+    assert [results[line]["loop_ended"] for line in (1, 2)] == [False, True]
+    assert '1 replies have "loop_ended"' in capsys.readouterr().err
+
+
 def test_each_line_has_its_own_options(batch, demo):
     options = [
         {"max_tokens": 60},

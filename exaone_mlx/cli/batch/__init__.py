@@ -36,6 +36,7 @@ class Tally:
     failed: int = 0
     first_failure: str = ""
     cut: int = 0
+    looped: int = 0
     tokens: int = 0
 
     def count(self, outcome: LineOutcome) -> None:
@@ -46,6 +47,7 @@ class Tally:
         self.answered += 1
         self.tokens += sum(len(result.tokens) for result in outcome.results)
         self.cut += sum(result.finish_reason == "length" for result in outcome.results)
+        self.looped += sum(result.loop_ended for result in outcome.results)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,6 +92,8 @@ def run(args: argparse.Namespace) -> None:
                 raise
     if tally.cut:
         note(f"{tally.cut} replies were cut short, by max_tokens or by the context.")
+    if tally.looped:
+        note(f'{tally.looped} replies have "loop_ended": their reasoning only repeated itself, and was closed.')
     failures = f'{tally.failed} of {tally.total} lines failed, and have an "error" in {args.output}'
     require(not tally.failed, f"{failures}. The first was {tally.first_failure}")
 
