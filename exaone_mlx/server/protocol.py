@@ -86,6 +86,11 @@ def progress_field(prefill: Progress | None) -> Json:
     return {"prompt_progress": {"processed": prefill.read, "total": prefill.total, "cache": prefill.cached}}
 
 
+def loop_field(result: Result) -> Json:
+    """No protocol has a field for this, so an ordinary reply goes without it."""
+    return {"loop_ended": True} if result.loop_ended else {}
+
+
 class Exchange(ABC):
     """One request in one protocol: what to generate, and how to spell what comes back."""
 
