@@ -126,6 +126,8 @@ def show(stream: Stream, answer: Writer | None, verbose: bool = True) -> Result:
                 _show_piece(event, answer, reasoning)
     if verbose:
         note(figures(result))
+    if result.loop_ended:
+        note("The reasoning only repeated itself, so it was closed; --no-end-loops lets it go on.")
     if result.finish_reason == "length":
         note(_why_it_was_cut(result))
     elif result.finish_reason == "stop" and not result.text and result.stop_string is None:

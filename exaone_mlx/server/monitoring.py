@@ -96,6 +96,8 @@ def _describe(results: list[Result]) -> list[str]:
     parts = [prompt, reply]
     if drafted := sum(s.drafted for s in stats):
         parts.append(f"{sum(s.accepted for s in stats) / drafted:.0%} of {drafted} drafts accepted")
+    if any(result.loop_ended for result in results):
+        parts.append("a loop in the reasoning was ended")
     reasons = {result.finish_reason or "cancelled" for result in results}
     return [*parts, ", ".join(sorted(reasons))]
 
