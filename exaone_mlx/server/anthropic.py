@@ -16,7 +16,17 @@ from ..llm import LLM
 from .access import status_of
 from .client_tools import ANTHROPIC_TOOLS, check_left_out
 from .fields import OFF, effort_budget, value_at
-from .protocol import BlockExchange, Fields, each_validated, new_id, progress_field, sse, tool_result, validated
+from .protocol import (
+    BlockExchange,
+    Fields,
+    each_validated,
+    loop_field,
+    new_id,
+    progress_field,
+    sse,
+    tool_result,
+    validated,
+)
 
 # A client sends a thinking block back with its signature, so the signature carries reasoning that it is not shown.
 OMITTED = "omitted:"
@@ -318,7 +328,7 @@ class MessagesExchange(BlockExchange):
         whole = self.whole([result])
         yield {
             "type": "message_delta",
-            "delta": {k: whole[k] for k in ("stop_reason", "stop_sequence")},
+            "delta": {k: whole[k] for k in ("stop_reason", "stop_sequence")} | loop_field(result),
             "usage": whole["usage"],
         }
         yield {"type": "message_stop"}
@@ -329,6 +339,7 @@ class MessagesExchange(BlockExchange):
             content=self.blocks,
             stop_reason=_stop_reason(result),
             stop_sequence=result.stop_string,
+            **loop_field(result),
             usage={
                 "input_tokens": stats.prompt_tokens - stats.cached_tokens,
                 "cache_read_input_tokens": stats.cached_tokens,

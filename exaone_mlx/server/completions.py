@@ -22,7 +22,7 @@ from ..llm import LLM
 from .access import MAX_CHOICES
 from .client_tools import custom_input
 from .fields import refuse_system_field
-from .protocol import Exchange, Fields, new_id, sse, validated
+from .protocol import Exchange, Fields, loop_field, new_id, sse, validated
 
 MAX_ECHOED_CHOICES = 128  # a benchmark sends many at once, and none of them runs for long
 MAX_ECHOED_LOGPROBS = 2**21
@@ -90,12 +90,15 @@ class ChoicesExchange(Exchange):
 
     def chunks(self, index: int, event: Event, result: Result) -> Iterator[Json]:
         if self.stream and (delta := self.delta(index, event)) is not None:
-            reason = result.finish_reason if isinstance(event, Done) else None
-            yield self.chunk(index, delta | {"logprobs": self.logprobs(index, result)}, reason)
+            content = delta | {"logprobs": self.logprobs(index, result)}
+            if isinstance(event, Done):
+                yield self.chunk(index, content | loop_field(result), result.finish_reason)
+            else:
+                yield self.chunk(index, content)
 
     def whole(self, results: list[Result]) -> Json:
         choices = [
-            {"index": i, **self.choice(i, result), "finish_reason": result.finish_reason}
+            {"index": i, **self.choice(i, result), **loop_field(result), "finish_reason": result.finish_reason}
             for i, result in enumerate(results)
         ]
         return self.envelope(choices, usage=self.usage(results))

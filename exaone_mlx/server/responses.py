@@ -14,7 +14,17 @@ from ..errors import ContextError, require
 from ..llm import LLM
 from .client_tools import OPENAI_TOOLS, check_left_out, custom_input
 from .fields import OFF, refuse_fields
-from .protocol import BlockExchange, Fields, each_validated, new_id, openai_message, progress_field, sse, validated
+from .protocol import (
+    BlockExchange,
+    Fields,
+    each_validated,
+    loop_field,
+    new_id,
+    openai_message,
+    progress_field,
+    sse,
+    validated,
+)
 from .responses_history import Store, conversation, input_parts, item_name, loaded_tools, qualified, response_name
 
 # The fields of a request that its response repeats, and their values when they are absent.
@@ -313,6 +323,7 @@ class ResponsesExchange(BlockExchange):
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": self.blocks,
+            **loop_field(result),
             "usage": {
                 "input_tokens": stats.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
