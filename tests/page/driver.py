@@ -42,10 +42,14 @@ def script_reply(page, text, ending="data: [DONE]\n\n", field="content"):
     page.route(CHAT, lambda route: route.fulfill(body=f"data: {chunk}\n\n{ending}"), times=1)
 
 
+def add_fields(page, **fields):
+    """Adds fields to the page's next request."""
+    page.evaluate("extra => { window.extra = extra }", fields)
+
+
 def make_endless(page):
     """The server's next reply never ends: the token that ends a turn is banned."""
-    endless = {"max_tokens": 200_000, "thinking": False, "logit_bias": {"53": -100}}
-    page.evaluate("extra => { window.extra = extra }", endless)
+    add_fields(page, max_tokens=200_000, thinking=False, logit_bias={"53": -100})
 
 
 def double_click(button):

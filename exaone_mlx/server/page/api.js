@@ -34,6 +34,11 @@ export async function parseMarkdown(text, state) {
   return response.json();
 }
 
+/** Closes the reasoning of the running reply that has this id. */
+export function endReasoning(id) {
+  return request("v1/chat/completions/control", { method: "POST", body: JSON.stringify({ id, action: "reasoning_end" }) });
+}
+
 /** Yields the chunks of a chat completion. Aborting `signal` closes the connection, which cancels the reply. */
 export async function* streamChat(fields, signal) {
   const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });

@@ -1,6 +1,6 @@
 // The conversation: asking, stopping, retrying, and what becomes of a question that fails.
 
-import { streamChat } from "./api.js";
+import { endReasoning, streamChat } from "./api.js";
 import { byId, element } from "./dom.js";
 import { count } from "./format.js";
 import { INTERRUPTED, Turn } from "./turn.js";
@@ -11,10 +11,14 @@ export class Chat {
   turns = [];
   #list = byId("turns");
   #running = null; // the AbortController of the reply that is streaming
+  #replyId; // the server's id for that reply
   #page;
   #actions = { onRetry: () => this.#retry(), onEdit: () => this.#edit(), onSwitch: () => this.#switch() };
 
-  /** `page` has options(), giveBack(question), takeBack(question), onStart(), onEnd(note) and onError(error). */
+  /**
+   * `page` has options(), giveBack(question), takeBack(question), onStart(), onChunk(turn), onEnd(note)
+   * and onError(error).
+   */
   constructor(page) {
     this.#page = page;
   }
@@ -38,6 +42,17 @@ export class Chat {
 
   stop() {
     this.#running?.abort();
+  }
+
+  /** Returns whether the server was told. */
+  async answerNow() {
+    try {
+      await endReasoning(this.#replyId);
+      return true;
+    } catch (error) {
+      this.#page.onError(error);
+      return false;
+    }
   }
 
   #retry() {
@@ -89,7 +104,7 @@ export class Chat {
     const { signal } = this.#running;
     this.#page.onStart();
     try {
-      turn.finish(await receive(streamChat({ messages, thinking }, signal), turn));
+      turn.finish(await this.#receive(streamChat({ messages, thinking }, signal), turn));
     } catch (error) {
       turn.finish(signal.aborted ? "Stopped" : INTERRUPTED);
       if (turn.isEmpty) this.#withdraw();
@@ -97,6 +112,30 @@ export class Chat {
     }
     this.#running = null;
     this.#page.onEnd(turn.note);
+  }
+
+  /** Passes a reply's chunks to its turn, and returns the note that goes under it. */
+  async #receive(chunks, turn) {
+    const notes = [];
+    let firstTextAt = null;
+    for await (const { id, choices, usage } of chunks) {
+      for (const { delta, finish_reason, loop_ended } of choices) {
+        turn.append(delta.reasoning_content, delta.content);
+        if (!turn.isEmpty) firstTextAt ??= performance.now();
+        if (loop_ended) notes.push("The reasoning only repeated itself, so it was ended");
+        if (finish_reason === "length") notes.push("Cut short by the token limit or a full context");
+      }
+      this.#replyId = id;
+      this.#page.onChunk(turn);
+      if (usage) {
+        notes.push(`${count(usage.completion_tokens)} tokens`);
+        const seconds = (performance.now() - (firstTextAt ?? performance.now())) / 1000;
+        // A speed over less than a second is mostly noise.
+        if (seconds >= 1) notes.push(`${(usage.completion_tokens / seconds).toFixed(1)} tok/s`);
+        notes.push(`${count(usage.total_tokens)} in context`);
+      }
+    }
+    return notes.join(" · ");
   }
 
   #push(turn) {
@@ -111,24 +150,4 @@ export class Chat {
     if (!this.#list.lastChild.hasChildNodes()) this.#list.lastChild.remove();
     return turn;
   }
-}
-
-/** Passes a reply's chunks to its turn, and returns the note that goes under it. */
-async function receive(chunks, turn) {
-  const notes = [];
-  let firstTextAt = null;
-  for await (const { choices, usage } of chunks) {
-    for (const { delta, finish_reason } of choices) {
-      turn.append(delta.reasoning_content, delta.content);
-      if (!turn.isEmpty) firstTextAt ??= performance.now();
-      if (finish_reason === "length") notes.push("Cut short by the token limit or a full context");
-    }
-    if (usage) {
-      notes.push(`${count(usage.completion_tokens)} tokens`);
-      const seconds = (performance.now() - (firstTextAt ?? performance.now())) / 1000;
-      if (seconds >= 1) notes.push(`${(usage.completion_tokens / seconds).toFixed(1)} tok/s`); // less is mostly noise
-      notes.push(`${count(usage.total_tokens)} in context`);
-    }
-  }
-  return notes.join(" · ");
 }

@@ -15,10 +15,16 @@ export class Composer {
   #field = byId("message");
   #send = byId("send");
   #stop = byId("stop");
+  #answerNow = byId("answer-now");
   #running = false;
 
-  constructor({ onSend, onStop }) {
+  constructor({ onSend, onStop, onAnswerNow }) {
     this.#stop.addEventListener("click", onStop);
+    this.#answerNow.addEventListener("click", async () => {
+      this.focus();
+      this.#answerNow.disabled = true;
+      if (!(await onAnswerNow())) this.#answerNow.disabled = false;
+    });
     this.#field.addEventListener("input", () => this.#fit());
     this.#field.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || TOUCH_SCREEN.matches || belongsToInputMethod(event)) return;
@@ -63,6 +69,14 @@ export class Composer {
     this.#running = running;
     this.#send.hidden = running;
     this.#stop.hidden = !running;
+  }
+
+  /** Whether the running reply has reasoning that can be closed. */
+  setReasoning(reasoning) {
+    if (this.#answerNow.hidden === !reasoning) return;
+    if (document.activeElement === this.#answerNow) this.focus();
+    this.#answerNow.hidden = !reasoning;
+    this.#answerNow.disabled = false;
   }
 
   #fit() {

@@ -12,21 +12,28 @@ import { Follower } from "./scroll.js";
 import * as storage from "./storage.js";
 
 let thinking = storage.load("thinking", null); // null leaves it to the server, until the user chooses
+let thinksFirst = false; // whether the running reply does
 let previousChat = storage.load("previous", []); // the saved turns that New chat put aside
 
 const follower = new Follower(byId("scroller"), byId("turns"));
 const monitor = new Monitor({ onStatus: showServer, onLocked: askForKey, onBack: notice.clearOutage });
-const composer = new Composer({ onSend: (text) => chat.ask(text), onStop: () => chat.stop() });
+const composer = new Composer({
+  onSend: (text) => chat.ask(text),
+  onStop: () => chat.stop(),
+  onAnswerNow: () => chat.answerNow(),
+});
 const chat = new Chat({
   options: () => ({ system: byId("system").value, thinking }),
   giveBack: (question) => composer.giveBack(question),
   takeBack: (question) => composer.takeBack(question),
   onStart() {
     notice.clear();
+    thinksFirst = byId("thinking").checked;
     setRunning(true, "Replying");
     showPanel(false);
     follower.follow();
   },
+  onChunk: (turn) => composer.setReasoning(thinksFirst && !turn.answer),
   onEnd: (note) => setRunning(false, `The reply has ended. ${note}`),
   onError(error) {
     const isOutage = error instanceof KeyError || error instanceof ConnectionError;
@@ -37,6 +44,7 @@ const chat = new Chat({
 
 function setRunning(running, announcement) {
   composer.setRunning(running);
+  composer.setReasoning(false);
   byId("new-chat").disabled = running;
   byId("previous-chat").disabled = running;
   byId("announcer").textContent = announcement;
