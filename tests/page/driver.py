@@ -52,6 +52,15 @@ def make_endless(page):
     add_fields(page, max_tokens=200_000, thinking=False, logit_bias={"53": -100})
 
 
+def expect_answers(page, *answers):
+    expect(page.locator(".answer")).to_have_text(list(answers))
+
+
+def open_chat(page, title, place=0):
+    page.click("#show-history")
+    page.locator("#chats .open", has=page.get_by_text(title, exact=True)).nth(place).click()
+
+
 def double_click(button):
     if not IN_FIREFOX:
         return button.dblclick(delay=100)

@@ -5,7 +5,18 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.driver import ANSWER, CHAT, QUESTION, ask, double_click, make_endless, script_reply, send
+from tests.page.driver import (
+    ANSWER,
+    CHAT,
+    QUESTION,
+    ask,
+    double_click,
+    expect_answers,
+    make_endless,
+    open_chat,
+    script_reply,
+    send,
+)
 
 
 @pytest.fixture
@@ -20,10 +31,6 @@ def chat(page):
 @pytest.fixture(params=["stay", "reload"])
 def maybe_reload(request, page):
     return page.reload if request.param == "reload" else lambda: None
-
-
-def expect_answers(page, *answers):
-    expect(page.locator(".answer")).to_have_text(list(answers))
 
 
 def hold_in_prefill(page):
@@ -75,8 +82,8 @@ def test_a_new_chat_keeps_the_previous_one(chat, maybe_reload):
     maybe_reload()
     script_reply(chat, "New")
     ask(chat, "new")
-    for answers in (["First", "Second"], ["New"]):
-        chat.click("#previous-chat")
+    for title, answers in (("one", ["First", "Second"]), ("new", ["New"])):
+        open_chat(chat, title)
         maybe_reload()
         expect_answers(chat, *answers)
 

@@ -16,8 +16,8 @@ export class Chat {
   #actions = { onRetry: () => this.#retry(), onEdit: () => this.#edit(), onSwitch: () => this.#switch() };
 
   /**
-   * `page` has options(), giveBack(question), takeBack(question), onStart(), onChunk(turn), onEnd(note)
-   * and onError(error).
+   * `page` has options(), giveBack(question), takeBack(question), onStart(), onChunk(turn), onEnd(note),
+   * onSwitch() and onError(error).
    */
   constructor(page) {
     this.#page = page;
@@ -77,6 +77,7 @@ export class Chat {
     others.unshift(others.pop());
     this.#pushLastOf(others);
     this.turns.at(-1).node.querySelector(".last-only").lastChild.focus();
+    this.#page.onSwitch();
   }
 
   #pushLastOf(versions) {

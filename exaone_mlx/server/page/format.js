@@ -1,4 +1,4 @@
-// How numbers are written.
+// How numbers and times are written.
 
 export function count(number) {
   return number.toLocaleString("en");
@@ -10,4 +10,8 @@ export function percent(part, whole) {
 
 export function bytes(number) {
   return number >= 2 ** 30 ? `${(number / 2 ** 30).toFixed(1)} GiB` : `${Math.round(number / 2 ** 20)} MiB`;
+}
+
+export function moment(milliseconds) {
+  return new Date(milliseconds).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });
 }

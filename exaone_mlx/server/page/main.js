@@ -5,6 +5,7 @@ import { Chat } from "./chat.js";
 import { showClients } from "./clients.js";
 import { belongsToInputMethod, Composer } from "./composer.js";
 import { byId } from "./dom.js";
+import { ChatHistory } from "./history.js";
 import { drawWaiting } from "./markdown.js";
 import { Monitor } from "./monitor.js";
 import * as notice from "./notice.js";
@@ -13,7 +14,7 @@ import * as storage from "./storage.js";
 
 let thinking = storage.load("thinking", null); // null leaves it to the server, until the user chooses
 let thinksFirst = false; // whether the running reply does
-let previousChat = storage.load("previous", []); // the saved turns that New chat put aside
+let typedSystem = storage.load("typed-system", storage.load("system", "")); // for new chats; an earlier chat has its own
 
 const follower = new Follower(byId("scroller"), byId("turns"));
 const monitor = new Monitor({ onStatus: showServer, onLocked: askForKey, onBack: notice.clearOutage });
@@ -33,8 +34,15 @@ const chat = new Chat({
     showPanel(false);
     follower.follow();
   },
-  onChunk: (turn) => composer.setReasoning(thinksFirst && !turn.answer),
-  onEnd: (note) => setRunning(false, `The reply has ended. ${note}`),
+  onChunk(turn) {
+    chatHistory.noteChange();
+    composer.setReasoning(thinksFirst && !turn.answer);
+  },
+  onEnd(note) {
+    setRunning(false, `The reply has ended. ${note}`);
+    keepChange();
+  },
+  onSwitch: keepChange,
   onError(error) {
     const isOutage = error instanceof KeyError || error instanceof ConnectionError;
     notice.show(error.message, isOutage);
@@ -42,11 +50,27 @@ const chat = new Chat({
   },
 });
 
+const chatHistory = new ChatHistory({
+  contents: () => ({ system: byId("system").value, turns: chat.turns.map((turn) => turn.toJSON()) }),
+  show({ system, turns }) {
+    chat.show(turns);
+    byId("system").value = system ?? typedSystem;
+    follower.follow();
+    showPanel(false);
+    composer.focus();
+  },
+});
+
+function keepChange() {
+  chatHistory.noteChange();
+  chatHistory.keep();
+}
+
 function setRunning(running, announcement) {
   composer.setRunning(running);
   composer.setReasoning(false);
   byId("new-chat").disabled = running;
-  byId("previous-chat").disabled = running;
+  byId("show-history").disabled = running;
   byId("announcer").textContent = announcement;
 }
 
@@ -80,32 +104,22 @@ function showPanel(shown) {
   byId("toggle-panel").setAttribute("aria-expanded", shown);
 }
 
-/** Shows `turns`, and puts the present chat aside in their place. */
-function switchChat(turns) {
-  if (chat.turns.length || turns.length) previousChat = chat.turns.map((turn) => turn.toJSON());
-  chat.show(turns);
-  byId("previous-chat").hidden = !previousChat.length;
-  follower.follow();
-  showPanel(false);
-  composer.focus();
-}
-
 /** Returns whether everything fitted. */
 function save() {
   const saved = [
     storage.save("draft", composer.text),
     storage.save("system", byId("system").value),
+    storage.save("typed-system", typedSystem),
     storage.save("thinking", thinking),
     storage.save("turns", chat.turns),
     storage.save("editing", chat.turns.at(-1)?.isBeingEdited ?? false),
-    storage.save("previous", previousChat),
+    storage.save("shown", chatHistory),
   ];
   return saved.every(Boolean);
 }
 
 byId("key-form").addEventListener("submit", tryKey);
-byId("new-chat").addEventListener("click", () => switchChat([]));
-byId("previous-chat").addEventListener("click", () => switchChat(previousChat));
+byId("system").addEventListener("input", ({ target }) => (typedSystem = target.value));
 byId("thinking").addEventListener("change", ({ target }) => (thinking = target.checked));
 byId("toggle-panel").addEventListener("click", () => showPanel(!document.body.classList.contains("panel-shown")));
 document.addEventListener("keydown", (event) => {
@@ -122,8 +136,11 @@ for (const type of ["mousedown", "click"]) {
   document.addEventListener(type, ignoreRepeat, { capture: true });
 }
 
-// The chat is saved only as the user leaves, so that no turn pays for the ones before it.
-document.addEventListener("visibilitychange", save);
+// The tab's own state is saved only as the user leaves. A reply that is still running is then kept as far as it has come.
+document.addEventListener("visibilitychange", () => {
+  save();
+  chatHistory.keep();
+});
 window.addEventListener("beforeunload", (event) => {
   if (!save()) event.preventDefault(); // the browser then asks first
 });
@@ -131,6 +148,6 @@ window.addEventListener("beforeunload", (event) => {
 composer.text = storage.load("draft", "");
 chat.show(storage.load("turns", []));
 if (storage.load("editing", false) && chat.turns.length) chat.turns.at(-1).isBeingEdited = true;
-byId("previous-chat").hidden = !previousChat.length;
 byId("system").value = storage.load("system", "");
+chatHistory.keep();
 monitor.refresh();

@@ -1,4 +1,4 @@
-// What survives a reload. It belongs to this tab, and goes when the tab is closed.
+// What survives a reload. It belongs to this tab, and goes when the tab is closed. archive.js has what lasts longer.
 
 const PREFIX = "exaone-mlx:";
 
