@@ -15,6 +15,7 @@ const quoted = JSON.stringify; // a JSON string is also one in TOML and in Pytho
 let shownFor = null;
 
 export function showClients(status) {
+  if (!status.context_length) return; // the model's first load decides it
   const server = {
     address: new URL(".", location.href).href.replace(/\/$/, ""),
     model: status.model,

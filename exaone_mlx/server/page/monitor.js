@@ -59,16 +59,20 @@ export class Monitor {
 }
 
 function showStatus(status, speed) {
-  const { prefill, tokens } = status;
-  if (!status.alive) showCondition("down", "Engine stopped");
+  const { state, loading, prefill, tokens } = status;
+  if (state === "loading") showCondition("busy", `Loading the model ${loading.total ? percent(loading.processed, loading.total) : ""}`);
+  else if (!status.alive) showCondition("down", state === "unloaded" ? "Could not load the model" : "Engine stopped");
+  else if (state === "unloading") showCondition("busy", "Unloading the model");
+  else if (state === "unloaded") showCondition("", "Unloaded · a message loads the model");
   else if (prefill.total) showCondition("busy", `Reading the prompt ${percent(prefill.processed, prefill.total)}`);
   else if (status.active_replies) showCondition("busy", "Generating");
   else showCondition("ready", "Ready");
 
+  byId("problem").textContent = status.problem ?? "";
   showFigures({
     "Active replies": count(status.active_replies),
     "Tokens a second": status.active_replies ? speed.toFixed(1) : "–",
-    "Context length": count(status.context_length),
+    "Context length": status.context_length ? count(status.context_length) : "–",
     "Memory in use": bytes(status.memory_bytes),
     "Prompt tokens": count(tokens.prompt),
     "Tokens generated": count(tokens.generated),
