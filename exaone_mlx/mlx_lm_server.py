@@ -30,7 +30,7 @@ from .server.access import Access, parse_body, status_of
 from .server.app import model_card
 from .server.fields import answer_formats, common_options, refuse_system_field
 from .server.monitoring import Activity, Health
-from .server.protocol import openai_message
+from .server.protocol import loop_field, openai_message
 from .support.process import plain_errors
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
@@ -205,6 +205,8 @@ class Handler(mlx_lm.APIHandler):
         if self._role_sent:
             response["choices"][0].get("delta", {}).pop("role", None)
         self._role_sent = True
+        if response["choices"][0]["finish_reason"] and (activity := self.response_generator.activity):
+            response["choices"][0] |= loop_field(*activity.results)
         return response
 
     def handle_models_request(self) -> None:

@@ -56,6 +56,11 @@ def server():
         assert "bigger" not in server.log.read_text()
 
 
+def test_its_handler_says_that_a_loop_was_ended(server):
+    body = {"messages": [user(QUESTION)], "logit_bias": {"200": 100}, "max_tokens": 1510}
+    assert server.call(CHAT, body)[1]["choices"][0]["loop_ended"] is True
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_dice_through_its_handler(server, stream):
     chat_dice_loop(client_of(server.url), stream)
