@@ -72,6 +72,7 @@ export class ChatHistory {
   async #showList() {
     await this.keep();
     const chats = await archive.list().catch(() => []);
+    if (byId("show-history").disabled) return; // a message was sent meanwhile
     byId("chats").replaceChildren(...chats.map((chat) => this.#row(chat)));
     if (!this.#dialog.open) this.#dialog.showModal();
   }
