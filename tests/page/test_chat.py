@@ -219,6 +219,7 @@ def test_the_notices_clear_when_the_server_comes_back_even_with_no_key(tab):
         tab.goto(locked.url)
         ask(tab, QUESTION)
         expect(tab.locator("#notice")).to_contain_text("API key")
+    expect(tab.locator("#condition")).to_have_text("Offline")  # or the toy might be back between two polls
     for _ in range(2):
         with serving("--port", locked.port):
             expect(tab.locator("#condition")).to_have_text("Ready")

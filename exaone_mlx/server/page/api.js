@@ -22,10 +22,10 @@ export async function getStatus() {
   return response.json();
 }
 
-/** Needs no key, so it leaves no refusal in the server's log. */
-export function isReachable() {
+/** The status code, or null if none came. Needs no key, so it leaves no refusal in the server's log. */
+export function getHealth() {
   const answer = fetch("health", { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
-  return answer.then((response) => response.ok).catch(() => false);
+  return answer.then((response) => response.status).catch(() => null);
 }
 
 export async function parseMarkdown(text, state) {

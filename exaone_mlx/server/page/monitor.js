@@ -1,6 +1,6 @@
 // The server's live state: asking for it, and showing it.
 
-import { getStatus, isReachable, KeyError } from "./api.js";
+import { getHealth, getStatus, KeyError } from "./api.js";
 import { byId, element } from "./dom.js";
 import { bytes, count, percent } from "./format.js";
 
@@ -10,6 +10,7 @@ export class Monitor {
   #listeners;
   #previous = null; // the last sample, from which the speed follows
   #locked = false; // a wrong key is not tried again, since each refusal is a line in the server's log
+  #health = 200; // as last seen while locked
   #down = false;
   #waiting = false;
 
@@ -19,11 +20,17 @@ export class Monitor {
     setInterval(() => this.#poll(), POLL_MILLISECONDS);
   }
 
-  /** A server that has been away, or that the hidden page has not watched, may now want no key. */
+  /** A server that has been away or loading, or that the hidden page has not watched, may now want no key. */
   async #poll() {
     if (document.hidden) this.#locked = false;
     if (document.hidden || this.#waiting) return;
-    if (!this.#locked || !(await isReachable())) this.refresh();
+    if (!this.#locked || (await this.#hasHealthChanged())) this.refresh();
+  }
+
+  async #hasHealthChanged() {
+    const before = this.#health;
+    this.#health = await getHealth();
+    return this.#health !== before;
   }
 
   /** Returns the error, if there was one. */
