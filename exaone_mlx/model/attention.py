@@ -14,6 +14,12 @@ from .linear import PARTS, Format, Weights, fuse
 # FULL_KERNEL_ROWS no fused kernel takes a window, so such spans are attended in pieces.
 VECTOR_KERNEL_QUERIES = 32
 FULL_KERNEL_ROWS = 9
+# The full kernel gives each head one threadgroup for a tile of rows, and that threadgroup walks the whole context.
+# One tile leaves most of the GPU idle, so its rows go in pieces to the kernel that splits the context between cores.
+FULL_KERNEL_TILE = 32
+SPLIT_KERNEL_ROWS = FULL_KERNEL_ROWS - 1
+MIN_SPLIT_CONTEXT = 1024  # a shorter walk costs less than the pieces' dispatches
+NO_WINDOW = -1  # as MLX spells it
 
 # From queries, keys and values, each [rows, heads, 1, width], to the attention output of each row.
 # Only an `Attend` knows which rows belong to which sequence, and where earlier keys and values are kept.
@@ -96,33 +102,42 @@ def swap_rows_and_time(x: mx.array) -> mx.array:
 
 
 def causal_attention(queries: mx.array, seen: Arrays, window: int | None) -> mx.array:
-    """The last query lines up with the last key.
-
-    A long span goes through a window in pieces, so that its cost is linear whether or not the kernel is fused.
-    """
+    """The last query lines up with the last key. Each piece of the queries is given only the keys that it can see."""
     keys, values = seen
     _, heads, rows, width = queries.shape
     _, kv_heads, length, _ = keys.shape
-    scale = width**-0.5
-    if window is None or length <= window:
-        mask = "causal" if rows > 1 else None
-        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+    if window and length > window:
+        piece = _window_piece(rows, window, heads // kv_heads)
+    else:
+        piece, window = _global_piece(rows, length), None
 
-    piece = 2 * window
-    if rows < FULL_KERNEL_ROWS:
-        piece = max(1, VECTOR_KERNEL_QUERIES * kv_heads // heads)
     if rows <= piece:
+        mask = "causal" if rows > 1 or window else None
         return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask="causal", window_size=window
+            queries, keys, values, scale=width**-0.5, mask=mask, window_size=window or NO_WINDOW
         )
 
     past = length - rows
     outputs = []
     for start in range(0, rows, piece):
-        oldest = max(0, past + start - window + 1)
+        oldest = max(0, past + start - window + 1) if window else 0
         visible = [array[:, :, oldest : past + start + piece] for array in seen]
         outputs.append(causal_attention(queries[:, :, start : start + piece], visible, window))
     return mx.concatenate(outputs, axis=2)
+
+
+def _window_piece(rows: int, window: int, gqa_factor: int) -> int:
+    """The most query rows for one call in a sliding layer."""
+    if rows < FULL_KERNEL_ROWS:
+        return max(1, VECTOR_KERNEL_QUERIES // gqa_factor)
+    return 2 * window  # so a long span's cost is linear, whether or not the kernel is fused
+
+
+def _global_piece(rows: int, length: int) -> int:
+    """The most query rows for one call that sees the whole context."""
+    if rows <= FULL_KERNEL_TILE and length >= MIN_SPLIT_CONTEXT:
+        return SPLIT_KERNEL_ROWS
+    return rows
 
 
 def quantized_attention(queries: mx.array, seen: Arrays, format: Format) -> mx.array:
@@ -132,7 +147,7 @@ def quantized_attention(queries: mx.array, seen: Arrays, format: Format) -> mx.a
     _, heads, rows, width = queries.shape
     _, kv_heads, length, _ = keys[0].shape
     if rows >= FULL_KERNEL_ROWS:
-        # Unfused attention would hold every score; one layer's unpacked cache is far smaller.
+        # The products below read the values once for each row and head. Unpacking them for fused attention costs less.
         unpacked = [mx.dequantize(*keys, **packing), mx.dequantize(*values, **packing)]
         return causal_attention(queries, unpacked, None)
 
