@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import sys
 from collections import Counter
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from .work import Draft, Work
 
 STEPS_BETWEEN_CHUNKS = 8  # decoding steps between two chunks of a long prompt
 BACKGROUND_CHUNK = 128  # short, because a new request waits for the pass to end
+UNLIMITED = sys.maxsize
 ARRIVAL = attrgetter("id")
 
 
@@ -29,6 +31,7 @@ class Place(NamedTuple):
 class Scheduler:
     def __init__(self, plan: MemoryPlan, attention_budget: int, caches: CacheManager) -> None:
         self.slots, self.chunk, self.attention_budget = plan.concurrency, plan.prefill_rows, attention_budget
+        self.attention_is_fused = plan.attention_is_fused
         self.caches = caches
         self.waiting: dict[int, list[Sequence]] = {}  # by client, in the order of arrival
         self.running: list[Sequence] = []
@@ -208,7 +211,10 @@ class Scheduler:
             self._steps_since_chunk = 0
 
         rows = min(self.chunk, SHARED_CHUNK) if beside_replies else self.chunk
-        attention = self.attention_budget
+        # A pass over a long context takes seconds, so it is cut short if a reply or a short prompt waits for its end.
+        # Otherwise whole chunks are faster: each reads every expert once.
+        others_wait = beside_replies or (short and len(sequences) > 1)
+        attention = UNLIMITED if self.attention_is_fused and not others_wait else self.attention_budget
         kept_rows, kept_attention = (rows // 2, attention // 2) if long else (0, 0)
         works = []
         for sequence in short + long:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..config import Config
+from ..model.attention import ATTENTION_BUDGET
 from ..model.cache import CacheLayout
 
 PREFILL_ROWS, CONCURRENCY = 2048, 16  # the defaults of `load`
@@ -12,7 +13,6 @@ SHARED_CHUNK = 512  # prefill rows in a pass that also decodes
 MIN_CHUNK = 64
 MAX_SAMPLED_ROWS = 64  # drafts are cut short beyond this many rows of logits
 DRAFT_VOCABULARY = 65536  # the drafter keeps a copy of this many of the head's rows
-ATTENTION_BUDGET = 2**26  # rows x context of one pass: it bounds the pass's time, which Metal's watchdog limits
 
 LAYERS_IN_FLIGHT = 4  # how many layers' activations are held at once, at MLX's default limits
 SAMPLING_COPIES = 24  # float32 arrays of the logits' size, in the sampler and the drafter's
@@ -51,9 +51,14 @@ class MemoryPlan:
         return limit - self.weights - self.working_bytes - self.disk_backlog - scratch
 
     def attention_budget(self, limit: int) -> int:
-        if self._attention_is_fused:
+        """Rows x context of a pass that others wait for. Where attention is not fused, of every pass."""
+        if self.attention_is_fused:
             return ATTENTION_BUDGET
         return min(ATTENTION_BUDGET, MIN_CHUNK * self.context(limit))  # unfused attention holds every score
+
+    @property
+    def attention_is_fused(self) -> bool:
+        return self.on_gpu and self.layout.config.head_dim in FUSED_HEAD_SIZES
 
     @property
     def working_bytes(self) -> int:
@@ -99,7 +104,7 @@ class MemoryPlan:
         scratch = self._entry_bytes // 2  # one array is held twice while a cache is grown or moved
         if layout.format:
             scratch = UNPACKED_LAYERS * self._entry_bytes
-        if not self._attention_is_fused:
+        if not self.attention_is_fused:
             scratch += MIN_CHUNK * layout.config.heads * mx.float32.size * SCORE_COPIES
         return scratch
 
@@ -107,10 +112,6 @@ class MemoryPlan:
     def _entry_bytes(self) -> int:
         """One token's unquantized keys and values in one layer."""
         return self.layout.values_per_entry * self.layout.itemsize
-
-    @property
-    def _attention_is_fused(self) -> bool:
-        return self.on_gpu and self.layout.config.head_dim in FUSED_HEAD_SIZES
 
 
 def draft_head_bytes(config: Config, head_bytes: int) -> int:

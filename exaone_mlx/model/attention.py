@@ -19,6 +19,8 @@ FULL_KERNEL_ROWS = 9
 FULL_KERNEL_TILE = 32
 SPLIT_KERNEL_ROWS = FULL_KERNEL_ROWS - 1
 MIN_SPLIT_CONTEXT = 1024  # a shorter walk costs less than the pieces' dispatches
+# Rows x context of one call. It bounds the time of a command buffer, which Metal's watchdog limits.
+ATTENTION_BUDGET = 2**26
 NO_WINDOW = -1  # as MLX spells it
 
 # From queries, keys and values, each [rows, heads, 1, width], to the attention output of each row.
@@ -137,7 +139,7 @@ def _global_piece(rows: int, length: int) -> int:
     """The most query rows for one call that sees the whole context."""
     if rows <= FULL_KERNEL_TILE and length >= MIN_SPLIT_CONTEXT:
         return SPLIT_KERNEL_ROWS
-    return rows
+    return FULL_KERNEL_TILE * max(1, ATTENTION_BUDGET // length // FULL_KERNEL_TILE)
 
 
 def quantized_attention(queries: mx.array, seen: Arrays, format: Format) -> mx.array:

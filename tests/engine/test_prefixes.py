@@ -19,7 +19,6 @@ from exaone_mlx.engine.cache import manager as cache_manager
 from exaone_mlx.engine.cache.disk import DiskTree
 from exaone_mlx.engine.cache.disk_files import OnDisk
 from exaone_mlx.engine.request import MAX_DRAFTS
-from exaone_mlx.machine.plan import ATTENTION_BUDGET
 from tests.support.contexts import new_message_and_template, read_again, words
 from tests.support.questions import QUESTION, ROLL, roll_dice
 from tools.demo.conversations import user
@@ -294,13 +293,6 @@ def test_a_long_prompt_takes_the_memory_of_the_formula(kv_bits, monkeypatch):
         capacity = (1300 + 1 + MAX_DRAFTS) * 17 // 16
         assert sum(array.nbytes for array in held) == pytest.approx(layout.bytes_for(capacity), rel=0.02)
         assert [(array.shape[2], array.dtype) for array in held[:2]] == [(128, mx.float32)] * 2
-
-
-def test_chunks_shrink_as_the_context_grows(demo):
-    scheduler = demo.worker.engine.scheduler
-    chunks = {position: scheduler.chunk_at(position, ATTENTION_BUDGET) for position in range(0, 262144, 1000)}
-    assert chunks[0] == 2048
-    assert all(chunk * (position + chunk) <= ATTENTION_BUDGET for position, chunk in chunks.items())
 
 
 def test_questions_on_one_document_resume_where_they_diverge():

@@ -2,7 +2,14 @@
 
 import pytest
 
-from exaone_mlx.engine.request import Fork, Priority
+from exaone_mlx.config import Config
+from exaone_mlx.engine.cache.manager import CacheManager
+from exaone_mlx.engine.request import Fork, Priority, Request, Sampling
+from exaone_mlx.engine.scheduler import Scheduler
+from exaone_mlx.engine.sequence import Sequence
+from exaone_mlx.machine.plan import MemoryPlan
+from exaone_mlx.model.cache import CacheLayout
+from exaone_mlx.model.synthetic import raw_config
 from tests.support.toy_engine import Toy, reply_to
 from tools.models.checkpoints import tokens
 
@@ -173,7 +180,7 @@ def test_rows_that_one_long_prompt_leaves_go_to_the_next():
     assert toy.passes == [{0: 600, 1: 424}, {1: 176}]
 
 
-def test_each_chunk_is_the_largest_multiple_of_64_rows_whose_attention_is_within_the_budget():
+def test_with_unfused_attention_each_chunk_is_the_largest_multiple_of_64_rows_whose_attention_is_within_the_budget():
     budget = 300_000
     toy, position = Toy(attention=budget), 0
     for rows in rows_of(toy, toy.run(tokens(6000)))[:-1]:
@@ -181,8 +188,34 @@ def test_each_chunk_is_the_largest_multiple_of_64_rows_whose_attention_is_within
         position += rows
 
 
-def test_prompts_in_one_pass_share_the_attention_budget():
-    toy = Toy(slots=8, attention=2 * 256**2)
+def test_a_prompt_of_128k_tokens_takes_64_chunks_at_the_real_shapes():
+    config = Config.parse(raw_config({}))
+    plan, limit = MemoryPlan(CacheLayout(config, config.layers, itemsize=2), weights=0), 2**36
+    scheduler = Scheduler(plan, plan.attention_budget(limit), CacheManager(plan, limit, 0, frozenset(), None))
+    sequence = Sequence(0, Request([7] * 2**17, 1, Sampling(0)), lambda update: None)
+    scheduler.add(sequence)
+    scheduler.admit(sequence, reusable=0)
+    chunks = []
+    while sequence.uncomputed:
+        (work,) = scheduler.plan({})
+        chunks.append(work.span.rows)
+        sequence.cache.length = work.end
+    assert chunks == 64 * [2048]
+
+
+def test_a_long_prompt_keeps_to_the_attention_budget_only_while_a_short_prompt_or_a_reply_waits():
+    toy = Toy(chunk=1024, attention=200_000, fused_attention=True)
+    long = toy.submit(tokens(5000))
+    toy.step()
+    toy.submit(tokens(3, 1), 12)
+    toy.finish()
+    assert rows_of(toy, long) == [1024, 128, 128, 1024, 1024, 1024, 648]
+    assert_replies_are_right(toy)
+
+
+@pytest.mark.parametrize("fused_attention", [False, True])
+def test_prompts_in_one_pass_share_the_attention_budget(fused_attention):
+    toy = Toy(slots=8, attention=2 * 256**2, fused_attention=fused_attention)
     for seed, length in enumerate([256, 256, 256]):
         toy.submit(tokens(length, seed))
     toy.finish()

@@ -62,3 +62,17 @@ def test_a_span_after_a_long_context_follows_numpy(rows, window):
 )
 def test_up_to_32_rows_after_a_long_context_go_in_pieces_for_the_split_kernel(monkeypatch, format, rows, length, calls):
     assert calls_at_real_width(monkeypatch, rows, length, format) == calls
+
+
+@pytest.mark.parametrize(("length", "pieces"), [(2**15, 1), (100_000, 4), (2**17, 4), (2**18, 8)])
+def test_no_call_of_a_whole_chunk_passes_the_attention_budget(monkeypatch, length, pieces):
+    calls = calls_at_real_width(monkeypatch, 2048, length)
+    assert len(calls) == pieces and sum(rows for rows, _ in calls) == 2048
+    assert max(rows * context for rows, context in calls) <= 2**26
+
+
+@pytest.mark.parametrize("rows", [100, 131, 200])
+def test_a_chunk_in_pieces_follows_numpy(monkeypatch, rows):
+    monkeypatch.setattr("exaone_mlx.model.attention.ATTENTION_BUDGET", 64 * 1100)
+    queries, *seen = random_span(rows, 1100)
+    np.testing.assert_allclose(causal_attention(queries, seen, None), by_numpy(queries, *seen, None), atol=1e-4)

@@ -121,6 +121,7 @@ class Toy:
         next_token=checksum,
         draft=None,
         row_cost=0.3,
+        fused_attention=False,
     ):
         network = Network(next_token, draft or (lambda text, depth: (next_token(text), SURE)))
         plan = MemoryPlan(LAYOUT, 0, chunk, slots, uses_disk=bool(folder))
@@ -128,6 +129,7 @@ class Toy:
         self.caches = CacheManager(plan, 0, LAYOUT.bytes_for(prefixes), frozenset([MESSAGE]), disk)
         self.caches.budget = LAYOUT.bytes_for(room)
         self.scheduler = Scheduler(plan, attention, self.caches)
+        self.scheduler.attention_is_fused = fused_attention
         speculator = Speculator([MTPDrafter(network, network), CopyDrafter(encode=lambda _: [])])
         stepper = Stepper(SimpleNamespace(head=network, config=CONFIG), network, speculator, [])
         self._launch, stepper.launch = stepper.launch, self._record
