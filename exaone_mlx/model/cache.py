@@ -174,17 +174,20 @@ class Cache:
         self.window_layers = [layer for layer in self.layers if isinstance(layer, WindowCache)]
         self.global_layers = [layer for layer in self.layers if isinstance(layer, GlobalCache)]
 
-    def grow(self, capacity: int) -> None:
+    def resize(self, capacity: int) -> None:
         """One array at a time, so that only one is ever held twice."""
         self.capacity = capacity
         for layer in self.global_layers:
             layer.capacity = capacity
             for i in range(len(layer.arrays)):
-                layer.arrays[i] = buffer_of([layer.arrays[i]], capacity)
+                layer.arrays[i] = buffer_of([layer.arrays[i][:, :, :capacity]], capacity)
 
-    def free(self) -> None:
+    def free_windows(self) -> None:
         for window in self.window_layers:
             window.arrays, window.stack = [], []
+
+    def free(self) -> None:
+        self.free_windows()
         for layer in self.global_layers:
             layer.arrays = []
 

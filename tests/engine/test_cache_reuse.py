@@ -8,6 +8,7 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
+from exaone_mlx.engine.cache import manager
 from exaone_mlx.engine.cache.disk import DiskTree
 from exaone_mlx.engine.request import Logprob, Priority
 from exaone_mlx.model.cache import Cache, WindowCache, extend_full_windows
@@ -103,7 +104,57 @@ def test_the_prefix_that_was_used_longest_ago_goes_first():
     for index in (0, 1, 2, 0, 3):
         toy.run(prompts[index], 0)
     assert [resumes_at(toy, prompt) for prompt in prompts] == [100, 0, 100, 100]
-    assert toy.caches.tree.size == 3 * LAYOUT.bytes_for(100)
+    assert toy.caches.tree.size == LAYOUT.bytes_for(100) + 2 * LAYOUT.bytes_for(101)  # two caches are still whole
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The tokens whose entries have been copied into or out of a cache's buffers."""
+    count, contiguous, concatenate = [0], mx.contiguous, mx.concatenate
+
+    def noted(arrays):
+        count[0] += sum(array.shape[2] for array in arrays if array.ndim == 4 and array.shape[2] > 2 * WINDOW)
+
+    def tokens_copied():
+        total, count[0] = count[0], 0
+        return total / (LAYOUT.windows.count(None) * LAYOUT.arrays_per_layer)
+
+    monkeypatch.setattr(mx, "contiguous", lambda array: noted([array]) or contiguous(array))
+    monkeypatch.setattr(mx, "concatenate", lambda arrays, **axis: noted(arrays) or concatenate(arrays, **axis))
+    return tokens_copied
+
+
+def test_turns_that_continue_a_conversation_copy_nothing_even_with_a_request_on_the_side(copied):
+    toy, text = Toy(chunk=WINDOW // 2), tokens(600)
+    for turn in range(4):
+        job = toy.submit(text, 1000)
+        while len(job.tokens) < 5:
+            toy.step()
+        toy.engine.cancel(job.id)
+        assert job.tokens == reply_to(text, len(job.tokens)) and len(text) - job.cached == (21 if turn else 600)
+        text = [*text, *job.tokens, MESSAGE, *tokens(19, turn)]
+        if turn == 1:
+            toy.run(tokens(10, 9), 3)
+    assert copied() == 0
+
+
+@pytest.mark.parametrize(("shared", "tokens_copied"), [(512, 99), (256, 256)])
+def test_an_edit_copies_the_branch_that_it_leaves_or_the_part_that_it_shares(copied, shared, tokens_copied):
+    toy, text = Toy(chunk=WINDOW // 2), tokens(612)
+    toy.run(text, 0)
+    edited = toy.run(text[: shared + 1] + OTHER, 3)
+    assert copied() == tokens_copied
+    again = toy.run(text + OTHER, 3)
+    assert (edited.cached, again.cached) == (shared, 611)
+    assert all(job.tokens == reply_to(job.prompt, 3) for job in (edited, again))
+
+
+def test_many_short_chats_are_bounded_by_their_number_of_buffers(monkeypatch):
+    monkeypatch.setattr(manager, "MAX_PREFIX_BUFFERS", 60)  # a node has 4 arrays of entries and 2 of windows
+    toy, prompts = Toy(), [tokens(20, seed) for seed in range(14)]
+    for prompt in prompts:
+        toy.run(prompt, 0)
+    assert [resumes_at(toy, prompt) for prompt in prompts] == [0] * 3 + [19] * 11
 
 
 def test_prefixes_make_way_for_a_cache_that_no_sequence_owns():
@@ -176,7 +227,7 @@ def test_the_layout_counts_the_bytes_that_a_cache_holds(kv_bits, dtype):
     cache = Cache(layout, 50)
     for layer in cache.layers:
         layer.extend([mx.ones((1, 3, WINDOW, 128), dtype)] * 2, 0)
-    cache.grow(70)
+    cache.resize(70)
     assert sum(array.nbytes for layer in cache.layers for array in layer.arrays) == layout.bytes_for(70)
     assert len(cache.global_layers[0].arrays) == layout.arrays_per_layer
     cache.free()

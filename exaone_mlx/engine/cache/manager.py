@@ -10,13 +10,14 @@ from ...machine.plan import MemoryPlan
 from ...model.cache import Arrays, Cache
 from ..sequence import Phase, Sequence
 from .disk import DiskTier
-from .prefixes import PrefixTree
+from .prefixes import Match, PrefixTree
 
 MIN_GROWTH = 256  # tokens
 GROWTH_SHARE = 1 / 16  # a long cache grows by this much, so that the time spent on copying it stays linear
 MIN_DIVERGENCE = 32  # a snapshot where prompts diverge must save this many tokens
 LAST_BOUNDARIES = 2  # the last message and the reply: where an edit or the next turn diverges
 BOUNDARY_IS_NEAR = 8  # tokens from a prompt's end
+MAX_PREFIX_BUFFERS = 300_000  # Metal allows a process 499,000, and short chats take about 5,900 for each GiB
 
 
 @dataclass
@@ -69,27 +70,26 @@ class CacheManager:
         return self.tree.match(tokens).diverges_at == len(tokens) - 1
 
     def can_admit(self, sequence: Sequence) -> bool:
-        return self.reserved + self.layout.bytes_for(_roomy(sequence)) <= self.budget
+        return self._has_room_for(_roomy(sequence))
 
     def admit(self, sequence: Sequence, reusable: int) -> None:
         """Give a sequence its cache, with up to `reusable` tokens filled in. From the disk, that takes a while."""
         handle = self._handles[sequence]
-        cache = sequence.cache = Cache(self.layout, _roomy(sequence))
-        self.reserved += self.layout.bytes_for(cache.capacity)
         tokens = sequence.tokens[: reusable + 1]
         match = self.tree.match(tokens)
         handle.diverges_at = match.diverges_at
         handle.on_disk = handle.disk_lookup.result() if handle.disk_lookup else 0
+        cache = sequence.cache = Cache(self.layout, self._first_capacity(sequence, match))
+        self.reserved += self.layout.bytes_for(cache.capacity)
         if self.disk and handle.on_disk > match.resumes_at:
             self.evict()
             handle.loading = self.disk.restore(tokens, cache)
             sequence.phase = Phase.LOADING
             return
         if match.resumes_at:
-            self.tree.claim(match, cache)
-        self.evict()
-        if match.resumes_at:
-            self.tree.move_entries(cache)
+            self.tree.resume(match, cache, make_room=self.evict)
+        else:
+            self.evict()
         self.begin_prefill(sequence)
 
     def begin_prefill(self, sequence: Sequence) -> None:
@@ -112,7 +112,7 @@ class CacheManager:
             return False
         self.reserved += added
         self.evict()
-        cache.grow(_roomy(sequence))
+        cache.resize(_roomy(sequence))
         return True
 
     def after_prefill(self, sequence: Sequence, chunk_start: int) -> None:
@@ -153,8 +153,19 @@ class CacheManager:
     def evict(self, extra: int = 0) -> None:
         """Drop prefixes until they fit beside the running sequences, and `extra` bytes."""
         room = min(self.prefix_capacity, self.budget - self.reserved - extra)
-        while self.tree.size > room and self.tree.evict():
-            pass
+        while self.tree.size > room or self.tree.buffers > MAX_PREFIX_BUFFERS:
+            if not self.tree.evict():
+                break
+
+    def _has_room_for(self, capacity: int) -> bool:
+        return self.reserved + self.layout.bytes_for(capacity) <= self.budget
+
+    def _first_capacity(self, sequence: Sequence, match: Match) -> int:
+        """Buffers that are taken over keep their size while that will do, since resizing copies them."""
+        idle = self.tree.idle_cache_for(match)
+        if idle and idle.capacity >= sequence.next_length and self._has_room_for(idle.capacity):
+            return idle.capacity
+        return _roomy(sequence)
 
     def _disk_for(self, sequence: Sequence) -> DiskTier | None:
         return self.disk if sequence.request.is_continued else None

@@ -7,12 +7,13 @@ tokens: the MTP layer's last entry saw token n.
 A node may also keep its tokens' log-probabilities. And a snapshot may be longer than a window, by its `rewind`, so
 that another answer to the same question can resume wherever the two answers turn out to part.
 
-Entries are never held twice. While a running sequence has them in its buffers, the node has none of its own and
-only names that cache as a holder. The node takes the entries back when its last holder ends.
+While a cache has a node's entries in its buffers, the node has none of its own and only names that cache as a holder.
+A cache stays whole, as an idle holder, after its sequence has ended, so that the conversation's next turn can write on
+in the same buffers. When an idle cache has to go, it is taken apart: its nodes get copies of their entries.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from ...model.cache import Arrays, Cache, CacheLayout, buffer_of
 from ..request import Logprob
 
 RECENT_SNAPSHOTS = 4  # on a path, these are kept however close together they are
+IDLE_CACHES = 2  # an agent's short request on the side must not displace its conversation
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class Node:
     rewind: int = 0  # its windows also serve this many positions before its end
     logprobs: list[Logprob] = field(default_factory=list)  # of the tokens after its first, as far as they are known
     nbytes: int = 0  # as last counted
+    buffers: int = 0  # likewise
 
     @property
     def start(self) -> int:
@@ -78,10 +81,13 @@ class Snapshot(NamedTuple):
 class PrefixTree:
     def __init__(self, layout: CacheLayout, spacing: int) -> None:
         self.layout, self.spacing = layout, spacing
+        self._entry_arrays = layout.windows.count(None) * layout.arrays_per_layer
         self.root = Node(np.zeros(1, np.uint32), 0)
         self.size = 0  # bytes that the tree alone keeps in memory
+        self.buffers = 0  # the arrays that its nodes own
         self._by_use: dict[Node, None] = {}  # least recently used first, and always a child before its parent
-        self._tips: dict[Cache, Node] = {}  # the last node that each running cache holds
+        self._tips: dict[Cache, Node] = {}  # the last node that each cache holds
+        self._idle: list[Cache] = []  # oldest first
 
     def match(self, tokens: list[int]) -> Match:
         match = Match(self.root, 0, 0)
@@ -106,24 +112,27 @@ class PrefixTree:
         for node, common_end in self._follow(np.array(tokens[: len(logprobs) + 1], np.uint32)):
             node.logprobs[: common_end - node.start] = logprobs[node.start : common_end]
 
-    def claim(self, match: Match, cache: Cache) -> None:
-        """Start an empty cache at a snapshot. Its path is then safe from eviction, and `move_entries` must follow."""
-        node = match.node
+    def idle_cache_for(self, match: Match) -> Cache | None:
+        """The idle cache whose buffers a prompt should take over, because it would reuse most of them."""
+        for cache in reversed(self._idle):
+            if cache in match.node.holders and _is_mostly_used(cache, match.resumes_at):
+                return cache
+        return None
+
+    def resume(self, match: Match, cache: Cache, make_room: Callable[[], None]) -> None:
+        """Start an empty cache at a snapshot. `make_room` is called once the path is safe from eviction."""
+        idle, node = self.idle_cache_for(match), match.node
         if match.resumes_at < node.end:
             node = self._split(node, match.resumes_at, keep_entries=True)
         assert node.windows is not None
         cache.hold_windows(node.windows, node.end)
         cache.length = node.end
         self._hold(node, cache)
-
-    def move_entries(self, cache: Cache) -> None:
-        """Fill the cache from its nodes, or from their other holders. Only one array at a time is held twice."""
-        path = self._tips[cache].path()
-        for index, layer in enumerate(cache.global_layers):
-            for part in range(self.layout.arrays_per_layer):
-                layer.arrays.append(buffer_of([_take(node, index, part) for node in path], cache.capacity))
-        for node in path:
-            node.entries = []
+        if idle:
+            self._take_over(idle, cache, make_room)
+        else:
+            make_room()
+            _gather(node.path(), cache, self.layout.arrays_per_layer)
 
     def snapshot(self, tokens: list[int], cache: Cache, windows: list[Arrays], rewind: int = 0) -> None:
         """Let prompts resume at the last of `tokens`, whose entries `cache` has, or up to `rewind` before it."""
@@ -137,27 +146,36 @@ class PrefixTree:
         self._thin(path)
 
     def release(self, cache: Cache) -> None:
-        """Take back what only this cache holds, and free its buffers."""
-        path = self._tips.pop(cache, self.root).path()
-        for node in path:
-            node.holders.remove(cache)
-        orphans = [node for node in path if not node.holders]
-        if orphans:
-            self._touch(path)
-            self._take_back(self._merged(orphans), cache)
-            self._prune(path[-1])
-        cache.free()
+        """The cache's sequence has ended. The cache stays as an idle holder, if the tree has a use for most of it."""
+        cache.free_windows()
+        tip = self._tips.setdefault(cache, self.root)
+        self._touch(tip.path())
+        self._merged([node for node in tip.path() if node.holders == [cache]])
+        self._idle.append(cache)
+        self.size += cache.capacity * self.layout.bytes_per_token
+        if not _is_mostly_used(cache, tip.end):
+            self._take_apart(cache)
+        elif len(self._idle) > IDLE_CACHES:
+            self._take_apart(self._idle[0])
 
     def clear(self) -> None:
+        for cache in list(self._idle):
+            self._let_go(cache)
+            cache.free()
         self._tips.clear()
         for node in list(self.root.children.values()):
             self._remove(node)
 
     def evict(self) -> bool:
         """Free a little: the end of the oldest branch, or else the snapshot that a running sequence needs least."""
-        if leaf := next((node for node in self._by_use if not node.holders), None):
-            self._remove(leaf)
-            return True
+        idle_by_tip = {self._tips[cache]: cache for cache in self._idle}
+        for node in self._by_use:
+            if node in idle_by_tip:
+                self._take_apart(idle_by_tip[node])
+                return True
+            if not node.holders:
+                self._remove(node)
+                return True
         snapshots = [snapshot for tip in self._tips.values() for snapshot in _snapshot_worths(tip)]
         if not snapshots:
             return False
@@ -256,21 +274,38 @@ class PrefixTree:
             child.tokens = np.concatenate([node.tokens[:-1], child.tokens])
             node.parent.adopt(child)
             del self._by_use[node]
-        return [*kept, path[-1]]
+        return kept + path[-1:]
 
-    def _take_back(self, nodes: list[Node], cache: Cache) -> None:
-        for node in nodes:
-            node.entries = [[] for _ in cache.global_layers]
-        for index, layer in enumerate(cache.global_layers):
-            while layer.arrays:
-                buffer = layer.arrays.pop(0)
-                pieces = [mx.contiguous(buffer[:, :, node.start : node.end]) for node in nodes]
-                mx.eval(pieces)
-                for node, piece in zip(nodes, pieces, strict=True):
-                    node.entries[index].append(piece)
-                del buffer
-        for node in nodes:
+    def _let_go(self, idle: Cache) -> list[Node]:
+        """End an idle cache's hold. Returns the nodes whose entries no other cache has, which count as theirs now."""
+        self._idle.remove(idle)
+        self.size -= idle.capacity * self.layout.bytes_per_token
+        path = self._tips.pop(idle).path()
+        for node in path:
+            node.holders.remove(idle)
+        # A cache that is being resumed holds its path before it has the entries.
+        orphans = self._merged([node for node in path if not any(map(_is_filled, node.holders))])
+        for node in orphans:
             self._count(node)
+        return orphans
+
+    def _take_apart(self, idle: Cache) -> None:
+        orphans = self._let_go(idle)
+        _scatter(idle, orphans, keep_buffers=False)
+        if orphans:
+            self._prune(orphans[-1])
+
+    def _take_over(self, idle: Cache, cache: Cache, make_room: Callable[[], None]) -> None:
+        """Only the branch that the new prompt leaves is copied, and only as much of it as there is room for."""
+        for old, new in zip(idle.global_layers, cache.global_layers, strict=True):
+            old.arrays, new.arrays = [], old.arrays
+        left_behind = self._let_go(idle)
+        if left_behind:
+            self._prune(left_behind[-1])
+        make_room()
+        _scatter(cache, [node for node in left_behind if node in self._by_use], keep_buffers=True)
+        if cache.capacity != idle.capacity:
+            cache.resize(cache.capacity)
 
     def _remove(self, node: Node) -> None:
         """A node, with all that follow it, and the ancestors that then lead nowhere."""
@@ -279,6 +314,7 @@ class PrefixTree:
         for member in family:
             family += member.children.values()
             self.size -= member.nbytes
+            self.buffers -= member.buffers
             del self._by_use[member]
             # Nodes refer to each other, so their arrays would otherwise last until a garbage collection.
             member.entries, member.windows, member.logprobs = [], None, []
@@ -296,10 +332,13 @@ class PrefixTree:
             nbytes = sum(array.nbytes for layer in node.windows for array in layer)
         else:
             nbytes = self.layout.window_bytes
+        buffers = sum(map(len, node.windows or []))
         if not node.holders:
             nbytes += (node.end - node.start) * self.layout.bytes_per_token
+            buffers += self._entry_arrays
         self.size += nbytes - node.nbytes
-        node.nbytes = nbytes
+        self.buffers += buffers - node.buffers
+        node.nbytes, node.buffers = nbytes, buffers
 
 
 def _snapshot_worths(tip: Node) -> Iterator[Snapshot]:
@@ -312,6 +351,37 @@ def _snapshot_worths(tip: Node) -> Iterator[Snapshot]:
     ends = [0, *(node.end for node in snapshots), math.inf]
     for node, before, after in zip(snapshots, ends, ends[2:], strict=False):
         yield Snapshot(node, worth=(after - before) / (tip.end - before))
+
+
+def _is_mostly_used(cache: Cache, tokens: int) -> bool:
+    return 2 * tokens >= cache.capacity
+
+
+def _is_filled(cache: Cache) -> bool:
+    return all(layer.arrays for layer in cache.global_layers)
+
+
+def _scatter(cache: Cache, nodes: list[Node], keep_buffers: bool) -> None:
+    """Give each node copies of its entries. A buffer that is not kept is freed before the next is copied."""
+    for node in nodes:
+        node.entries = [[] for _ in cache.global_layers]
+    for index, layer in enumerate(cache.global_layers):
+        buffers = list(layer.arrays) if keep_buffers else layer.arrays
+        while buffers:
+            pieces = [mx.contiguous(buffers[0][:, :, node.start : node.end]) for node in nodes]
+            mx.eval(pieces)
+            for node, piece in zip(nodes, pieces, strict=True):
+                node.entries[index].append(piece)
+            del buffers[0]
+
+
+def _gather(path: list[Node], cache: Cache, arrays_per_layer: int) -> None:
+    """Fill the cache from its nodes, or from their other holders. Only one array at a time is held twice."""
+    for index, layer in enumerate(cache.global_layers):
+        for part in range(arrays_per_layer):
+            layer.arrays.append(buffer_of([_take(node, index, part) for node in path], cache.capacity))
+    for node in path:
+        node.entries = []
 
 
 def _take(node: Node, layer: int, part: int) -> mx.array:
