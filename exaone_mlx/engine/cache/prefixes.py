@@ -1,12 +1,5 @@
 """Prefixes that have been computed, as a radix tree in memory.
 
-A node covers the global layers' entries since its parent, and may have a snapshot of the windows at its end.
-Windows cannot be rewound, so a prompt resumes only at a snapshot. A node that ends at n stands for n + 1
-tokens: the MTP layer's last entry saw token n.
-
-A node may also keep its tokens' log-probabilities. And a snapshot may be longer than a window, by its `rewind`, so
-that another answer to the same question can resume wherever the two answers turn out to part.
-
 While a cache has a node's entries in its buffers, the node has none of its own and only names that cache as a holder.
 A cache stays whole, as an idle holder, after its sequence has ended, so that the conversation's next turn can write on
 in the same buffers. When an idle cache has to go, it is taken apart: its nodes get copies of their entries.
@@ -14,57 +7,18 @@ in the same buffers. When an idle cache has to go, it is taken apart: its nodes 
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from ...model.cache import Arrays, Cache, CacheLayout, buffer_of
+from ...model.cache import Arrays, Cache, CacheLayout
 from ..request import Logprob
+from .nodes import Node, branch, gather, is_filled, scatter
 
 RECENT_SNAPSHOTS = 4  # on a path, these are kept however close together they are
 IDLE_CACHES = 2  # an agent's short request on the side must not displace its conversation
-
-
-@dataclass(eq=False)
-class Node:
-    tokens: np.ndarray  # from the parent's end to this node's, both included
-    end: int
-    parent: "Node | None" = None
-    children: dict[bytes, "Node"] = field(default_factory=dict)
-    entries: list[Arrays] = field(default_factory=list)  # by global layer; none while it has holders
-    holders: list[Cache] = field(default_factory=list)
-    windows: list[Arrays] | None = None
-    rewind: int = 0  # its windows also serve this many positions before its end
-    logprobs: list[Logprob] = field(default_factory=list)  # of the tokens after its first, as far as they are known
-    nbytes: int = 0  # as last counted
-    buffers: int = 0  # likewise
-
-    @property
-    def start(self) -> int:
-        return self.end + 1 - len(self.tokens)
-
-    def resumes_at(self, position: int) -> bool:
-        return self.windows is not None and position >= self.end - self.rewind
-
-    def adopt(self, child: "Node") -> None:
-        child.parent = self
-        self.children[_branch(child.tokens)] = child
-
-    def path(self) -> list["Node"]:
-        """From the root's child to this node."""
-        path, node = [], self
-        while node.parent:
-            path.append(node)
-            node = node.parent
-        return path[::-1]
-
-
-def _branch(tokens: np.ndarray) -> bytes:
-    """The two tokens that a node's first entry depends on, which tell it from its siblings."""
-    return tokens[:2].tobytes()
 
 
 class Match(NamedTuple):
@@ -132,7 +86,7 @@ class PrefixTree:
             self._take_over(idle, cache, make_room)
         else:
             make_room()
-            _gather(node.path(), cache, self.layout.arrays_per_layer)
+            gather(node.path(), cache, self.layout.arrays_per_layer)
 
     def snapshot(self, tokens: list[int], cache: Cache, windows: list[Arrays], rewind: int = 0) -> None:
         """Let prompts resume at the last of `tokens`, whose entries `cache` has, or up to `rewind` before it."""
@@ -187,7 +141,7 @@ class PrefixTree:
     def _follow(self, tokens: np.ndarray) -> Iterator[tuple[Node, int]]:
         """The nodes that `tokens` enters, each with the last position that they have in common."""
         node = self.root
-        while child := node.children.get(_branch(tokens[node.end :])):
+        while child := node.children.get(branch(tokens[node.end :])):
             own = tokens[node.end : child.end + 1]
             differing = np.flatnonzero(own != child.tokens[: len(own)])
             common_end = node.end + int(differing[0] if differing.size else len(own)) - 1
@@ -284,14 +238,14 @@ class PrefixTree:
         for node in path:
             node.holders.remove(idle)
         # A cache that is being resumed holds its path before it has the entries.
-        orphans = self._merged([node for node in path if not any(map(_is_filled, node.holders))])
+        orphans = self._merged([node for node in path if not any(map(is_filled, node.holders))])
         for node in orphans:
             self._count(node)
         return orphans
 
     def _take_apart(self, idle: Cache) -> None:
         orphans = self._let_go(idle)
-        _scatter(idle, orphans, keep_buffers=False)
+        scatter(idle, orphans, keep_buffers=False)
         if orphans:
             self._prune(orphans[-1])
 
@@ -303,7 +257,7 @@ class PrefixTree:
         if left_behind:
             self._prune(left_behind[-1])
         make_room()
-        _scatter(cache, [node for node in left_behind if node in self._by_use], keep_buffers=True)
+        scatter(cache, [node for node in left_behind if node in self._by_use], keep_buffers=True)
         if cache.capacity != idle.capacity:
             cache.resize(cache.capacity)
 
@@ -318,7 +272,7 @@ class PrefixTree:
             del self._by_use[member]
             # Nodes refer to each other, so their arrays would otherwise last until a garbage collection.
             member.entries, member.windows, member.logprobs = [], None, []
-        del node.parent.children[_branch(node.tokens)]
+        del node.parent.children[branch(node.tokens)]
         self._prune(node.parent)
 
     def _prune(self, node: Node) -> None:
@@ -355,37 +309,3 @@ def _snapshot_worths(tip: Node) -> Iterator[Snapshot]:
 
 def _is_mostly_used(cache: Cache, tokens: int) -> bool:
     return 2 * tokens >= cache.capacity
-
-
-def _is_filled(cache: Cache) -> bool:
-    return all(layer.arrays for layer in cache.global_layers)
-
-
-def _scatter(cache: Cache, nodes: list[Node], keep_buffers: bool) -> None:
-    """Give each node copies of its entries. A buffer that is not kept is freed before the next is copied."""
-    for node in nodes:
-        node.entries = [[] for _ in cache.global_layers]
-    for index, layer in enumerate(cache.global_layers):
-        buffers = list(layer.arrays) if keep_buffers else layer.arrays
-        while buffers:
-            pieces = [mx.contiguous(buffers[0][:, :, node.start : node.end]) for node in nodes]
-            mx.eval(pieces)
-            for node, piece in zip(nodes, pieces, strict=True):
-                node.entries[index].append(piece)
-            del buffers[0]
-
-
-def _gather(path: list[Node], cache: Cache, arrays_per_layer: int) -> None:
-    """Fill the cache from its nodes, or from their other holders. Only one array at a time is held twice."""
-    for index, layer in enumerate(cache.global_layers):
-        for part in range(arrays_per_layer):
-            layer.arrays.append(buffer_of([_take(node, index, part) for node in path], cache.capacity))
-    for node in path:
-        node.entries = []
-
-
-def _take(node: Node, layer: int, part: int) -> mx.array:
-    """The next array of a node's own, which it gives up; or else a view of its first holder's."""
-    if node.entries:
-        return node.entries[layer].pop(0)
-    return node.holders[0].global_layers[layer].arrays[part][:, :, node.start : node.end]
