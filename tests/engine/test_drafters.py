@@ -3,9 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from exaone_mlx.engine.speculate.copying import Lookup
 from exaone_mlx.engine.speculate.costs import CostModel, Shape
 from exaone_mlx.engine.speculate.draft_head import DraftHead
+from exaone_mlx.engine.speculate.lookup import Lookup
 from exaone_mlx.model.linear import Linear
 from tests.support.toy_engine import SURE, Toy, checksum, reply_to
 from tools.models.checkpoints import tokens

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from exaone_mlx.engine.speculate.copying import CopyOdds, Lookup
+from exaone_mlx.engine.speculate.copying import CopyOdds
 from exaone_mlx.engine.speculate.costs import CostModel, Shape
+from exaone_mlx.engine.speculate.lookup import Lookup
 from exaone_mlx.engine.speculate.mtp import MAX_AUTO_DEPTH, DepthPolicy
 
 
