@@ -178,9 +178,12 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
 
 def make_stepper(model: Model, encode: Callable[[str], list[int]], observers: list[Observer]) -> Stepper:
     runner = Runner(model)
-    drafters: list[Drafter] = [MTPDrafter(runner, model.head)] if model.mtp else []
+    drafters: list[Drafter] = [CopyDrafter(encode)]
+    if model.mtp:
+        mtp = MTPDrafter(runner, model.head)
+        drafters = [mtp, CopyDrafter(encode, opinion_of=mtp.first_token)]
     reader = reader_of(model)
-    speculator = Speculator([*drafters, CopyDrafter(encode)], lambda: reader.traffic.seconds_waited if reader else 0.0)
+    speculator = Speculator(drafters, lambda: reader.traffic.seconds_waited if reader else 0.0)
     return Stepper(model, runner, speculator, observers)
 
 

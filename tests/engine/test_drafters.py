@@ -1,9 +1,14 @@
 """What the engine drafts, when the MTP layer's drafts and the machine's costs are known."""
 
+from types import SimpleNamespace
+
 import mlx.core as mx
 import pytest
 
-from exaone_mlx.engine.speculate.costs import CostModel, Shape
+from exaone_mlx.engine.request import Request
+from exaone_mlx.engine.sequence import Sequence
+from exaone_mlx.engine.speculate.copying import CopyDrafter
+from exaone_mlx.engine.speculate.costs import CostModel, Prices, Shape
 from exaone_mlx.engine.speculate.draft_head import DraftHead
 from exaone_mlx.engine.speculate.lookup import Lookup
 from exaone_mlx.model.linear import Linear
@@ -102,6 +107,27 @@ def test_a_quoted_passage_is_copied_in_growing_drafts_unless_the_depth_is_fixed(
     assert set(drafts_of(toy.run(job.prompt, 30, depth=2))[1:-2]) == {(2, 0)}
 
 
+def test_the_mtp_layer_drafts_the_step_after_a_copy_breaks():
+    def next_token(text):
+        return int(text[-1]) + 1 if len(text) < 160 else checksum(text)
+
+    toy = Toy(next_token=next_token, draft=lambda text, depth: (next_token(text) if depth == 1 else WRONG, SURE))
+    job = toy.run([*range(200, 300), 5, 200], 70, depth=None)
+    steps = drafts_of(job)
+    broken = max(i for i, (drafted, accepted) in enumerate(steps) if drafted > max(accepted, 6))
+    assert steps[broken + 1][1] == 1
+
+
+def test_a_short_match_is_copied_if_the_mtp_layer_agrees_and_not_if_it_expects_another_token():
+    def drafted(opinion):
+        drafter = CopyDrafter(lambda _: [], lambda _: opinion)
+        sequence = Sequence(0, Request([*range(9), 0], 9), None)
+        drafter.learn(SimpleNamespace(sequence=sequence), [0])
+        return drafter.plan(sequence, 8, Prices(row=0.45, drafter=0)).known
+
+    assert [drafted(opinion) for opinion in (1, None, 77)] == [[1], [], []]
+
+
 def test_copies_soon_stop_where_their_matches_always_break():
     def refrain(text):
         """Four tokens that recur, and then one that never does."""
@@ -123,7 +149,7 @@ def test_with_nothing_to_draft_a_pass_is_launched_before_the_last_token_is_read(
 
 @pytest.mark.parametrize(
     ("written", "following"),
-    [([21, 22, 23], 32), ([9, 22, 23], 31), ([9, 9, 23], 30), ([9, 9, 9], None)],
+    [([21, 22, 23], 32), ([9, 22, 23], 31), ([9, 9, 23], 30), ([7, 8, 9], None)],
 )
 def test_after_an_edit_the_copy_resumes_at_the_longest_match_just_beyond_the_break(written, following):
     passage = [*range(100, 120), 1, 23, 30, 22, 23, 31, 21, 22, 23, 32]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from exaone_mlx.engine.speculate.copying import CopyOdds
+from exaone_mlx.engine.speculate.copying import CopyOdds, Evidence
 from exaone_mlx.engine.speculate.costs import CostModel, Shape
 from exaone_mlx.engine.speculate.lookup import Lookup
 from exaone_mlx.engine.speculate.mtp import MAX_AUTO_DEPTH, DepthPolicy
@@ -163,10 +163,10 @@ def test_a_costly_drafter_does_not_make_a_batchs_rows_look_cheap():
 def test_the_odds_of_a_copy_follow_how_often_copies_break():
     odds, rng = CopyOdds(), random.Random(0)
     for _ in range(3000):
-        odds.add(5, rng.random() < 0.4)
-        odds.add(40, rng.random() < 0.995)
-    assert odds.chance(5) == pytest.approx(0.4, abs=0.07)
-    assert odds.chance(40) == pytest.approx(0.995, abs=0.004)
+        odds.add(Evidence(5), rng.random() < 0.4)
+        odds.add(Evidence(40), rng.random() < 0.995)
+    assert odds.chance(Evidence(5)) == pytest.approx(0.4, abs=0.07)
+    assert odds.chance(Evidence(40)) == pytest.approx(0.995, abs=0.004)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +180,12 @@ def test_copying_resumes_after_an_edit(written, following):
     for token in written:
         lookup.extend([token])
     assert lookup.proposal[:3] == [following, following + 1, following + 2]
+
+
+def test_a_fork_is_where_another_occurrence_of_the_ending_goes_on_differently():
+    lookup = Lookup([1, 2, 3, 4, 5, 6, 90, 1, 2, 3, 4, 5, 7, 91, 1, 2])
+    assert (lookup.proposal[:4], lookup.fork) == ([3, 4, 5, 7], 3)
+    assert Lookup([1, 2, 3, 4, 5, 6, 90, 1, 2]).fork == len(lookup.proposal)
 
 
 def test_a_long_copy_keeps_its_place_when_the_passage_repeats_itself():

@@ -130,7 +130,8 @@ class Toy:
         self.caches.budget = LAYOUT.bytes_for(room)
         self.scheduler = Scheduler(plan, attention, self.caches)
         self.scheduler.attention_is_fused = fused_attention
-        speculator = Speculator([MTPDrafter(network, network), CopyDrafter(encode=lambda _: [])])
+        mtp = MTPDrafter(network, network)
+        speculator = Speculator([mtp, CopyDrafter(encode=lambda _: [], opinion_of=mtp.first_token)])
         stepper = Stepper(SimpleNamespace(head=network, config=CONFIG), network, speculator, [])
         self._launch, stepper.launch = stepper.launch, self._record
         self.engine = Engine(stepper, self.scheduler, room, None)

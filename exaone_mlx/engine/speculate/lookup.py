@@ -1,14 +1,16 @@
 """Finds where a text's ending occurred before, and follows that passage as the text grows."""
 
+from os.path import commonprefix
 from typing import NamedTuple
 
 from ..request import MAX_DRAFTS
 
-SEARCH_LENGTHS = (3, 6, 12, 24)
+SEARCH_LENGTHS = (1, 2, 3, 6, 12, 24)
 PASSAGE = 12  # a match this long is no coincidence, and where it breaks the copying is likely to resume
 EDIT_TOKENS = 32  # the longest insertion or deletion that is followed
 RESUME_TOKENS = 3  # the most that are compared to find where a copy resumes
 RESUME_EVIDENCE = 2  # taking a passage up again counts as this many more matching tokens
+RIVALS = 3  # how many other occurrences of the ending are compared with a match
 
 
 class Repeat(NamedTuple):
@@ -58,6 +60,21 @@ class Lookup:
         following = text[match.end : match.end + MAX_DRAFTS] if match else ""
         # A match that lies close behind means a short cycle, which goes on repeating.
         self.proposal = [ord(token) for token in (following * MAX_DRAFTS)[:MAX_DRAFTS]]
+        self.fork = self._first_fork(match, following) if match else MAX_DRAFTS
+
+    def _first_fork(self, match: Repeat, following: str) -> int:
+        """How many of the proposed tokens also follow the ending's other occurrences."""
+        text, fork = self._text, MAX_DRAFTS
+        ending = text[len(text) - min(match.length, SEARCH_LENGTHS[-1]) :]
+        end = len(text)
+        for _ in range(RIVALS):
+            found = text.rfind(ending, 0, end - 1)
+            if found < 0 or not ending:
+                break
+            end = found + len(ending)
+            if end != match.end:
+                fork = min(fork, len(commonprefix([following, text[end : end + MAX_DRAFTS]])))
+        return fork
 
     def _longest(self) -> Repeat | None:
         text, match = self._text, None

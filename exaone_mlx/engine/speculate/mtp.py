@@ -27,7 +27,6 @@ from .speculator import Drafter
 
 log = logging.getLogger(__name__)
 HOPELESS_MISSES = 64
-LONG_DRAFT = 3  # after another drafter's draft of this length, that drafter will most likely win the next step too
 
 MAX_AUTO_DEPTH = 6
 CONFIDENCE_BINS = 8
@@ -144,6 +143,10 @@ class MTPDrafter(Drafter):
             depth, speed = self.policy.choose(sequence, first.confidence, prices)
         return Draft([first.token], min(depth, limit) - 1, speed, self) if depth else NO_DRAFT
 
+    def first_token(self, sequence: Sequence) -> int | None:
+        first = self.first_drafts.get(sequence)
+        return first.token if first else None
+
     def propose(self, current: Pass) -> None:
         """Extend each first draft by feeding the layer its own output, without leaving the device."""
         chains = []
@@ -216,12 +219,8 @@ class MTPDrafter(Drafter):
         if not current.only_decodes:
             return False
         may_pay = self.policy.wants_first_drafts(len(current.works), prices)
-        for work in current.works:
-            depth, draft = work.sequence.request.depth, work.draft
-            is_outdone = draft.drafter is not self and draft.length >= LONG_DRAFT
-            if depth or (depth is None and may_pay and not is_outdone):
-                return True
-        return False
+        depths = [work.sequence.request.depth for work in current.works]
+        return any(depths) or (may_pay and None in depths)
 
     def _show_states(self, current: Pass, hidden: mx.array) -> None:
         sampled_hidden, row = pick(hidden, current.sampled_rows), 0
