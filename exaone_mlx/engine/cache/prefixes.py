@@ -245,9 +245,10 @@ class PrefixTree:
 
     def _take_apart(self, idle: Cache) -> None:
         orphans = self._let_go(idle)
-        scatter(idle, orphans, keep_buffers=False)
         if orphans:
+            scatter(idle, orphans, keep_buffers=False)
             self._prune(orphans[-1])
+        idle.free()
 
     def _take_over(self, idle: Cache, cache: Cache, make_room: Callable[[], None]) -> None:
         """Only the branch that the new prompt leaves is copied, and only as much of it as there is room for."""
@@ -257,7 +258,8 @@ class PrefixTree:
         if left_behind:
             self._prune(left_behind[-1])
         make_room()
-        scatter(cache, [node for node in left_behind if node in self._by_use], keep_buffers=True)
+        if kept := [node for node in left_behind if node in self._by_use]:
+            scatter(cache, kept, keep_buffers=True)
         if cache.capacity != idle.capacity:
             cache.resize(cache.capacity)
 
