@@ -17,6 +17,7 @@ from ..llm import LLM
 from ..server.access import Access, parse_origins
 from . import flags
 from .display import note
+from .running import KEY_VARIABLE, Server, recorded, setup_of
 
 
 class Serving(NamedTuple):
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="anything but loopback needs --api-key (default: %(default)s)")
     add("--port", type=int, default=8080, help="(default: %(default)s)")
-    add("--api-key", default=os.environ.get("EXAONE_MLX_API_KEY"), help="or set EXAONE_MLX_API_KEY")
+    add("--api-key", default=os.environ.get(KEY_VARIABLE), help=f"or set {KEY_VARIABLE}")
     add("--allowed-origins", default="", help="web origins that may call, with commas; * is any text (default: none)")
     add("--log-level", type=str.lower, default="info", choices=["debug", "info", "warning", "error", "critical"])
     add("--served-model-name", metavar="NAME", help="the model's name in responses (default: its folder or id)")
@@ -60,6 +61,13 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _own_url(listener: socket.socket) -> str:
+    """Where this machine reaches the listener."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 @contextmanager
 def serving(args: argparse.Namespace) -> Iterator[Serving]:
     logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper() if args.verbose else logging.WARNING)
@@ -85,4 +93,6 @@ def run(args: argparse.Namespace) -> None:
     from ..server.app import serve
 
     with serving(args) as (llm, defaults, access, listener):
-        serve(llm, defaults, access, listener, args.log_level)
+        key = access.run_key if access.api_key else None
+        with recorded(Server(_own_url(listener), key, os.getpid(), setup_of(args))):
+            serve(llm, defaults, access, listener.dup(), args.log_level)  # a copy, since uvicorn closes it early

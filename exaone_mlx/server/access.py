@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 from urllib.parse import quote
 
@@ -62,6 +62,8 @@ class Access:
     api_key: str | None = None
     allowed_origins: tuple[str, ...] = ()
     page_paths: frozenset[str] = frozenset()  # the files of the server's own page, if it has one
+    # Works as the API key does, but only for this run. The user's own commands get it, so that no file holds theirs.
+    run_key: str = field(default_factory=secrets.token_urlsafe)
 
     def __post_init__(self) -> None:
         require(self.api_key or _is_loopback(self.host), f"listening on {self.host or 'all addresses'} needs --api-key")
@@ -95,7 +97,8 @@ class Access:
         if self.api_key and self._needs_key(method, path):
             scheme, _, token = headers.get("authorization", "").partition(" ")
             offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
-            if not any(secrets.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
+            valid = [self.api_key, self.run_key]
+            if not any(secrets.compare_digest(key.encode(), known.encode()) for key in offered for known in valid):
                 raise Refusal(401, "the API key is missing or wrong")
         length = headers.get("content-length", "0")
         if not length.isdecimal():

@@ -1,0 +1,113 @@
+"""This user's running servers: the record that each one keeps, and calls to one."""
+
+import argparse
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from urllib.parse import urlsplit
+
+import psutil
+
+from ..config import Json
+from ..errors import ExaoneError, InputError, require
+from ..support.folders import cache_folder
+from ..support.records import live_records, published
+from . import flags
+
+log = logging.getLogger(__name__)
+KEY_VARIABLE = "EXAONE_MLX_API_KEY"
+CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Server:
+    """One of this user's servers or, with no `pid`, a server that is known only by its address."""
+
+    url: str
+    key: str | None = field(default=None, repr=False)  # in a record, a key that the server made for this run alone
+    pid: int | None = None
+    setup: Json = field(default_factory=dict)  # as `setup_of` gives it
+
+    @property
+    def is_running(self) -> bool:
+        """While this is true, the port is the server's own."""
+        return self in running_servers()
+
+    def call(self, path: str, body: Json | None = None) -> Json:
+        """A GET or, with a body, a POST."""
+        with closing(self.connect()) as connection, self.failures():
+            return json.load(self.request(connection, path, body))
+
+    def connect(self) -> HTTPConnection:
+        """Never through a proxy."""
+        address = urlsplit(self.url)
+        kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
+        with self.failures():
+            connection = kind(address.netloc, timeout=CONNECT_SECONDS)
+            connection.connect()
+        # A server withdraws its record before it frees its port. So a record that is still there after connecting
+        # shows that the connection is to that server.
+        if self.pid and not self.is_running:
+            connection.close()
+            raise ExaoneError(f"the server at {self.url} has stopped")
+        connection.sock.settimeout(None)  # a load or a long prompt takes minutes
+        return connection
+
+    def request(self, connection: HTTPConnection, path: str, body: Json | None) -> HTTPResponse:
+        """Raises the server's error, unless the status is 200."""
+        headers = {"Authorization": f"Bearer {self.key}".encode()} if self.key else {}
+        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        connection.request(method, urlsplit(self.url).path + path, data, headers)
+        response = connection.getresponse()
+        if response.status == 200:
+            return response
+        require(response.status != 401, f"the server at {self.url} needs its key in {KEY_VARIABLE}", ExaoneError)
+        require(response.status != 404, f"{self.url} is no exaone-mlx server, or an older one", ExaoneError)
+        message = f"the server at {self.url} answered {response.status} {response.reason}"
+        with suppress(ValueError, LookupError, TypeError):  # a proxy's error is not ours
+            message = json.load(response)["error"]["message"]
+        raise InputError(message) if response.status == 400 else ExaoneError(message)
+
+    @contextmanager
+    def failures(self) -> Iterator[None]:
+        """Turns the failures of a connection into errors that name the server."""
+        try:
+            yield
+        except (OSError, HTTPException) as error:
+            raise ExaoneError(f"cannot reach the server at {self.url}: {error}") from None
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            raise ExaoneError(f"{self.url} is no exaone-mlx server") from None
+
+
+def running_servers() -> list[Server]:
+    records = live_records(cache_folder("servers"))
+    servers = [Server(record["url"], record["key"], record["pid"], record["setup"]) for record in records]
+    return [server for server in servers if psutil.pid_exists(server.pid)]  # several Macs may share a home folder
+
+
+@contextmanager
+def recorded(server: Server) -> Iterator[None]:
+    """The server must hold its port from before this block until after it."""
+    with ExitStack() as record:
+        try:
+            record.enter_context(published(cache_folder("servers"), asdict(server)))
+        except OSError as error:
+            log.warning("Other commands will find this server only with --url: %s", error)
+        yield
+
+
+def setup_of(args: argparse.Namespace) -> Json:
+    """The model and the settings that are not at their defaults, with paths that hold in any working folder."""
+    settings = flags.settings(args)
+    setup = {name: value for name, value in settings.items() if value not in (None, flags.SETTINGS[name].default)}
+    if args.model is not None:
+        setup["model"] = args.model
+    for name in setup.keys() & {"model", "drafter", "adapter_path", "prompt_cache_dir"}:
+        path = os.path.expanduser(setup[name])
+        may_be_hub_id = name in ("model", "drafter") and not os.path.exists(path)
+        setup[name] = path if may_be_hub_id else os.path.realpath(path)
+    return setup
