@@ -46,7 +46,7 @@ from ..model.sharding import group_counts, sharded_model
 from ..settings import Settings
 from ..streaming.experts import obstacle, reader_of, stream_experts
 from ..streaming.plan import ExpertSizes, PoolPlan, notice
-from ..streaming.reader import Reader
+from ..streaming.reader import Reader, Traffic
 from ..streaming.slots import SlotWeights
 from ..support.process import launched_rank, raise_open_file_limit
 from ..support.units import format_bytes, parse_bytes
@@ -101,19 +101,48 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
     return Outline(config, dtype, build, plan, adapter, ExpertSizes.of(model))
 
 
+class LoadProgress:
+    """In bytes of weights, for other threads to watch."""
+
+    total = 0  # until a load has been planned
+    _held_before = 0
+
+    def begin(self, total: int) -> None:
+        self.total, self._held_before = total, mx.get_active_memory()
+
+    @property
+    def loaded(self) -> int:
+        return max(0, min(mx.get_active_memory() - self._held_before, self.total))
+
+
 class LoadedModel:
     """A checkpoint whose engine is running. The engine stops when the model is closed, or else at exit."""
 
-    def __init__(self, model: str | Path | None, settings: Settings) -> None:
+    def __init__(self, model: str | Path | None, settings: Settings, start: bool = True) -> None:
+        """Without `start`, the caller calls `open` and `start` itself, and may do so again after `close`."""
         raise_open_file_limit()
+        path = local_path(model)
+        self.source, self.settings = model, settings
+        self.is_demo = path == DEMO
+        self.name = _name_of(path) if path else str(model)  # a Hugging Face id
+        self.expert_traffic: Traffic | None = None
+        self.progress = LoadProgress()
+        self._stop_engine: weakref.finalize | None = None
+        if start:
+            self.open()
+            self.start()
+
+    def open(self) -> None:
+        """Download the checkpoint if need be, and read all of it but the weights."""
         must_fit = launched_rank() is None  # several Macs may hold what one cannot
-        folder = download(model, settings.revision, must_fit)
-        self.is_demo = folder.path == DEMO
-        self.name = _name_of(model, folder.path)
-        self.config, self.settings = folder.config, settings
+        folder = download(self.source, self.settings.revision, must_fit)
         self.prompter = Prompter(folder)
-        self.tokenizer = self.prompter.tokenizer
-        self.worker = Worker(partial(start_engine, folder, self.tokenizer, settings.with_adapters_drafter()))
+        self._folder, self.config, self.tokenizer = folder, folder.config, self.prompter.tokenizer
+
+    def start(self) -> None:
+        """Load the weights, and run the engine."""
+        settings = self.settings.with_adapters_drafter()
+        self.worker = Worker(partial(start_engine, self._folder, self.tokenizer, settings, self.progress))
         if self.worker.ranks and self.worker.ranks.rank:
             # Only rank 0 runs the caller's program; the others serve it until it ends.
             self.worker.thread.join()
@@ -123,13 +152,21 @@ class LoadedModel:
         self.prompter.context = self.context_length
         reader = reader_of(self.worker.engine.model)  # None unless experts are streamed
         self.expert_traffic = reader.traffic if reader else None
-        self.close = weakref.finalize(self, self.worker.close)
+        self._stop_engine = weakref.finalize(self, self.worker.close)
+
+    def close(self) -> None:
+        if self._stop_engine:
+            self._stop_engine()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._stop_engine and self._stop_engine.alive)
 
     @property
     def running_sequences(self) -> int:
@@ -140,15 +177,13 @@ class LoadedModel:
         self.worker.wait_until_idle()
 
 
-def _name_of(model: str | Path | None, path: Path) -> str:
-    if path == DEMO:
-        return "demo"
-    if local_path(model):
-        return path.resolve().name
-    return str(model)  # a Hugging Face id
+def _name_of(path: Path) -> str:
+    return "demo" if path == DEMO else path.resolve().name
 
 
-def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks: Ranks | None, claim: Claim) -> Engine:
+def start_engine(
+    folder: Folder, tokenizer: Tokenizer, settings: Settings, progress: LoadProgress, ranks: Ranks | None, claim: Claim
+) -> Engine:
     # 1. Plan, from the headers alone.
     folder = attach_drafter(folder, settings.drafter)
     if ranks:
@@ -160,6 +195,7 @@ def start_engine(folder: Folder, tokenizer: Tokenizer, settings: Settings, ranks
     plan = pool.memory if pool else outline.plan
 
     # 2. Load.
+    progress.begin(plan.weights)
     memory.limit_freed_buffers(plan.working_bytes)
     model = _load_model(folder, outline, pool)
     memory.wire_loaded_model(claim)  # before the trials, which unwired weights would slow
