@@ -1,8 +1,11 @@
 """The one thread that runs the engine, since MLX's streams belong to the thread that made them."""
 
+import ctypes
+import gc
 import itertools
 import logging
 import os
+import platform
 import queue
 import threading
 import time
@@ -154,7 +157,7 @@ class Worker:
         while not self._ended.is_set():
             try:
                 self._ended.wait()
-            except KeyboardInterrupt as error:
+            except (KeyboardInterrupt, SystemExit) as error:
                 interrupt = error
                 log.warning("Waiting for the pass that is running to end.")
         self.thread.join()
@@ -179,7 +182,7 @@ class Worker:
         with ExitStack() as at_end:  # in reverse order
             at_end.callback(self._ended.set)
             at_end.callback(claim.release)
-            at_end.callback(mx.clear_cache)
+            at_end.callback(_return_freed_memory)
             with own_mlx_streams():
                 self._load_and_serve(start, claim, started)
 
@@ -195,6 +198,7 @@ class Worker:
         else:
             started.set_result(None)
             self._serve()
+            self._next_turns.clear()
             if self.ranks:
                 self.ranks.close()
             mx.synchronize()
@@ -217,18 +221,17 @@ class Worker:
             with self._contained():
                 commands, now = self._receive()
             for verb, id, payload in commands:
-                listener = self._listeners.pop(id, lambda _: None)
                 with self._contained():
                     if verb is Verb.SUBMIT:
-                        engine.submit(id, payload, listener)
+                        engine.submit(id, payload, self._take_listener(id))
                     elif verb is Verb.CANCEL:
                         engine.cancel(id)
                     elif verb is Verb.ANSWER_NOW:
                         engine.answer_now(id)
                     elif verb is Verb.LOGITS:
-                        self._answer_logits(payload, listener)
+                        self._answer_logits(payload, self._take_listener(id))
                     elif verb is Verb.REPORT_IDLE:
-                        idle_waiters.append(listener)
+                        idle_waiters.append(self._take_listener(id))
                     elif verb is Verb.CLOSE:
                         closing = True
                         engine.close()
@@ -237,6 +240,10 @@ class Worker:
                     engine.step(now)
             while idle_waiters and (closing or not self._has_work):
                 idle_waiters.pop()(None)
+
+    def _take_listener(self, id: int) -> Callable[[Any], None]:
+        """A listener refers to its model. If this thread kept one while idle, `del llm` would free nothing."""
+        return self._listeners.pop(id, lambda _: None)
 
     @property
     def _has_work(self) -> bool:
@@ -287,3 +294,10 @@ class Worker:
             return []
         request = Request(prompt, max_tokens=0, priority=Priority.BACKGROUND)
         return [EngineCommand(Verb.SUBMIT, next(self._ids), request)]
+
+
+def _return_freed_memory() -> None:
+    gc.collect()  # the traceback of a failed pass, for one, holds the weights in a cycle
+    mx.clear_cache()
+    if platform.libc_ver()[0] == "glibc":  # its allocator keeps freed arrays in the process; Metal's does not
+        ctypes.CDLL(None).malloc_trim(0)

@@ -37,6 +37,17 @@ print(len(llm.generate("a", max_tokens=1).tokens))"""
     assert "forked process" in child and parent == "1"
 
 
+def test_dropping_a_model_frees_it():
+    program = f"""{PROLOGUE}
+import mlx.core as mx
+llm.generate("a", max_tokens=9)
+thread = llm.worker.thread
+del llm
+thread.join(60)
+print(mx.get_active_memory() + mx.get_cache_memory())"""
+    assert int(run("-c", program).stdout) < 2**16
+
+
 def test_a_stream_can_be_closed_from_another_thread(tiny):
     stream = tiny.stream([200], max_tokens=4000, ignore_eos=True)
     with ThreadPoolExecutor() as pool:
