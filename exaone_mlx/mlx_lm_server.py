@@ -221,8 +221,12 @@ class Handler(mlx_lm.APIHandler):
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m exaone_mlx.mlx_lm_server", description=__doc__)
     add_version_flag(parser)
-    serve.add_arguments(parser)
-    with plain_errors(), serve.serving(parser.parse_args()) as (llm, defaults, access, listener):
+    serve.add_shared_arguments(parser)
+    with plain_errors(), serve.listening(parser.parse_args()) as serving:
+        llm, defaults, access, listener = serving
+        llm.open()
+        llm.start()
+        serve.announce(serving)
         handler = partial(Handler, llm, defaults, access, Health(llm))
         server = ThreadingHTTPServer(("", 0), handler, bind_and_activate=False)
         server.socket.close()

@@ -21,6 +21,7 @@ from . import flags
 log = logging.getLogger(__name__)
 KEY_VARIABLE = "EXAONE_MLX_API_KEY"
 CONNECT_SECONDS = 10
+NOT_OURS = "is not an exaone-mlx server of this version"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Server:
         """A GET or, with a body, a POST."""
         with closing(self.connect()) as connection, self.failures():
             return json.load(self.request(connection, path, body))
+
+    def status(self) -> Json:
+        status = self.call("/status")
+        require(isinstance(status, dict) and "state" in status, f"{self.url} {NOT_OURS}", ExaoneError)
+        return status
 
     def connect(self) -> HTTPConnection:
         """Never through a proxy."""
@@ -66,7 +72,7 @@ class Server:
         if response.status == 200:
             return response
         require(response.status != 401, f"the server at {self.url} needs its key in {KEY_VARIABLE}", ExaoneError)
-        require(response.status != 404, f"{self.url} is no exaone-mlx server, or an older one", ExaoneError)
+        require(response.status != 404, f"{self.url} {NOT_OURS}", ExaoneError)
         message = f"the server at {self.url} answered {response.status} {response.reason}"
         with suppress(ValueError, LookupError, TypeError):  # a proxy's error is not ours
             message = json.load(response)["error"]["message"]
@@ -80,13 +86,38 @@ class Server:
         except (OSError, HTTPException) as error:
             raise ExaoneError(f"cannot reach the server at {self.url}: {error}") from None
         except (json.JSONDecodeError, UnicodeDecodeError):
-            raise ExaoneError(f"{self.url} is no exaone-mlx server") from None
+            raise ExaoneError(f"{self.url} {NOT_OURS}") from None
 
 
 def running_servers() -> list[Server]:
     records = live_records(cache_folder("servers"))
     servers = [Server(record["url"], record["key"], record["pid"], record["setup"]) for record in records]
     return [server for server in servers if psutil.pid_exists(server.pid)]  # several Macs may share a home folder
+
+
+def add_url_flag(parser: argparse.ArgumentParser, default: str) -> None:
+    help = f"a server's address, such as http://127.0.0.1:8080, with any key in {KEY_VARIABLE} (default: {default})"
+    parser.add_argument("--url", type=address, help=help)
+
+
+def address(text: str) -> str:
+    """Also takes the address as other clients are given it, with /v1 at its end."""
+    parts = urlsplit(text)
+    is_plain = text.isascii() and not (parts.query or parts.fragment or parts.username)
+    if not (is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        raise argparse.ArgumentTypeError("expected an address like http://127.0.0.1:8080")
+    return text.rstrip("/").removesuffix("/v1")
+
+
+def server_at(url: str) -> Server:
+    own = [server for server in running_servers() if server.url == url.replace("//localhost:", "//127.0.0.1:")]
+    return own[0] if own else Server(url, os.environ.get(KEY_VARIABLE, "").strip() or None)
+
+
+def named_or_all(url: str | None) -> list[Server]:
+    servers = [server_at(url)] if url else running_servers()
+    require(servers, "no server of yours is running; `exaone-mlx serve` starts one", ExaoneError)
+    return servers
 
 
 @contextmanager

@@ -12,12 +12,16 @@ from types import FrameType
 from typing import NamedTuple
 
 from ..config import Json
-from ..errors import InputError
+from ..errors import InputError, check_number
 from ..llm import LLM
 from ..server.access import Access, parse_origins
+from ..settings import Settings
 from . import flags
 from .display import note
 from .running import KEY_VARIABLE, Server, recorded, setup_of
+
+IDLE_MINUTES = 60  # outlasts a break, since unloading also drops the prompts that are cached in memory
+MAX_IDLE_MINUTES = 10**6
 
 
 class Serving(NamedTuple):
@@ -28,6 +32,17 @@ class Serving(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shared_arguments(parser)
+    parser.add_argument(
+        "--idle-unload",
+        type=float,
+        default=IDLE_MINUTES,
+        metavar="MINUTES",
+        help="give the memory back after this long with no request; 0 never does (default: %(default)s)",
+    )
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="anything but loopback needs --api-key (default: %(default)s)")
     add("--port", type=int, default=8080, help="(default: %(default)s)")
@@ -69,30 +84,44 @@ def _own_url(listener: socket.socket) -> str:
 
 
 @contextmanager
-def serving(args: argparse.Namespace) -> Iterator[Serving]:
+def listening(args: argparse.Namespace) -> Iterator[Serving]:
+    """The model is not loaded yet: a bad flag or a port that is taken must not cost the minutes that loading takes."""
     logging.getLogger("exaone_mlx.server").setLevel(args.log_level.upper() if args.verbose else logging.WARNING)
     access = Access(args.host, args.api_key, parse_origins(args.allowed_origins))
     defaults = flags.sampling_options(args)
     if args.seed is not None:
         defaults["seed"] = args.seed
     flags.follow_rank_zero(args)
-    listener = _listen(args.host, args.port)  # before the minutes that loading takes
-    signal.signal(signal.SIGTERM, _stop_once)
-    with listener, flags.load_model(args) as llm:
-        signal.signal(signal.SIGINT, _stop_once)
-        llm.name = args.served_model_name or llm.name
-        llm.prepare([0], **defaults)  # so that a bad default fails now, and not in every request
-        if llm.is_demo:
-            note(flags.DEMO_NOTICE)
-        note(f"The context holds {llm.context_length} tokens on this machine.")
-        note(f"Serving {llm.name} on http://{args.host}:{listener.getsockname()[1]}")
-        yield Serving(llm, defaults, access, listener)
+    with _listen(args.host, args.port) as listener:
+        signal.signal(signal.SIGTERM, _stop_once)
+        with LLM(args.model, Settings.from_keywords(flags.settings(args)), start=False) as llm:
+            llm.name = args.served_model_name or llm.name
+            yield Serving(llm, defaults, access, listener)
+
+
+def announce(serving: Serving) -> None:
+    """After the first load."""
+    llm, defaults, access, listener = serving
+    signal.signal(signal.SIGINT, _stop_once)
+    llm.prepare([0], **defaults)  # so that a bad default fails now, and not in every request
+    if llm.is_demo:
+        note(flags.DEMO_NOTICE)
+    note(f"The context holds {llm.context_length} tokens on this machine.")
+    note(f"Serving {llm.name} on http://{access.host}:{listener.getsockname()[1]}")
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..server.app import serve
+    from ..server.app import answering
+    from ..server.service import Service
 
-    with serving(args) as (llm, defaults, access, listener):
+    check_number("--idle-unload", args.idle_unload, 0, MAX_IDLE_MINUTES)
+    with listening(args) as serving:
+        llm, defaults, access, listener = serving
+        service = Service(llm, defaults, idle_seconds=60 * args.idle_unload or None)
         key = access.run_key if access.api_key else None
-        with recorded(Server(_own_url(listener), key, os.getpid(), setup_of(args))):
-            serve(llm, defaults, access, listener.dup(), args.log_level)  # a copy, since uvicorn closes it early
+        record = Server(_own_url(listener), key, os.getpid(), setup_of(args))
+        with answering(service, access, listener, args.log_level), recorded(record):
+            note(f"Listening at {record.url}, and loading {llm.name}.")
+            service.keeper.load()
+            announce(serving)
+            service.keeper.run()

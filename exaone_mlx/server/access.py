@@ -21,6 +21,7 @@ MAX_NESTING = 64
 MAX_QUOTED_LENGTH = 100
 MAX_CHOICES = 16
 MAX_QUEUE = 256  # replies running or waiting
+SHUTTING_DOWN = "the server is shutting down"
 
 
 class Refusal(ExaoneError):

@@ -2,10 +2,11 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from types import FrameType
 
 import mlx.core as mx
 import uvicorn
@@ -25,7 +26,8 @@ from . import page_files
 from .access import Access, Refusal, parse_body, read_small_body, status_of
 from .anthropic import MessagesExchange
 from .completions import ChatExchange, ControlFields, TextExchange
-from .monitoring import CLIENT_LEFT, COUNTED, Activity, Health
+from .keeper import State
+from .monitoring import CLIENT_LEFT, COUNTED, Activity
 from .protocol import Exchange, sse, validated
 from .responses import ResponsesExchange
 from .responses_history import Store
@@ -104,7 +106,7 @@ class Cors:
 
 def _reply(service: Service, exchange: Exchange, activity: Activity) -> Response:
     try:
-        return LiveResponse(service, exchange, exchange.prepare_choices(service.defaults), activity)
+        return LiveResponse(service, exchange, activity)
     except ContextError as error:
         if events := exchange.overflow_events(error):
             activity.fail(error)
@@ -119,12 +121,18 @@ def _count(service: Service, exchange: Exchange, activity: Activity) -> Response
     return json_response(labels | {"input_tokens": count})
 
 
-def _status(service: Service, access: Access, problem: str | None) -> Json:
-    llm, prefills = service.llm, service.prefills
+async def _status(service: Service, access: Access) -> Json:
+    llm, keeper = service.llm, service.keeper
+    problem, files = await asyncio.to_thread(lambda: (keeper.problem(), keeper.files()))
+    prefills = service.prefills
     return {
         "model": llm.name,
         "is_demo": llm.is_demo,
-        "context_length": llm.context_length,
+        "files": files,
+        "state": keeper.state,
+        "loading": {"processed": llm.progress.loaded, "total": llm.progress.total},
+        "idle_unload_seconds": keeper.idle_seconds,
+        "context_length": keeper.context_length,
         "thinking": _thinks_by_default(service.defaults),
         "needs_key": bool(access.api_key),
         "alive": problem is None,
@@ -157,8 +165,7 @@ def _token_totals(service: Service) -> dict[str, int]:
 
 
 def create_app(service: Service, access: Access) -> FastAPI:
-    app, llm = FastAPI(openapi_url=None), service.llm
-    find_problem = Health(llm).problem
+    app, llm, keeper = FastAPI(openapi_url=None), service.llm, service.keeper
     page_paths = page_files.add_routes(app, service)
     app.add_middleware(Gate, access=replace(access, page_paths=page_paths), service=service)
     app.add_middleware(Cors, access=access)
@@ -186,23 +193,42 @@ def create_app(service: Service, access: Access) -> FastAPI:
             return json_response({"success": True})
         return json_response({"success": False, "message": "no running reply has this id"})
 
+    async def card() -> Json:
+        if keeper.context_length is None:  # only the first load can tell
+            await service.load()
+        return model_card(llm)
+
     @app.get("/v1/models")
     async def models() -> Response:
         paging = {"has_more": False, "first_id": llm.name, "last_id": llm.name}
-        return json_response({"object": "list", "data": [model_card(llm)], **paging})
+        return json_response({"object": "list", "data": [await card()], **paging})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(model_card(llm))
+        return json_response(await card())
 
     @app.get("/health")
     async def health() -> Response:
-        alive = await asyncio.to_thread(find_problem) is None  # not on the threads that requests wait for
-        return json_response({"status": "ok" if alive else "unavailable"}, 200 if alive else 503)
+        if await asyncio.to_thread(keeper.problem):  # not on the threads that requests wait for
+            return json_response({"status": "unavailable"}, 503)
+        if keeper.state is State.LOADED:
+            return json_response({"status": "ok"})
+        # Scripts wait for a 200 after starting a server. Later, a monitor must not take an unloaded server for dead.
+        return json_response({"status": keeper.state}, 200 if keeper.context_length else 503)
 
     @app.get("/status")
     async def status() -> Response:
-        return json_response(_status(service, access, await asyncio.to_thread(find_problem)))
+        return json_response(await _status(service, access))
+
+    @app.post("/load")
+    async def load() -> Response:
+        await service.load()
+        return await status()
+
+    @app.post("/unload")
+    async def unload() -> Response:
+        await service.unload()
+        return await status()
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -211,21 +237,17 @@ def create_app(service: Service, access: Access) -> FastAPI:
     return app
 
 
-def serve(llm: LLM, defaults: Json, access: Access, listener: socket.socket, log_level: str) -> None:
-    service = Service(llm, defaults)
+@contextmanager
+def answering(service: Service, access: Access, listener: socket.socket, log_level: str) -> Iterator[None]:
+    """Answers requests on another thread while this block runs. The main thread gets the signals, and loads."""
 
     class Server(uvicorn.Server):
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            if not self.should_exit:  # a second Ctrl-C would abandon the replies, each with a traceback
-                super().handle_exit(sig, frame)
-
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             service.stop()  # or uvicorn would wait for every reply to end
             await super().shutdown(sockets)
 
-    app = create_app(service, access)
     config = uvicorn.Config(
-        app,
+        create_app(service, access),
         log_level=log_level,
         access_log=False,
         lifespan="off",
@@ -233,4 +255,12 @@ def serve(llm: LLM, defaults: Json, access: Access, listener: socket.socket, log
         proxy_headers=False,
         timeout_graceful_shutdown=5,
     )
-    Server(config).run([listener])
+    server = Server(config)
+    sockets = [listener.dup()]  # uvicorn closes these, and the caller must decide when the port is freed
+    thread = threading.Thread(target=server.run, args=(sockets,), name="exaone-mlx-http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -3,8 +3,10 @@
 import itertools
 import logging
 import re
+import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -16,7 +18,7 @@ from ..chat.events import Progress, Result, Stats
 from ..errors import CheckpointError
 from ..llm import LLM
 from ..streaming.experts import reader_of
-from ..streaming.reader import Traffic
+from ..support.units import format_bytes
 from .access import quoted, status_of
 from .fields import KNOWN_FIELDS
 
@@ -102,14 +104,33 @@ def _describe(results: list[Result]) -> list[str]:
     return [*parts, ", ".join(sorted(reasons))]
 
 
+@contextmanager
+def logging_load(llm: LLM) -> Iterator[None]:
+    """Logs how far the load has come, every few seconds while this block runs."""
+    ended, progress = threading.Event(), llm.progress
+
+    def report() -> None:
+        while not ended.wait(PROGRESS_SECONDS):
+            if progress.total:
+                log.info("Loading %s: %s of %s", llm.name, format_bytes(progress.loaded), format_bytes(progress.total))
+
+    threading.Thread(target=report, name="exaone-mlx-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
 class ExpertTraffic(Collector):
     """Reports the totals of the expert reader, since replies that run together share their reads."""
 
-    def __init__(self, traffic: Traffic) -> None:
-        self._traffic = traffic
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        traffic = self._traffic
+        traffic = self._llm.expert_traffic  # each load has its own
+        if traffic is None:
+            return
         yield CounterMetricFamily("exaone_expert_hits", "Experts that a pass found in memory", traffic.hits)
         yield CounterMetricFamily("exaone_expert_misses", "Experts that a pass had to read", traffic.misses)
         yield CounterMetricFamily("exaone_expert_read_bytes", "Read from the disk", traffic.bytes_read)
@@ -117,10 +138,9 @@ class ExpertTraffic(Collector):
 
 
 class Metrics:
-    def __init__(self, expert_traffic: Traffic | None = None) -> None:
+    def __init__(self, llm: LLM) -> None:
         self.registry = CollectorRegistry()
-        if expert_traffic:
-            self.registry.register(ExpertTraffic(expert_traffic))
+        self.registry.register(ExpertTraffic(llm))
         own: dict[str, Any] = {"namespace": "exaone", "registry": self.registry}
         self.requests = Counter("requests", "Requests answered, by status", ["status"], **own)
         self.tokens = Counter("tokens", "Tokens, by kind", ["kind"], **own)
@@ -139,7 +159,7 @@ class Metrics:
 
 
 class Health:
-    """Whether a request could be answered now."""
+    """Whether a request could be answered now, by one load of the model."""
 
     def __init__(self, llm: LLM) -> None:
         self._engine_thread = llm.worker.thread

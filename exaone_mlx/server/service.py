@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext
 
 import mlx.core as mx
@@ -12,17 +13,17 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..chat.events import Progress
-from ..chat.prompter import Prepared
+from ..chat.prompter import Prompter
 from ..config import Json
 from ..llm import LLM
 from ..runtime.events import Delivery, JobGroup
-from .access import MAX_QUEUE, Refusal, check_body_size, parse_body
+from .access import MAX_QUEUE, SHUTTING_DOWN, Refusal, check_body_size, parse_body
+from .keeper import Keeper
 from .monitoring import Activity, Metrics
 from .protocol import Exchange, sse
 
 KEEP_ALIVE_SECONDS = 5
 LARGE_BODY_BYTES = 2**20
-SHUTTING_DOWN = "the server is shutting down"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -34,15 +35,16 @@ def json_response(content: Json, status: int = 200) -> Response:
 class Service:
     """The state that all requests share."""
 
-    def __init__(self, llm: LLM, defaults: Json) -> None:
-        self.llm, self.defaults, self.metrics = llm, defaults, Metrics(llm.expert_traffic)
+    def __init__(self, llm: LLM, defaults: Json, idle_seconds: float | None = None) -> None:
+        self.llm, self.defaults, self.metrics = llm, defaults, Metrics(llm)
+        self.keeper = Keeper(llm, idle_seconds)
         self.live: set[LiveResponse] = set()
         self.stopping = False
         # Large bodies take turns, so that together they use up neither the memory nor the threads that small ones need.
         self._large_bodies = asyncio.Lock()
         self.metrics.active.set_function(lambda: self.active_replies)
         self.metrics.prefill.set_function(lambda: sum(prefill.total - prefill.read for prefill in self.prefills))
-        self.metrics.sequences.set_function(lambda: llm.running_sequences)
+        self.metrics.sequences.set_function(self.keeper.running_sequences)
         self.metrics.memory.set_function(mx.get_active_memory)
 
     @property
@@ -61,8 +63,18 @@ class Service:
             chunks.append(chunk)
             size += len(chunk)
             check_body_size(size)
+        await asyncio.wrap_future(self.keeper.opened)
         async with self._large_bodies if size > LARGE_BODY_BYTES else nullcontext():
             return await run_in_threadpool(lambda: respond(parse_body(b"".join(chunks))))
+
+    async def load(self) -> None:
+        """Counts as use."""
+        with self.keeper.in_use() as loaded:
+            await asyncio.wrap_future(loaded)
+
+    async def unload(self) -> None:
+        """Waits for a moment at which no reply is running."""
+        await asyncio.wrap_future(self.keeper.ask_to_unload())
 
     def check_queue(self, more: int) -> None:
         if self.stopping:
@@ -79,44 +91,70 @@ class Service:
 
     def stop(self) -> None:
         self.stopping = True
+        self.keeper.stop()
         for response in self.live:
             response.group.inbox.put(Refusal(503, SHUTTING_DOWN))
 
 
 class LiveResponse(Response):
-    """A response that generates while it is sent, and cancels when its client leaves."""
+    """A response that generates while it is sent, and cancels when its client leaves. It loads the model if need be."""
 
-    def __init__(self, service: Service, exchange: Exchange, prepared: list[Prepared], activity: Activity) -> None:
+    def __init__(self, service: Service, exchange: Exchange, activity: Activity) -> None:
+        """Raises if the request is invalid, before anything is loaded or sent."""
         super().__init__()
-        self.service, self.exchange, self.prepared, self.activity = service, exchange, prepared, activity
+        self.service, self.exchange, self.activity = service, exchange, activity
         self.group = JobGroup(service.llm)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._prepared_with = self._prompter_and_context
+        self.prepared = self.exchange.prepare_choices(self.service.defaults)
+
+    @property
+    def _prompter_and_context(self) -> tuple[Prompter, int]:
+        prompter = self.service.llm.prompter
+        return prompter, prompter.context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.service.check_queue(len(self.prepared))
-        self.service.live.add(self)
-        watcher = asyncio.create_task(self._watch(receive))
+        with self.service.keeper.in_use() as loaded:
+            self.service.live.add(self)
+            tasks = [asyncio.create_task(self._submit(loaded)), asyncio.create_task(self._watch(receive))]
+            try:
+                await (self._stream(send) if self.exchange.stream else self._send_whole(scope, receive, send))
+            finally:
+                for task in tasks:
+                    task.cancel()
+                self._finish()
+
+    async def _submit(self, loaded: Future[None]) -> None:
+        """A task of its own, so that a stream stays alive during a load, and a client can leave."""
         try:
+            await asyncio.wrap_future(loaded)
+            if self._prepared_with != self._prompter_and_context:  # the load found other files, or less memory
+                await run_in_threadpool(self._prepare)
             self.group.submit(self.prepared)
             self.activity.results = self.group.results
-            if self.exchange.stream:
-                await self._stream(send)
-            else:
-                while not self._done:
-                    self._take(await self.group.inbox.aget())
-                response = await run_in_threadpool(lambda: json_response(self.exchange.whole(self.activity.results)))
-                await response(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self.service.live.remove(self)
-            self.group.cancel()
-            if not self._done:
-                self.exchange.abandon()
-            for result in self.group.results:
-                self.service.metrics.record(result.stats)
+        except Exception as error:
+            self.group.inbox.put(error)
+
+    def _finish(self) -> None:
+        self.service.live.remove(self)
+        self.group.cancel()
+        if not self._done:
+            self.exchange.abandon()
+        for result in self.group.results:
+            self.service.metrics.record(result.stats)
 
     @property
     def _done(self) -> bool:
-        return all(job.reply.done for job in self.group.jobs)
+        return bool(self.group.jobs) and all(job.reply.done for job in self.group.jobs)
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        while not self._done:
+            self._take(await self.group.inbox.aget())
+        response = await run_in_threadpool(lambda: json_response(self.exchange.whole(self.activity.results)))
+        await response(scope, receive, send)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

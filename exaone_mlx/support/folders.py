@@ -1,9 +1,10 @@
 """Where things are kept between runs, and how two processes take turns at a folder."""
 
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import InputError
@@ -11,6 +12,19 @@ from ..errors import InputError
 
 def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "exaone-mlx" / name
+
+
+def files_digest(*sources: str | Path | None) -> str:
+    """Changes when a model's, an adapter's or a drafter's files are replaced. A Hub id has no files here."""
+    files = []
+    for source in filter(None, sources):
+        path = Path(os.path.realpath(os.path.expanduser(source)))
+        with suppress(OSError):  # a load says what is wrong
+            for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+                if file.suffix in (".json", ".jinja", ".safetensors"):
+                    status = file.stat()
+                    files.append((file, status.st_size, status.st_mtime_ns))
+    return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
 @contextmanager

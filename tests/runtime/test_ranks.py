@@ -35,6 +35,7 @@ def test_the_server_gives_one_ranks_tokens(request, tmp_path, model, count):
         replicated = sum(map(weight_bytes, (model.embedding, model.head, model.mtp.fc)))
         sliced = weight_bytes(model) - replicated
         assert server.metric("memory_bytes") < 1.1 * (replicated + sliced / count)
+        assert server.call("/unload", {})[0] == 409 and server.call("/status")[1]["idle_unload_seconds"] is None
         post(server, ENDLESS | {"max_tokens": 3000}).close()
         for options in ({"temperature": 0, "num_draft_tokens": 3}, {"seed": 1}, {"seed": 2, "num_draft_tokens": 0}):
             prompts = [PROMPT, PROMPT[:20]]

@@ -28,12 +28,13 @@ def wait_for(condition: Callable[[], Any], seconds: float = 120) -> Any:
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen, log: Path) -> None:
+    def __init__(self, process: subprocess.Popen, log: Path, until: str = "on") -> None:
+        """Waits for the line of the log that has `until` and then the address."""
         self.process, self.log = process, log
 
         def announced() -> re.Match | None:
             assert process.poll() is None, log.read_text()
-            return re.search(r"on (http://\S+:(\d+))", log.read_text())
+            return re.search(rf"{until} (http://\S+:(\d+))", log.read_text())
 
         self.url, port = wait_for(announced).groups()
         self.port = int(port)
@@ -60,13 +61,13 @@ class Server:
 
 @contextmanager
 def serving(
-    *arguments: object, module: Sequence[str] = ("exaone_mlx", "serve"), **environment: str
+    *arguments: object, module: Sequence[str] = ("exaone_mlx", "serve"), until: str = "on", **environment: str
 ) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile() as log:
         command = [sys.executable, "-m", *module, "--port", "0", *map(str, arguments)]
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=os.environ | environment)
         try:
-            yield Server(process, Path(log.name))
+            yield Server(process, Path(log.name), until)
         finally:
             process.kill()
             process.wait()
