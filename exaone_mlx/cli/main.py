@@ -21,6 +21,8 @@ COMMANDS = {
     "score": "measure a text's perplexity",
     "convert": "quantize a Hugging Face checkpoint",
     "serve": "serve the OpenAI and Anthropic APIs",
+    "status": "show what the running server holds",
+    "unload": "have the running server give its memory back",
     "train-drafter": "train the MTP layer on the model's own replies",
     "doctor": "check and time this machine",
     "bench": "measure speed beside mlx-lm",
