@@ -4,13 +4,12 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
-from ..chat.events import Done, Progress, Reasoning, Result, Text, ToolCall
-from ..runtime.events import Stream
+from ..chat.events import Done, Event, Progress, Reasoning, Result, Text, ToolCall
 from ..support.process import printable
 from ..support.units import format_bytes
 
@@ -104,7 +103,7 @@ class Printer:
             say("\n", self.file)
 
 
-def show(stream: Stream, answer: Writer | None, verbose: bool = True) -> Result:
+def show(stream: Iterable[Event], answer: Writer | None, verbose: bool = True) -> Result:
     """With no `answer`, the reply is not shown. Unless `verbose`, neither are reasoning, progress and figures."""
     reasoning = Printer(sys.stderr, dim=True)
     with ExitStack() as writers, ExitStack() as prefill:

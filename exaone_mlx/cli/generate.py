@@ -11,6 +11,7 @@ from ..errors import require
 from ..support.textfile import read_text, stdin_is_launchers
 from . import chat, flags
 from .display import Printer, note, printable_json, show
+from .remote import open_model
 
 STDIN_NAMES = ("-", "/dev/stdin")
 PIPE_PEEK_BYTES = 4096
@@ -65,7 +66,7 @@ def _answer(args: argparse.Namespace) -> None:
         messages.append({"role": "assistant", "content": args.continue_final_message})
         options["continue_final_message"] = True
 
-    with flags.load_model(args, read_ahead=False) as llm:
+    with open_model(args, read_ahead=False) as llm:
         if llm.is_demo:
             note(flags.DEMO_NOTICE)
         _refuse_launchers_input()

@@ -20,7 +20,7 @@ from . import flags
 
 log = logging.getLogger(__name__)
 KEY_VARIABLE = "EXAONE_MLX_API_KEY"
-CONNECT_SECONDS = 10
+TIMEOUT_SECONDS = 10
 NOT_OURS = "is not an exaone-mlx server of this version"
 
 
@@ -38,29 +38,30 @@ class Server:
         """While this is true, the port is the server's own."""
         return self in running_servers()
 
-    def call(self, path: str, body: Json | None = None) -> Json:
+    def call(self, path: str, body: Json | None = None, patient: bool = True) -> Json:
         """A GET or, with a body, a POST."""
-        with closing(self.connect()) as connection, self.failures():
+        with closing(self.connect(patient)) as connection, self.failures():
             return json.load(self.request(connection, path, body))
 
     def status(self) -> Json:
-        status = self.call("/status")
+        status = self.call("/status", patient=False)
         require(isinstance(status, dict) and "state" in status, f"{self.url} {NOT_OURS}", ExaoneError)
         return status
 
-    def connect(self) -> HTTPConnection:
-        """Never through a proxy."""
+    def connect(self, patient: bool = True) -> HTTPConnection:
+        """Never through a proxy. A `patient` connection waits for any time, since a load takes minutes."""
         address = urlsplit(self.url)
         kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
         with self.failures():
-            connection = kind(address.netloc, timeout=CONNECT_SECONDS)
+            connection = kind(address.netloc, timeout=TIMEOUT_SECONDS)
             connection.connect()
         # A server withdraws its record before it frees its port. So a record that is still there after connecting
         # shows that the connection is to that server.
         if self.pid and not self.is_running:
             connection.close()
             raise ExaoneError(f"the server at {self.url} has stopped")
-        connection.sock.settimeout(None)  # a load or a long prompt takes minutes
+        if patient:
+            connection.sock.settimeout(None)
         return connection
 
     def request(self, connection: HTTPConnection, path: str, body: Json | None) -> HTTPResponse:

@@ -22,12 +22,14 @@ from ..chat.options import with_defaults
 from ..config import Json
 from ..errors import ContextError
 from ..llm import LLM
+from ..runtime.events import JobGroup
 from . import page_files
 from .access import Access, Refusal, parse_body, read_small_body, status_of
 from .anthropic import MessagesExchange
 from .completions import ChatExchange, ControlFields, TextExchange
 from .keeper import State
 from .monitoring import CLIENT_LEFT, COUNTED, Activity
+from .own_protocol import CancelFields, EventsExchange
 from .protocol import Exchange, sse, validated
 from .responses import ResponsesExchange
 from .responses_history import Store
@@ -61,6 +63,8 @@ def model_card(llm: LLM) -> Json:
 
 
 def error_body(path: str, error: Exception) -> Json:
+    if path.startswith("/events"):
+        return EventsExchange.error(error)
     protocol = MessagesExchange if path.startswith("/v1/messages") else Exchange
     return protocol.error(error)
 
@@ -119,6 +123,12 @@ def _count(service: Service, exchange: Exchange, activity: Activity) -> Response
     count = service.llm.prompter.count_tokens(prompt, with_defaults(exchange.options, service.defaults))
     labels = {"object": "response.input_tokens"} if isinstance(exchange, ResponsesExchange) else {}
     return json_response(labels | {"input_tokens": count})
+
+
+def _check(service: Service, exchange: Exchange, activity: Activity) -> Response:
+    (prepared,) = exchange.prepare_choices(service.defaults)
+    context = service.llm.prompter.context
+    return json_response({"prompt_tokens": len(prepared.request.prompt), "context_length": context})
 
 
 async def _status(service: Service, access: Access) -> Json:
@@ -185,13 +195,18 @@ def create_app(service: Service, access: Access) -> FastAPI:
         add_post(path, responses if protocol is ResponsesExchange else protocol, _reply)
     add_post("/v1/responses/input_tokens", responses, _count)
     add_post("/v1/messages/count_tokens", MessagesExchange, _count)
+    add_post("/events", EventsExchange, _reply)
+    add_post("/events/check", EventsExchange, _check)
 
     @app.post("/v1/chat/completions/control")
     async def control(request: Request) -> Response:
         fields = validated(ControlFields, parse_body(await read_small_body(request.stream())))
-        if service.answer_now(fields.id):
-            return json_response({"success": True})
-        return json_response({"success": False, "message": "no running reply has this id"})
+        return service.control(fields.id, JobGroup.answer_now)
+
+    @app.post("/events/cancel")
+    async def cancel(request: Request) -> Response:
+        fields = validated(CancelFields, parse_body(await read_small_body(request.stream())))
+        return service.control(fields.id, JobGroup.cancel)
 
     async def card() -> Json:
         if keeper.context_length is None:  # only the first load can tell

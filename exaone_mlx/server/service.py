@@ -82,12 +82,13 @@ class Service:
         if self.active_replies + more > MAX_QUEUE:
             raise Refusal(429, f"the queue is full: it holds {MAX_QUEUE} replies")
 
-    def answer_now(self, id: str) -> bool:
-        """Returns whether a reply with this id is running or waiting."""
-        named = [response for response in self.live if response.exchange.id == id]
-        for response in named:
-            response.group.answer_now()
-        return bool(named)
+    def control(self, id: str, action: Callable[[JobGroup], None]) -> Response:
+        """Acts on the reply that has this id, if it is running or waiting."""
+        for response in self.live:
+            if response.exchange.id == id:
+                action(response.group)
+                return json_response({"success": True})
+        return json_response({"success": False, "message": "no running reply has this id"})
 
     def stop(self) -> None:
         self.stopping = True

@@ -5,10 +5,13 @@ from pathlib import Path
 
 from .. import flags
 from ..display import note
+from ..remote import RemoteModel, measure, open_model
+from ..running import add_url_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system-prompt", type=flags.unicode_text, metavar="TEXT")
+    add_url_flag(parser, default="your running server, if it has this model and these settings")
     flags.add_verbose_flag(parser, hides="the reasoning, progress and figures")
     add = parser.add_argument_group("the chat").add_argument
     add("--load", type=Path, metavar="FILE", help="continue a saved chat")
@@ -33,8 +36,10 @@ def run(args: argparse.Namespace) -> None:
     if "thinking" in options:
         transcript.thinking = options.pop("thinking")
 
-    with flags.load_model(args) as llm, open_keyboard(list(COMMANDS), args.history) as keyboard:
-        llm.prepare([{"role": "user", "content": "Hello"}], **options)  # a bad flag fails now, not at every message
+    with open_model(args) as llm, open_keyboard(list(COMMANDS), args.history) as keyboard:
+        measure(llm, [{"role": "user", "content": "Hello"}], options)  # a bad flag fails now, not at every message
+        if isinstance(llm, RemoteModel):
+            llm.start_loading()  # while the user types
         if llm.is_demo:
             note(flags.DEMO_NOTICE)
         Session(llm, keyboard, options, transcript, file, args.markdown, args.verbose).run()

@@ -15,10 +15,10 @@ from rich.console import Console
 
 from ...config import Json
 from ...errors import ExaoneError, InputError, require
-from ...llm import LLM
 from ...support.process import printable
 from ...support.textfile import read_text
 from ..display import Printer, Writer, note, say, show
+from ..remote import Model, measure
 from . import saved
 from .drawing import LiveMarkdown
 from .keyboard import Keyboard, Pipe, as_stored
@@ -36,7 +36,7 @@ RECALLED_CHARACTERS = 2000  # of each message that is shown after loading
 class Session:
     def __init__(
         self,
-        llm: LLM,
+        llm: Model,
         keyboard: Keyboard,
         options: Json,
         transcript: Transcript,
@@ -157,10 +157,9 @@ class Session:
         require(text, f"{path} is empty")
         attachments = [*self.attachments, f'<file name="{path.name}">\n{text}\n</file>']
         # A file that cannot fit is refused now, before a question has been typed for it.
-        prepared = self.llm.prepare(self.transcript.with_system(self._with_message(attachments)), **self.options)
+        used, context = measure(self.llm, self.transcript.with_system(self._with_message(attachments)), self.options)
         self.attachments = attachments
-        used = f"{len(prepared.request.prompt)} of {self.llm.context_length} tokens"
-        note(f"{path.name} will go with your next message. With it the chat has {used}.")
+        note(f"{path.name} will go with your next message. With it the chat has {used} of {context} tokens.")
 
     def retry(self) -> None:
         question = self.transcript.last_question()
