@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
         chat.run(args)
     else:
         require(not args.load, "--load continues a chat, so it takes no prompt")
+        require(not args.resume, "--resume continues a chat, so it takes no prompt")
         _answer(args)
 
 

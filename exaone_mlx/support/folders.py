@@ -14,6 +14,10 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "exaone-mlx" / name
 
 
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "exaone-mlx"
+
+
 def files_digest(*sources: str | Path | None) -> str:
     """Changes when a model's, an adapter's or a drafter's files are replaced. A Hub id has no files here."""
     files = []

@@ -1,21 +1,22 @@
 import json
+import os
 import re
 import signal
 import stat
 import sys
 import unicodedata
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 
 import pytest
 
 from exaone_mlx import InputError
 from exaone_mlx.cli import flags
-from exaone_mlx.cli.chat import saved
+from exaone_mlx.cli.chat import kept, saved
 from exaone_mlx.cli.chat.saved import Transcript
 from exaone_mlx.cli.main import main
 from tests.support.processes import Terminal, run
 from tests.support.questions import ANSWER, QUESTION
-from tools.rigs.servers import wait_for
+from tools.rigs.servers import serving, wait_for
 
 CHAT = ("-m", "exaone_mlx", "chat", "--temp", 0)
 # As version 1 of the format has it. Never change this: users have such files.
@@ -99,6 +100,61 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_chat(tiny_folder, tmp_path):
         terminal.leave("\x04")
         assert terminal.screen.count("Stopped.") == 2 and terminal.screen.count("(0 cached)") == 1
     assert [bool(text) for text in contents(tmp_path / "chat.json")] == [True] * 4
+
+
+@pytest.mark.parametrize("on_a_server", [False, True])
+def test_ctrl_n_gets_the_answer_and_other_keys_wait(tiny_folder, tmp_path, on_a_server):
+    with ExitStack() as stack:
+        if on_a_server:
+            stack.enter_context(serving("--model", tiny_folder))
+        command = [*CHAT, "--model", tiny_folder, "--choice", "Finally", "--no-end-loops", "--num-draft-tokens", 0]
+        command += ["--max-tokens", 3500]  # left alone, the model reasons for longer
+        terminal = stack.enter_context(closing(Terminal(tmp_path, *command)))
+        start = terminal.enter("hello\r")
+        wait_for(lambda: len(terminal.screen[start:].partition(Terminal.LINE_TAKEN)[2]) > 100)
+        terminal.press("/system 한\x0e")
+        assert "The system prompt is: 한글" in terminal.say("글")
+        assert ("on the server" in terminal.screen) == on_a_server
+    (file,) = (tmp_path / "exaone-mlx/chats").iterdir()
+    assert contents(file) == ["한글", "hello", "Finally"]
+
+
+def test_chats_are_kept_and_can_be_continued(tmp_path):
+    folder = tmp_path / "exaone-mlx/chats"
+    with closing(Terminal(tmp_path, *CHAT, "-m", 2)) as terminal:
+        for line in ("Undone", "/undo", "/clear", "첫째", "Private", "/undo", "/clear", "Second"):
+            terminal.say(line)
+    with closing(Terminal(tmp_path, *CHAT, "-m", 2, "--resume")) as terminal:  # the first was killed
+        terminal.say("More")
+        assert re.fullmatch(r" 1  [-\d]+ [:\d]+  첫째\n.*", terminal.say("/resume").lstrip("\n"), re.DOTALL)
+        assert "there is no chat 2" in terminal.say("/resume 2")
+        assert "Loaded 2 messages" in terminal.say("/resume 1")
+        terminal.say("Again")
+    assert sorted(contents(file)[::2] for file in folder.iterdir()) == [["Second", "More"], ["첫째", "Again"]]
+    assert all(map(is_private, (folder, *folder.iterdir())))
+
+
+def test_kept_chats_are_bounded_and_never_overwrite_each_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(kept, "MAX_CHATS", 3)
+    monkeypatch.setattr(kept, "MAX_BYTES", 5000)
+    folder = tmp_path / "exaone-mlx/chats"
+
+    def keep(chats, text):
+        for file in folder.glob("*"):  # a file system's clock may be too coarse to order them
+            os.utime(file, (0, file.stat().st_mtime - 1))
+        chats.keep(Transcript(turns=[{"role": "user", "content": text}]), "demo")
+        return sorted(contents(file)[0] for file in folder.iterdir())
+
+    keep(kept.KeptChats(), "a")
+    (folder / "mine.json").write_text(SAVED)
+    one, other = kept.KeptChats(), kept.KeptChats()
+    assert one.resume(1) == other.resume(1)
+    keep(one, "b")
+    assert keep(other, "c") == ["Be brief.", "b", "c"]
+    keep(kept.KeptChats(), "d")
+    assert keep(kept.KeptChats(), "e") == ["Be brief.", "c", "d", "e"]
+    assert keep(kept.KeptChats(), "f" * 6000) == ["Be brief.", "f" * 6000]
 
 
 def test_the_user_plays_the_tools_even_across_a_save(tmp_path):

@@ -1,10 +1,13 @@
 """Where the user's messages come from: a line editor with history, or the lines of a pipe."""
 
 import os
+import select
 import sys
 import termios
+import threading
+import tty
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -14,25 +17,28 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.input.typeahead import store_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from ...chat.tokenizer import valid_unicode
 from ...errors import require
+from ...support.folders import state_folder
 from ...support.textfile import read_lines
 from ..display import note
 from .saved import PRIVATE
 
 FILE_COMMANDS = ("/attach", "/save", "/load")
 MAX_HISTORY_ENTRY = 16_384  # characters; the whole history is read at each start, so pasted documents stay out
-LOCAL_MODES = 3  # their place in the list of a terminal's attributes
+ANSWER_NOW_KEY = Keys.ControlN
+KEY_POLL_SECONDS = 0.05
 
 
 class PrivateHistory(FileHistory):
     def __init__(self) -> None:
-        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
-        self.path = state / "exaone-mlx/history"
+        self.path = state_folder() / "history"
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.path.touch(PRIVATE)
         self.path.chmod(PRIVATE)
@@ -103,16 +109,28 @@ class Editor:
         return self._session.prompt(prompt)
 
     @contextmanager
-    def muted(self) -> Iterator[None]:
-        """Keys wait for the next prompt unseen. Their echo would move the cursor under a reply that is being drawn."""
-        before = termios.tcgetattr(sys.stdin)
-        muted = list(before)
-        muted[LOCAL_MODES] &= ~termios.ECHO
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, muted)
+    def during_reply(self, answer_now: Callable[[], None]) -> Iterator[None]:
+        """Other keys wait for the next prompt unseen. Their echo would move the cursor under the reply."""
+        before, ended = termios.tcgetattr(sys.stdin), threading.Event()
+        reader = threading.Thread(target=self._read_keys, args=(answer_now, ended), daemon=True)
+        tty.setcbreak(sys.stdin, termios.TCSANOW)
+        reader.start()
         try:
             yield
         finally:
+            ended.set()
+            reader.join()
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+    def _read_keys(self, answer_now: Callable[[], None], ended: threading.Event) -> None:
+        keys = self._session.input
+        while not ended.is_set() and not keys.closed:
+            if select.select([keys.fileno()], [], [], KEY_POLL_SECONDS)[0]:
+                for press in keys.read_keys():
+                    if press.key == ANSWER_NOW_KEY:
+                        answer_now()
+                    else:
+                        store_typeahead(keys, [press])
 
 
 class Pipe:
@@ -129,7 +147,7 @@ class Pipe:
         require(not line.fault, f"line {line.number} {line.fault}")
         return line.text
 
-    def muted(self) -> AbstractContextManager[None]:
+    def during_reply(self, answer_now: Callable[[], None]) -> AbstractContextManager[None]:
         return nullcontext()
 
 

@@ -52,6 +52,10 @@ class OwnFile(NamedTuple):
     def of(cls, path: Path, text: str) -> "OwnFile":
         return cls(path, hashlib.sha256(text.encode()).digest())
 
+    @property
+    def is_unchanged(self) -> bool:
+        return self.path.exists() and OwnFile.of(self.path, read_text(self.path)) == self
+
 
 def load(path: Path) -> tuple[Transcript, OwnFile | None]:
     """Also reads another program's list of messages, bare or under "messages", but does not make that file its own."""
@@ -121,9 +125,8 @@ def _store(text: str, path: Path, own: OwnFile | None) -> OwnFile:
 
     target = _real(path)
     may_replace = own is not None and own.path == target and target.exists()
-    if may_replace:
-        unchanged = OwnFile.of(target, read_text(target)) == own
-        require(unchanged, f"{path} has been changed by something else; save under another name")
+    if own and may_replace:
+        require(own.is_unchanged, f"{path} has been changed by something else; save under another name")
     try:
         _write_whole(target, data, may_replace)
     except FileExistsError:

@@ -21,6 +21,7 @@ from ..display import Printer, Writer, note, say, show
 from ..remote import Model, measure
 from . import saved
 from .drawing import LiveMarkdown
+from .kept import KeptChats
 from .keyboard import Keyboard, Pipe, as_stored
 from .saved import Transcript, unanswered_calls
 
@@ -28,7 +29,8 @@ from .saved import Transcript, unanswered_calls
 COMMAND = re.compile(r"(?P<name>/[^\s/*]*)(?:\s+(?P<argument>.*))?", re.DOTALL)
 KEYS = """\
 Enter sends. Ctrl-J or Alt-Enter starts a new line. A paste stays one message.
-Up and Ctrl-R find earlier messages, and Tab completes. Ctrl-C stops a reply.
+Up and Ctrl-R find earlier messages, and Tab completes.
+Ctrl-N ends the reasoning, so that the model answers now. Ctrl-C stops a reply.
 To send a line that looks like a command, put a space before it."""
 RECALLED_CHARACTERS = 2000  # of each message that is shown after loading
 
@@ -41,11 +43,12 @@ class Session:
         options: Json,
         transcript: Transcript,
         file: saved.OwnFile | None,
+        kept: KeptChats | None,
         markdown: bool,
         verbose: bool,
     ) -> None:
         self.llm, self.keyboard, self.options, self.verbose = llm, keyboard, dict(options), verbose
-        self.transcript, self.file = transcript, file
+        self.transcript, self.file, self.kept = transcript, file, kept
         self.export: saved.OwnFile | None = None  # the Markdown file that this chat last wrote
         self.attachments: list[str] = []  # for the next message
         console = Console()
@@ -53,10 +56,11 @@ class Session:
         self.answers: Writer = LiveMarkdown(console) if markdown and can_redraw else Printer(sys.stdout)
 
     def run(self) -> None:
-        note("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
-        self._recall()
         # A person at a terminal sees each error as it comes. A script has only the exit status.
         piped, errors = isinstance(self.keyboard, Pipe), []
+        answer_now = "" if piped else "Ctrl-N gets the answer now, "
+        note(f"{answer_now}Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
+        self._recall()
         while True:
             try:
                 self._take_a_line()
@@ -102,6 +106,11 @@ class Session:
         if not unanswered_calls(turns):
             turns = [*turns, self._reply(turns)]
         self.transcript.turns = turns
+        self._keep()
+
+    def _keep(self) -> None:
+        if self.kept:
+            self.kept.keep(self.transcript, self.llm.name)
 
     def _reply(self, turns: list[Json]) -> Json:
         options: Json = self.options | {"thinking": self.transcript.thinking}
@@ -110,7 +119,7 @@ class Session:
         stream = self.llm.stream(self.transcript.with_system(turns), **options)
         previous = signal.signal(signal.SIGINT, lambda *_: stream.cancel())
         try:
-            with self.keyboard.muted():
+            with self.keyboard.during_reply(stream.answer_now):
                 result = show(stream, self.answers, self.verbose)
         finally:
             signal.signal(signal.SIGINT, previous)
@@ -144,10 +153,12 @@ class Session:
         was_on = self.transcript.thinking is not False
         self.transcript.thinking = setting == "on" if setting else not was_on
         note(f"Thinking is {'on' if self.transcript.thinking else 'off'}.")
+        self._keep()
 
     def system(self, text: str) -> None:
         if text:
             self.transcript.system = "" if text == "off" else text
+            self._keep()
         note(f"The system prompt is: {self.transcript.system}" if self.transcript.system else "No system prompt.")
 
     def attach(self, name: str) -> None:
@@ -176,6 +187,7 @@ class Session:
             note("Dropped the attached files.")
         elif question is not None:
             self.transcript.turns = self.transcript.turns[:question]
+            self._keep()
             note("Dropped your last message and its reply.")
         else:
             note("There is nothing to undo.")
@@ -198,11 +210,26 @@ class Session:
         require(name, "/load takes a file")
         self.transcript, self.file = saved.load(_readable(name))
         self.attachments, self.export = [], None
+        if self.kept:
+            self.kept.start_another()
+        self._recall()
+
+    def resume(self, number: str) -> None:
+        if self.kept is None:
+            raise InputError("chats are kept only at a terminal, and not with --no-history")
+        if not number:
+            say("\n".join(self.kept.listing()) or "No earlier chat is kept.", sys.stderr, end="\n")
+            return
+        require(re.fullmatch(r"[0-9]{1,9}", number), "/resume takes a number from its list")
+        self.transcript = self.kept.resume(int(number))
+        self.attachments, self.file, self.export = [], None, None
         self._recall()
 
     def clear(self) -> None:
         self.transcript.turns, self.attachments = [], []
         self.file = self.export = None  # a new chat must not be saved over the old one
+        if self.kept:
+            self.kept.start_another()
         note("This is a new chat.")
 
     def exit(self) -> None:
@@ -224,6 +251,7 @@ COMMANDS = {
     "/undo": SlashCommand(Session.undo, "", "drop the attached files, or else your last message"),
     "/save": SlashCommand(Session.save, "[FILE]", "save the chat; a name that ends in .md gets Markdown"),
     "/load": SlashCommand(Session.load, "FILE", "continue a saved chat, in place of this one"),
+    "/resume": SlashCommand(Session.resume, "[NUMBER]", "list your recent chats, or continue one"),
     "/clear": SlashCommand(Session.clear, "", "start over"),
     "/exit": SlashCommand(Session.exit, "", "leave; so does Ctrl-D"),
 }
