@@ -1,11 +1,9 @@
 """The one thread that runs the engine, since MLX's streams belong to the thread that made them."""
 
-import ctypes
 import gc
 import itertools
 import logging
 import os
-import platform
 import queue
 import threading
 import time
@@ -182,7 +180,8 @@ class Worker:
         with ExitStack() as at_end:  # in reverse order
             at_end.callback(self._ended.set)
             at_end.callback(claim.release)
-            at_end.callback(_return_freed_memory)
+            at_end.callback(mx.clear_cache)
+            at_end.callback(gc.collect)  # the traceback of a failed pass, for one, holds the weights in a cycle
             with own_mlx_streams():
                 self._load_and_serve(start, claim, started)
 
@@ -294,10 +293,3 @@ class Worker:
             return []
         request = Request(prompt, max_tokens=0, priority=Priority.BACKGROUND)
         return [EngineCommand(Verb.SUBMIT, next(self._ids), request)]
-
-
-def _return_freed_memory() -> None:
-    gc.collect()  # the traceback of a failed pass, for one, holds the weights in a cycle
-    mx.clear_cache()
-    if platform.libc_ver()[0] == "glibc":  # its allocator keeps freed arrays in the process; Metal's does not
-        ctypes.CDLL(None).malloc_trim(0)
