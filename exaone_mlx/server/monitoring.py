@@ -75,7 +75,8 @@ class Activity:
         if self._cause:
             parts.append(self._cause)
         parts.append(f"{time.perf_counter() - self._started:.2f} s")
-        level = logging.DEBUG if self.routine and self.status < 400 else logging.INFO
+        is_expected = self.status < 400 or self.status == 503  # as from /health, which is polled during a load
+        level = logging.DEBUG if self.routine and is_expected else logging.INFO
         log.log(level, "%s %d: %s", self.name, self.status, "; ".join(parts))
 
 

@@ -79,7 +79,7 @@ def test_a_server_answers_during_its_first_load(tmp_path, ending):
                 assert unloading.answer_of(CHAT, "".join(lines)) == ANSWER
                 assert models.result()[1]["data"][0]["context_length"] > 0
                 assert server.call("/health") == (200, {"status": "ok"})
-        assert "Traceback" not in server.log.read_text()
+        assert "Traceback" not in server.log.read_text() and "/health" not in server.log.read_text()
 
 
 @pytest.mark.parametrize(("path", "sign"), [("/v1/responses", "response.in_progress"), ("/v1/messages", "ping")])
