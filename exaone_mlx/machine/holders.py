@@ -5,14 +5,9 @@ Other programs are judged by what macOS says of them.
 """
 
 import ctypes
-import fcntl
-import glob
-import json
 import os
 import time
-import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
 from itertools import takewhile
@@ -23,6 +18,7 @@ import mlx.core as mx
 import psutil
 
 from ..support.folders import cache_folder, locked
+from ..support.records import live_records, published
 from ..support.units import format_bytes
 from . import memory
 from .plan import MemoryPlan
@@ -69,20 +65,13 @@ class Claim:
                 turn.enter_context(locked(folder))  # of two loads that start together, the second sees the first
             room = _room(folder, limit, is_limit_given)
             with suppress(OSError):
-                self._record(folder, model, min(wanted, room.limit))
+                self._release.enter_context(published(folder, [os.getpid(), model, min(wanted, room.limit)]))
         return room
 
     def release(self) -> None:
         """Call this after the model has been freed."""
         with self._release:
             memory.unwire(self)
-
-    def _record(self, folder: Path, model: str, nbytes: int) -> None:
-        path = folder / f"{uuid.uuid4().hex}.json"
-        file = self._release.enter_context(path.open("xb", buffering=0))
-        self._release.callback(_remove, path)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(json.dumps([os.getpid(), model, nbytes]).encode())
 
 
 def _room(folder: Path, limit: int, is_limit_given: bool) -> Room:
@@ -92,9 +81,10 @@ def _room(folder: Path, limit: int, is_limit_given: bool) -> Room:
     # 1. Our models, and this process's other arrays. They share Metal's wired limit with the new model.
     held: Counter[int] = Counter()  # by process
     models = defaultdict(list)
-    for pid, model, nbytes in _claims(folder):
-        held[pid] += nbytes
-        models[pid].append(model)
+    for pid, model, nbytes in live_records(folder):
+        if psutil.pid_exists(pid):  # several Macs may share a home folder
+            held[pid] += nbytes
+            models[pid].append(model)
     held[os.getpid()] = max(held[os.getpid()], mx.get_active_memory())
     ceiling = max(limit, memory.most_wired_on_mac(memory.physical_memory()))
     left_by_ours = max(limit, memory.wired_limit() or ceiling) - held.total()
@@ -109,25 +99,6 @@ def _room(folder: Path, limit: int, is_limit_given: bool) -> Room:
     if unnamed:
         holders.append(Holder("another user's program or macOS (see Wired Memory in Activity Monitor)", unnamed))
     return Room(max(0, min(limit, left_by_ours, ceiling - held.total() - unnamed)), holders)
-
-
-def _claims(folder: Path) -> Iterator[tuple[int, str, int]]:
-    """The process, model and bytes of each live claim."""
-    for name in glob.glob("*.json", root_dir=folder):  # `Path.glob` raises if the folder cannot be reached
-        with suppress(OSError, ValueError), open(folder / name, "rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                pid, model, nbytes = json.load(file)
-                if psutil.pid_exists(pid):  # several Macs may share a home folder
-                    yield pid, model, nbytes
-            else:
-                _remove(folder / name)  # its process was killed
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
 
 
 def _large_programs() -> Counter[int]:
