@@ -267,7 +267,7 @@ def _plan_memory(
         needed = max(needed, limit // 2)
     message = (
         f"the model needs {format_bytes(needed)}, but only {format_bytes(left)} is free now: {room.reason()}. "
-        "Stop that program or close its model first. If it is a server, send your requests to it instead."
+        "Stop that program or close its model first. If it is your server, use it, or run `exaone-mlx unload`."
     )
     require(needed <= left, message, CapacityError)
     if plan.weights < alone.weights or plan.context(left) < alone.context(limit):
