@@ -8,9 +8,12 @@ acceptance. The engine runs its real MTP path and knows nothing of this.
 import json
 import math
 import shutil
+import sysconfig
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import mlx.core as mx
+from tokenizers import Tokenizer, pre_tokenizers, trainers
 
 from ..checkpoint.files import DEMO, MTP_FILE
 from ..checkpoint.writer import atomic, output_config, write_file
@@ -39,6 +42,17 @@ SCALE_WIDTH = {
 # For streaming. Each read costs the same Python time, and the scale model's experts are 44 times too small to hide it.
 QUARTER_WIDTH = SCALE_WIDTH | {"hidden_size": 1536, "moe_intermediate_size": 512}
 QUARTER_WIDTH_LAYERS = 3
+# For an agent's task, whose hundreds of thousands of tokens a CPU has to prefill.
+NARROW_WIDTH = {
+    "hidden_size": 32,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "moe_intermediate_size": 16,
+    "intermediate_size": 32,
+    "vocab_size": 32768,
+}
+NARROW_LAYERS = 4
 
 Tensors = dict[str, mx.array]
 
@@ -121,6 +135,34 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary |= {f"Ġw{id}": id for id in range(len(vocabulary), vocab_size)}
     write_file(folder / "tokenizer.json", json.dumps(tokenizer))
+
+
+def build_narrow(root: Path) -> Path:
+    folder = root / "0.6"
+    build(root, NARROW_LAYERS, {folder.name}, NARROW_WIDTH)
+    retrain_tokenizer(folder, NARROW_WIDTH["vocab_size"])
+    # mlx-lm infers this parser from the real chat template, but not from the demo's.
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    write_file(folder / "tokenizer_config.json", settings | {"tool_parser_type": "json_tools"})
+    return folder
+
+
+def retrain_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Gives the demo's tokenizer a vocabulary like a real one's, from Python's standard library and its reference."""
+    path = folder / "tokenizer.json"
+    demo = json.loads(path.read_bytes())
+    added, vocabulary = demo["added_tokens"], demo["model"]["vocab"]
+    last_added = max(token["id"] for token in added)
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=sorted(vocabulary, key=vocabulary.get)[: last_added + 1],  # so control tokens keep their ids
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    tokenizer = Tokenizer.from_str(json.dumps(demo | {"added_tokens": []}))
+    tokenizer.train_from_iterator([*topics.values(), *(file.read_text("utf-8") for file in modules)], trainer)
+    write_file(path, json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": added}))
 
 
 def _block(config: Config, path: str, units: list[Unit], quantized: bool, seed: int) -> Tensors:

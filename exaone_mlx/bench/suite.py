@@ -20,6 +20,7 @@ from ..errors import require
 from ..kernels import language
 from ..machine.memory import physical_memory
 from ..support.units import format_bytes, table
+from . import agent
 from .workloads import OURS, Case, Workload
 
 POSITIONS_SHOWN = 4
@@ -114,6 +115,8 @@ def markdown(report: Json) -> str:
             sections.append(f"{result['name']}: the longest gap in a stream was {1e3 * result['longest_gap']:.0f} ms.")
     for streamed in report["streamed"]:
         sections += _streamed_sections(streamed)
+    if report["agent"]:
+        sections += agent.sections(report["agent"])
     return "\n\n".join(sections)
 
 

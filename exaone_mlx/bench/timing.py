@@ -152,7 +152,7 @@ def server(command: list[str]) -> Iterator[str]:
         process.wait()
 
 
-def _model_flags(case: Case) -> list[str]:
+def model_flags(case: Case) -> list[str]:
     adapter = ["--adapter-path", case.adapter_path] if case.adapter_path else []
     drafter = ["--drafter", case.drafter] if case.drafter and case.engine == OURS else []
     return ["--model", case.model, *adapter, *drafter]
@@ -189,7 +189,7 @@ def _http_timer(first: Case) -> Iterator[Timer]:
         )
 
     module = ["exaone_mlx", "serve", "--prompt-cache-bytes", "0"] if first.engine == OURS else ["mlx_lm", "server"]
-    with server(["-m", *module, *_model_flags(first)]) as url:
+    with server(["-m", *module, *model_flags(first)]) as url:
         yield timer
 
 
@@ -200,7 +200,7 @@ def _command_timer(first: Case) -> Iterator[Timer]:
     def timer(case: Case, seed: int) -> Json:
         (prompt,) = case.prompts
         flags = ["-p", prompt[-1]["content"]] if is_conversation(prompt) else ["-p", prompt, "--ignore-chat-template"]
-        flags += [*_model_flags(case), "-m", case.max_tokens, "--seed", seed]
+        flags += [*model_flags(case), "-m", case.max_tokens, "--seed", seed]
         flags += ["--temp", SAMPLING["temperature"], "--top-p", SAMPLING["top_p"]]
         command = [sys.executable, "-m", case.engine.replace("-", "_"), "generate", *map(str, flags)]
         started = time.perf_counter()

@@ -6,8 +6,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ..bench import scale, suite, workloads
-from ..bench.workloads import DEMO_VARIANT, Case, Workload, without_mlx_lm
+from ..bench import agent, agent_task, scale, suite, workloads
+from ..bench.workloads import DEMO_VARIANT, OURS, THEIRS, Case, Workload, without_mlx_lm
 from ..checkpoint.files import DEMO, Folder
 from ..checkpoint.hub.download import download
 from ..config import Json
@@ -24,12 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a folder or a Hugging Face id (default: random scale models of 7.3 GB, built on the spot)")
     add("--repeats", type=int, default=3)
     add("--max-tokens", type=int, default=192)
-    add("--only", nargs="+", metavar="WORD", help='the workloads whose names contain one of these, or "streaming"')
+    add("--only", nargs="+", metavar="WORD", help="the workloads whose names contain one of these; streaming; agent")
     add("--layers", type=int, default=48, help="of the scale model")
     add("--real-width", action="store_true", help="the quantized scale model at full width, for a GPU: 3.2 GiB a layer")
     add("--seed", type=int, default=0, help="of the scale model's prompts")
     add("--scale-dir", type=Path, help="keep the scale model here, for the next run")
     add("--json", action="store_true")
+    task = parser.add_argument_group("with --only agent", "A coding agent makes a repository's latest commits again.")
+    task.add_argument("--repository", type=Path, default=Path(), help="a git repository (default: this folder's)")
+    task.add_argument("--turns", type=int, default=16, help="the user's messages, one for each commit")
     group = parser.add_argument_group("with --model", "Both engines get the adapter, and only ours the drafter.")
     group.add_argument("--mtp-variants", action="store_true", help="compare the kinds of MTP attention by acceptance")
     flags.add_setting_flags(group, "revision", "adapter_path", "drafter")
@@ -39,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     check_number("--repeats", args.repeats, 1, whole=True)
     check_number("--max-tokens", args.max_tokens, 6, whole=True)
     check_number("--layers", args.layers, 2, whole=True)
+    check_number("--turns", args.turns, 1, whole=True)
     flags.require_model_for(args, "mtp_variants", "adapter_path", "drafter", "revision")
     require(not (args.model and args.real_width), "--real-width is for the scale model, not for --model")
 
@@ -49,8 +53,9 @@ def run(args: argparse.Namespace) -> None:
     subject, every = _workloads(args, folder)
     chosen = [workload for workload in every if wanted(workload.name)]
     times_streaming = wanted("streaming") and not args.model
-    names = [workload.name for workload in every] + ([] if args.model else ["streaming"])
-    require(chosen or times_streaming, f"--only matches none of: {'; '.join(names)}")
+    task = agent_task.conversation(args.repository, args.turns) if "agent" in (args.only or []) else None
+    names = [workload.name for workload in every] + ["agent"] + ([] if args.model else ["streaming"])
+    require(chosen or times_streaming or task, f"--only matches none of: {'; '.join(names)}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.scale_dir or Path(scratch)) / f"{'real' if args.real_width else 'scale'}-{args.layers}"
         if chosen and not folder:
@@ -65,12 +70,14 @@ def run(args: argparse.Namespace) -> None:
 
         measured = suite.measure(chosen, locate, args.repeats, note)
         streamed = _measure_streaming(args, root) if times_streaming else []
+        replays = _replay_task(args, task, folder, Path(scratch)) if task else []
     figures = {
         "model": subject,
         "repeats": args.repeats,
         "hardware": suite.hardware(),
         "measured": measured,
         "streamed": streamed,
+        "agent": replays,
     }
     print(json.dumps(figures, indent=1) if args.json else suite.markdown(figures))
 
@@ -88,6 +95,16 @@ def _measure_streaming(args: argparse.Namespace, root: Path) -> list[Json]:
         job = {"model": str(folder / variant), "tokens": args.max_tokens // 3, "repeats": args.repeats}
         results.append(suite.in_own_process("streaming", job, "streaming"))
     return results
+
+
+def _replay_task(args: argparse.Namespace, task: list[Json], folder: Folder | None, scratch: Path) -> list[Json]:
+    model = folder.path if folder else scale.build_narrow(scratch / "narrow")
+    steps, replays = agent.steps_of(task, model), []
+    for engine in (OURS, THEIRS):
+        note(f"Replaying an agent's {len(steps)} requests for {engine}")
+        case = Case(engine, str(model), [], 0, adapter_path=args.adapter_path, drafter=args.drafter)
+        replays.append(agent.replay(case, steps, projected_clock=folder is None))
+    return replays
 
 
 def _workloads(args: argparse.Namespace, folder: Folder | None) -> tuple[str, list[Workload]]:

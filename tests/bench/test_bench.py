@@ -2,7 +2,10 @@
 
 import json
 
-from exaone_mlx.bench import scale
+import pytest
+
+from exaone_mlx import InputError
+from exaone_mlx.bench import agent_task, projection, scale, suite
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli.main import main
 from tests.support.processes import run
@@ -27,3 +30,37 @@ def test_bench_on_a_model_with_real_prompts():
     assert command[0] == "command, start to end" and command[3].endswith("x mlx-lm")
     assert korean[0] == "auto, Korean" and korean[3].endswith("x mlx-lm")
     assert variant[0] == "depth 3, MTP window 128, RoPE" and len(variant[5].split()) == 3
+
+
+def test_an_agents_task_is_replayed_for_both_servers(tmp_path, monkeypatch, capsys):
+    lines = [f'value_{i} = "{i * i}"\n' for i in range(40)]
+    agent_task.git(tmp_path, "init")
+    for line in (0, 10, 30):
+        lines[line] = "changed = True\n"
+        (tmp_path / "한 file.py").write_text("".join(lines))
+        agent_task.git(tmp_path, "add", ".")
+        agent_task.git(tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", f"Edit {line}")
+    for name in ("SYSTEM_PROMPT", "REASONING", "ANSWER", "MAX_COMMAND_OUTPUT"):
+        monkeypatch.setattr(agent_task, name, 40)
+    monkeypatch.setitem(scale.NARROW_WIDTH, "vocab_size", 2048)
+    monkeypatch.setattr(scale, "retrain_tokenizer", lambda *_: None)  # which takes seconds
+
+    main(["bench", "--only", "agent", "--repository", str(tmp_path), "--json"])
+    report = json.loads(capsys.readouterr().out)
+    ours, theirs = report["agent"]
+    assert ours["requests"] == 10 and ours["context"] == theirs["context"]
+    assert theirs["passes"]["prose"] + theirs["passes"]["calls"] == theirs["generated"]
+    assert ours["passes"]["calls"] < theirs["passes"]["calls"] / 2
+    assert ours["rows"]["prefill"] < theirs["rows"]["prefill"]
+    assert "| mlx-lm, 6 bits" in suite.markdown(report)
+
+
+def test_an_agents_task_needs_a_repository(tmp_path):
+    with pytest.raises(InputError, match="git cannot read"):
+        agent_task.conversation(tmp_path, 1)
+
+
+def test_the_projection_gives_mlx_lms_published_speeds():
+    passes = projection.mlx_lm_passes(cached=0, prompt=512, reply=1024)
+    prefill, *steps = map(projection.mlx_lm_seconds, passes)
+    assert (512 / prefill, 1024 / sum(steps)) == pytest.approx((318, 28.2), rel=0.01)

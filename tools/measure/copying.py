@@ -7,15 +7,12 @@ and the reply has the hunk's old and new text. The product's drafter drafts, and
 """
 
 import argparse
-import difflib
 import json
-import subprocess
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 
+from exaone_mlx.bench.agent_task import Change, changes_in, numbered
 from exaone_mlx.chat.tokenizer import Tokenizer
 from exaone_mlx.checkpoint.files import Folder
 from exaone_mlx.engine.request import MAX_DRAFTS, Quotable, Request
@@ -24,32 +21,7 @@ from exaone_mlx.engine.speculate.copying import CopyDrafter
 from exaone_mlx.engine.speculate.costs import Prices
 from exaone_mlx.support.units import table
 
-SOURCE_FILES = ("*.py", "*.js", "*.ts", "*.go", "*.rs", "*.c")
-CONTEXT_LINES = 3  # around a change, as agents give them to make `old_string` unique
-MAX_FILE_LINES = 2000
 ROW_COSTS = (0.3, 0.2)  # in plain steps
-
-
-class Edit(NamedTuple):
-    file: str
-    old: str
-    new: str
-
-
-def edits_of(repository: Path) -> Iterator[Edit]:
-    """The first hunk of the first modified source file of each commit, newest first."""
-
-    def git(*arguments: str) -> str:
-        return subprocess.check_output(["git", "-C", repository, *arguments], text=True, errors="replace")
-
-    log = git("log", "--no-merges", "--diff-filter=M", "--name-only", "--format=%x00%H", "--", *SOURCE_FILES)
-    for entry in log.split("\0")[1:]:
-        commit, path = entry.split()[:2]
-        before, after = (git("show", f"{name}:{path}").splitlines(keepends=True) for name in (f"{commit}^", commit))
-        hunk = next(difflib.SequenceMatcher(None, before, after).get_grouped_opcodes(CONTEXT_LINES), None)
-        if hunk and len(before) <= MAX_FILE_LINES:
-            (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = hunk[0], hunk[-1]
-            yield Edit("".join(before), "".join(before[old_start:old_end]), "".join(after[new_start:new_end]))
 
 
 def replay(drafter: CopyDrafter, request: Request, reply: list[int], row_cost: float) -> list[int]:
@@ -66,13 +38,13 @@ def replay(drafter: CopyDrafter, request: Request, reply: list[int], row_cost: f
     return drafts
 
 
-def measure(tokenizer: Tokenizer, edits: list[Edit], row_cost: float, sees_documents: bool) -> list[str]:
+def measure(tokenizer: Tokenizer, changes: list[Change], row_cost: float, sees_documents: bool) -> list[str]:
     drafter, tokens, drafts = CopyDrafter(tokenizer.encode_text), 0, []
-    for edit in edits:
-        numbered = "".join(f"{number:6}\t{line}" for number, line in enumerate(edit.file.splitlines(keepends=True), 1))
+    for change in changes:
+        file, edit = numbered(change.lines), change.edits[0]
         reply = tokenizer.encode_text(json.dumps({"old_string": edit.old, "new_string": edit.new}, ensure_ascii=False))
-        quotable = Quotable([numbered], as_json=True) if sees_documents else Quotable()
-        request = Request(tokenizer.encode_text(numbered), len(reply), quotable=quotable)
+        quotable = Quotable([file], as_json=True) if sees_documents else Quotable()
+        request = Request(tokenizer.encode_text(file), len(reply), quotable=quotable)
         drafts += replay(drafter, request, reply, row_cost)
         tokens += len(reply)
     return [f"{tokens / len(drafts):.2f}", f"{tokens / (len(drafts) + row_cost * sum(drafts)):.2f}x"]
@@ -84,13 +56,13 @@ def main() -> None:
     parser.add_argument("repository", type=Path)
     parser.add_argument("--edits", type=int, default=60)
     args = parser.parse_args()
-    tokenizer, edits = Tokenizer(Folder(args.model)), list(islice(edits_of(args.repository), args.edits))
+    tokenizer, changes = Tokenizer(Folder(args.model)), list(islice(changes_in(args.repository), args.edits))
     rows = [
-        [searched, str(row_cost), *measure(tokenizer, edits, row_cost, sees_documents)]
+        [searched, str(row_cost), *measure(tokenizer, changes, row_cost, sees_documents)]
         for searched, sees_documents in (("the prompt alone", False), ("also the file as it is quoted", True))
         for row_cost in ROW_COSTS
     ]
-    print(table([f"{len(edits)} edits, searching", "A row's cost", "Tokens a pass", "Over plain decoding"], rows))
+    print(table([f"{len(changes)} edits, searching", "A row's cost", "Tokens a pass", "Over plain decoding"], rows))
 
 
 if __name__ == "__main__":
