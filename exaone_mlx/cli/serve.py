@@ -16,7 +16,6 @@ from ..errors import InputError, check_number
 from ..llm import LLM
 from ..server.access import Access, parse_origins
 from ..settings import Settings
-from ..support.process import use_one_heap
 from . import flags
 from .display import note
 from .running import KEY_VARIABLE, Server, recorded, setup_of
@@ -116,7 +115,6 @@ def run(args: argparse.Namespace) -> None:
     from ..server.service import Service
 
     check_number("--idle-unload", args.idle_unload, 0, MAX_IDLE_MINUTES)
-    use_one_heap()
     with listening(args) as serving:
         llm, defaults, access, listener = serving
         service = Service(llm, defaults, idle_seconds=60 * args.idle_unload or None)

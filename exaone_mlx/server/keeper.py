@@ -11,7 +11,6 @@ from enum import StrEnum
 from ..errors import ExaoneError
 from ..llm import LLM
 from ..support.folders import files_digest
-from ..support.process import trim_heap
 from ..support.units import format_duration
 from .access import SHUTTING_DOWN, Refusal
 from .monitoring import Health, logging_load
@@ -201,7 +200,6 @@ class Keeper:
 
     def _unload(self) -> None:
         self.llm.close()
-        trim_heap()
         log.info("Unloaded %s, %s.", self.llm.name, "as asked" if self._unloaded else "which was idle")
         with self._changed:
             self.state = State.LOADING if self._users else State.UNLOADED

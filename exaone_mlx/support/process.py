@@ -1,9 +1,7 @@
 """This process: its rank, its limits, what it may print, and how it ends. Nothing here is slow to import."""
 
-import ctypes
 import logging
 import os
-import platform
 import re
 import resource
 import shutil
@@ -18,25 +16,12 @@ from ..errors import ExaoneError
 SIGNAL_STATUS = 128  # a shell adds a signal's number to this, for a process that the signal ended
 OPEN_FILES = 10240  # OPEN_MAX on macOS
 TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-M_ARENA_MAX = -8  # from glibc's <malloc.h>
 
 
 def launched_rank() -> int | None:
     """This process's rank, if mlx.launch started it."""
     rank = os.environ.get("MLX_RANK", os.environ.get("OMPI_COMM_WORLD_RANK"))
     return None if rank is None else int(rank)
-
-
-def use_one_heap() -> None:
-    """glibc gives threads heaps of their own, which `trim_heap` cannot wholly trim. Call this before they start."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
-
-
-def trim_heap() -> None:
-    """Gives freed memory back to the system. Metal does so by itself, but glibc keeps freed arrays."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def printable(text: str) -> str:

@@ -20,6 +20,8 @@ from tools.stress.soak import PATHS, answer_of
 
 MAX_GROWTH = 1.1
 MIB = 2**20
+# Metal gives a freed array's pages back. On Linux arrays come from glibc, which does so only if it mapped them singly.
+LIKE_METAL = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_ARENA_MAX": "1"}
 # About 200 MiB, nearly all of it experts: a leaked model must stand out from Python's own memory.
 LARGE = checkpoints.TINY | {"num_experts": 32, "hidden_size": 256, "moe_intermediate_size": 640}
 
@@ -68,7 +70,7 @@ def one_round(server: Server, rng: random.Random, seconds: float) -> Round:
 
 def stress(model: Path, rounds: int, *flags: object) -> bool:
     rng = random.Random(0)
-    with serving("--model", model, *flags) as server:
+    with serving("--model", model, *flags, **LIKE_METAL) as server:
         expected = [ask(server, path, stream) for path in PATHS for stream in (False, True)]
         unload(server)
         baseline, started = server.resident_bytes(), time.monotonic()
