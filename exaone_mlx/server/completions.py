@@ -214,15 +214,13 @@ class TextExchange(ChoicesExchange):
         self._given = fields.prompt if several else [fields.prompt]
         most = MAX_ECHOED_CHOICES if self.echo else MAX_CHOICES
         require(len(self._given) * fields.n <= most, f"prompts times n must be at most {most}")
-        self._tokens = self._tokenize(fields)
-        self.prompts = list(self._tokens)
-        # Tokens spell the normalized prompt, so only the tokenizer knows their places in the text that is echoed.
-        scored_texts = [given for given in self._given if isinstance(given, str) and self.echo and self.wants_logprobs]
-        self._prompt_offsets = {text: llm.tokenizer.offsets(text) for text in scored_texts}
+        self._fields = fields
+        self._tokenize()
         self._offsets: defaultdict[int, TextOffsets] = defaultdict(lambda: TextOffsets(llm.tokenizer))
         self._echoed: set[int] = set()
 
-    def _tokenize(self, fields: TextFields) -> list[list[int]]:
+    def _tokenize(self) -> None:
+        fields, tokenizer = self._fields, self.llm.tokenizer
         prompts, tokens = [], 0
         for given in self._given:
             prompts.append(self.llm.prompter.token_ids(given, self.has_reply))
@@ -231,7 +229,15 @@ class TextExchange(ChoicesExchange):
                 alternatives = 0 if fields.logprobs is True else min(fields.logprobs, MAX_TOP_LOGPROBS)
                 message = f"echo gives at most {MAX_ECHOED_LOGPROBS} log-probabilities, alternatives included"
                 require(tokens * fields.n * (1 + alternatives) <= MAX_ECHOED_LOGPROBS, message)
-        return prompts
+        self._tokens, self.prompts, self._tokenized_by = prompts, list(prompts), tokenizer
+        # Tokens spell the normalized prompt, so only the tokenizer knows their places in the text that is echoed.
+        scored_texts = [given for given in self._given if isinstance(given, str) and self.echo and self.wants_logprobs]
+        self._prompt_offsets = {text: tokenizer.offsets(text) for text in scored_texts}
+
+    def prepare_choices(self, defaults: Json) -> list[Prepared]:
+        if self._tokenized_by is not self.llm.tokenizer:  # the load that this request waited for found other files
+            self._tokenize()
+        return super().prepare_choices(defaults)
 
     def prepare(self, prompt: Prompt, options: Json) -> Prepared:
         if not self.has_reply:

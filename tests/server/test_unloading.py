@@ -150,6 +150,20 @@ def test_a_request_is_checked_again_for_the_files_that_are_loaded(server, folder
     assert server.call("/load", {})[1]["context_length"] > 512
 
 
+def test_a_plain_prompt_is_tokenized_again_for_the_files_that_are_loaded(server, folder):
+    def prompt_tokens():
+        return server.call(TEXT, {"prompt": "which is bigger", "max_tokens": 1})[1]["usage"]["prompt_tokens"]
+
+    before = prompt_tokens()
+    server.call("/unload", {})
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    tokenizer["model"]["merges"] = []
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert before < prompt_tokens() == len("which is bigger")
+    shutil.copyfile(DEMO / "tokenizer.json", folder / "tokenizer.json")
+    server.call("/unload", {})
+
+
 def test_an_idle_server_unloads_however_it_is_watched():
     with serving("--idle-unload", 0.005, "--temp", 0, "--api-key", "secret") as server:
         for path in ("/load", "/unload"):
