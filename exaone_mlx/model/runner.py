@@ -66,8 +66,10 @@ def attend(spans: Sequence[Span], layer: int, qkv: Arrays) -> mx.array:
         return _attend_alone(spans[0], layer, qkv)
     groups = _groups(spans, layer)
     parts = split_rows(qkv, [len(group) * group[0].rows for group in groups])
-    outputs = []
+    outputs: Arrays = []
     for group, part in zip(groups, parts, strict=True):
+        if outputs and _unpacks_cache(group[0], layer):
+            part = mx.depends(part, outputs[-1:])  # or MLX unpacks every span's cache before it attends to any
         if len(group) == 1:
             outputs.append(_attend_alone(group[0], layer, part))
         else:
@@ -80,6 +82,11 @@ def store_kv(spans: Sequence[Span], layer: int, kv: Arrays) -> None:
     parts = split_rows(kv, [span.rows for span in spans])
     for span, part in zip(spans, parts, strict=True):
         span.caches[layer].extend([swap_rows_and_time(array) for array in part], span.position)
+
+
+def _unpacks_cache(span: Span, layer: int) -> bool:
+    cache = span.caches[layer]
+    return not isinstance(cache, WindowCache) and cache.format is not None and span.rows >= FULL_KERNEL_ROWS
 
 
 def _groups(spans: Sequence[Span], layer: int) -> list[list[Span]]:
