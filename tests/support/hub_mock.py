@@ -31,7 +31,7 @@ def hub_here(folder, home, **faults):
             "HF_HUB_CACHE": str(home),
             "HF_TOKEN_PATH": str(home / "token"),
             "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_XET": False,
             "HF_HUB_DISABLE_TELEMETRY": True,
         }
         for name, value in settings.items():

@@ -1,9 +1,13 @@
-"""A small Hugging Face Hub on loopback: its API, a resolver that redirects to a CDN with signed URLs, and uploads."""
+"""A small Hugging Face Hub on loopback: its API, a resolver that redirects to a CDN with signed URLs, and uploads.
+
+As on the real Hub, weights are also in Xet, the store of chunks from which the Hub's client takes whole files.
+"""
 
 import base64
 import hashlib
 import json
 import re
+import struct
 import threading
 import time
 from collections import Counter
@@ -18,6 +22,8 @@ from urllib.parse import urlsplit
 REPO = "mock/K-EXAONE-tiny"
 TOKEN = "hf_mock"
 CHUNK = 64 * 1024
+XET_HEADER_BYTES = 8  # before each chunk
+XET_TOKEN_SECONDS = 50  # too short for the Hub's client to keep the token, and use it with a later mock
 
 
 @dataclass
@@ -38,12 +44,15 @@ class MockHub:
     limit_every: int = 0  # of the resolver's calls, these get 429
     limit_seconds: int = 1
     down: bool = False  # closes every connection unanswered
+    down_after: int = 0  # once it has sent this many bytes of files, it goes down in the middle of a transfer
+    xet: bool = True
     refuses_commits: bool = False
     uploads: dict[str, Uploaded] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     files_read: set[str] = field(default_factory=set)
     endpoint: str = ""
     cdn: str = ""
+    xet_store: str = ""
     signature: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
     link_free_at: float = 0
@@ -55,7 +64,8 @@ class MockHub:
             "HF_HUB_CACHE": str(home),
             "HF_TOKEN": TOKEN,
             "HF_HUB_OFFLINE": "0",
-            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_XET": "0",
+            "HF_XET_CACHE": str(home / "xet"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "NO_PROXY": "127.0.0.1",
         }
@@ -77,7 +87,7 @@ class MockHub:
         for folder in self.history.values():
             for file in folder.iterdir():
                 _digest(file)  # now, so that it does not count as the client's time
-        with _serve(_Hub, self) as self.endpoint, _serve(_Cdn, self) as self.cdn:
+        with _serve(_Hub, self) as self.endpoint, _serve(_Cdn, self) as self.cdn, _serve(_Xet, self) as self.xet_store:
             yield self
 
 
@@ -104,6 +114,13 @@ def _serve(handler: type["_Handler"], hub: MockHub) -> Iterator[str]:
 def _digest(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def _xet_hash(path: Path) -> str:
+    import hf_xet  # only now, since importing it starts a log in HF_XET_CACHE
+
+    return str(hf_xet.hash_files([str(path)])[0].hash)
 
 
 def _is_nth(number: int, every: int) -> bool:
@@ -162,10 +179,17 @@ class _Handler(BaseHTTPRequestHandler):
         with open(path, "rb") as file:
             file.seek(start)
             for sent in range(0, size, CHUNK):
-                chunk = file.read(min(CHUNK, size - sent))
-                self.hub.wait_for_link(len(chunk))
-                self.hub.count("bytes", len(chunk))
-                self.wfile.write(chunk)
+                self.send_chunk(file.read(min(CHUNK, size - sent)))
+
+    def send_chunk(self, chunk: bytes) -> None:
+        hub = self.hub
+        if 0 < hub.down_after <= hub.counts["bytes"]:
+            hub.down, hub.down_after = True, 0
+        if hub.down:
+            raise ConnectionAbortedError
+        hub.wait_for_link(len(chunk))
+        hub.count("bytes", len(chunk))
+        self.wfile.write(chunk)
 
 
 class _Cdn(_Handler):
@@ -183,18 +207,66 @@ class _Cdn(_Handler):
         self.send_file(hub.history[commit] / name, {}, drop=_is_nth(reads, hub.drop_every))
 
 
+class _Xet(_Handler):
+    """Each file is one xorb, which is Xet's word for a run of chunks. The chunks are not compressed."""
+
+    def route(self, path: str) -> None:
+        match = re.fullmatch(r"/(v1/reconstructions|xorbs)/(\w+)", path)
+        if not match:
+            return self.reply(404)
+        weights = (file for folder in self.hub.history.values() for file in folder.glob("*.safetensors"))
+        file = next(file for file in weights if _xet_hash(file) == match[2])
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", f"bytes=0-{2**62}"))
+        send = self.send_xorb if match[1] == "xorbs" else self.send_reconstruction
+        send(file, int(asked[1]), int(asked[2]))
+
+    def send_reconstruction(self, file: Path, start: int, last: int) -> None:
+        """Says which chunks hold these bytes of the file, and where those chunks are."""
+        size, xorb = file.stat().st_size, _xet_hash(file)
+        if start >= size:
+            return self.reply(416)
+        first, end = start // CHUNK, min(last, size - 1) // CHUNK + 1
+        chunks, end_byte = {"start": first, "end": end}, min(end * CHUNK, size)
+        stored = {"start": first * (CHUNK + XET_HEADER_BYTES), "end": end_byte + end * XET_HEADER_BYTES - 1}
+        term = {"hash": xorb, "range": chunks, "unpacked_length": end_byte - first * CHUNK}
+        source = {"url": f"{self.hub.xet_store}/xorbs/{xorb}", "range": chunks, "url_range": stored}
+        self.reply(200, {"offset_into_first_range": start % CHUNK, "terms": [term], "fetch_info": {xorb: [source]}})
+
+    def send_xorb(self, path: Path, start: int, last: int) -> None:
+        self.hub.count("xorbs")
+        self.hub.files_read.add(path.name)
+        self.begin(206, last + 1 - start, {"Content-Range": f"bytes {start}-{last}/*"})
+        stored_chunk = CHUNK + XET_HEADER_BYTES
+        with open(path, "rb") as file:
+            file.seek(start // stored_chunk * CHUNK)
+            for _ in range(start, last + 1, stored_chunk):
+                chunk = file.read(CHUNK)
+                # The version, the stored length in three bytes, the compression, and the plain length.
+                self.wfile.write(struct.pack("<II", len(chunk) << 8, len(chunk) << 8))
+                self.send_chunk(chunk)
+
+
 class _Hub(_Handler):
     def route(self, path: str) -> None:
+        authorization = self.headers.get("Authorization")
+        if authorization not in (None, f"Bearer {TOKEN}"):
+            return self.reply(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
         if self.command == "POST":
             return self.write(path)
         if match := re.fullmatch(rf"/{REPO}/resolve/(\w+)/(.+)", path):
             return self.resolve(*match.groups())
         if match := re.fullmatch(rf"/api/models/{REPO}(?:/(revision|tree)/(\w+))?", path):
             return self.describe(match[2] or "main", as_tree=match[1] == "tree")
+        if path.startswith(f"/api/models/{REPO}/xet-read-token/"):
+            grant = {"casUrl": self.hub.xet_store, "accessToken": "xet_mock", "exp": int(time.time()) + XET_TOKEN_SECONDS}
+            names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
+            return self.reply(200, grant, dict(zip(names, grant.values(), strict=True)))
         name = path.removeprefix("/api/models/")
         if repo := self.hub.uploads.get(name):
             siblings = [{"rfilename": file} for file in repo.files]
             return self.reply(200, {"id": name, "private": repo.private, "siblings": siblings})
+        if authorization:
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         self.reply(401, headers={"X-Error-Message": "Invalid username or password."})
 
     def commit_of(self, revision: str) -> str:
@@ -204,11 +276,18 @@ class _Hub(_Handler):
         commit = self.commit_of(revision)
         if commit not in self.hub.history:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        files = [(file.name, file.stat().st_size, _digest(file)) for file in self.hub.history[commit].iterdir()]
+        files = list(self.hub.history[commit].iterdir())
         if as_tree:
-            return self.reply(200, [{"type": "file", "path": name, "size": n, "oid": oid} for name, n, oid in files])
-        siblings = [{"rfilename": name, "size": size, "blobId": oid} for name, size, oid in files]
+            return self.reply(200, [self.tree_entry(file) for file in files])
+        siblings = [{"rfilename": file.name, "size": file.stat().st_size, "blobId": _digest(file)} for file in files]
         self.reply(200, {"id": REPO, "sha": commit, "siblings": siblings})
+
+    def tree_entry(self, file: Path) -> dict[str, object]:
+        size, digest = file.stat().st_size, _digest(file)
+        entry = {"type": "file", "path": file.name, "size": size, "oid": digest}
+        if self.hub.xet and file.suffix == ".safetensors":
+            entry |= {"xetHash": _xet_hash(file), "lfs": {"oid": digest, "size": size, "pointerSize": 135}}
+        return entry
 
     def resolve(self, revision: str, name: str) -> None:
         hub, commit = self.hub, self.commit_of(revision)
