@@ -258,7 +258,11 @@ class _Hub(_Handler):
         if match := re.fullmatch(rf"/api/models/{REPO}(?:/(revision|tree)/(\w+))?", path):
             return self.describe(match[2] or "main", as_tree=match[1] == "tree")
         if path.startswith(f"/api/models/{REPO}/xet-read-token/"):
-            grant = {"casUrl": self.hub.xet_store, "accessToken": "xet_mock", "exp": int(time.time()) + XET_TOKEN_SECONDS}
+            grant = {
+                "casUrl": self.hub.xet_store,
+                "accessToken": "xet_mock",
+                "exp": int(time.time()) + XET_TOKEN_SECONDS,
+            }
             names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
             return self.reply(200, grant, dict(zip(names, grant.values(), strict=True)))
         name = path.removeprefix("/api/models/")

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from fnmatch import fnmatch
 from os.path import expanduser
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from ...errors import CapacityError, CheckpointError, require
 from ...machine import memory
 from ...support.units import format_bytes
 from ..files import DEMO, DRAFTER_FILE, Files, Folder
-from ..writer import check_disk
 
 log = logging.getLogger(__name__)
 DOWNLOADED = ["*.json", "model*.safetensors", "*.jinja", DRAFTER_FILE]
@@ -42,10 +42,8 @@ def download(model: str | Path | None, revision: str | None = None, must_fit: bo
     """
     if path := local_path(model, revision):
         return Folder(path)
-    from huggingface_hub import constants, snapshot_download
-
     from .remote import HubRepo
-    from .retries import Retries
+    from .snapshot import fetch_snapshot
 
     repo = HubRepo(str(model), revision)
     if revision is None and repo.snapshot and repo.snapshot.path.name != repo.revision:
@@ -55,13 +53,10 @@ def download(model: str | Path | None, revision: str | None = None, must_fit: bo
     if repo.offline:
         return Folder(repo.cached["config.json"].parent)
     _ = repo.config  # refuses another architecture
-    if missing := [file for file in repo.shards if file not in repo.cached]:
-        if must_fit:
-            _refuse_large_original(repo)
-        check_disk(Path(constants.HF_HUB_CACHE), sum(repo.sizes[file] for file in missing))
-    retries = Retries(f"download {repo.name}")
-    snapshot = retries.transfer(lambda: snapshot_download(repo.name, revision=revision, allow_patterns=DOWNLOADED))
-    return Folder(Path(snapshot))
+    if must_fit and any(file not in repo.cached for file in repo.shards):
+        _refuse_large_original(repo)
+    files = [file for file in repo.sizes if any(fnmatch(file, pattern) for pattern in DOWNLOADED)]
+    return Folder(fetch_snapshot(repo, files, revision))
 
 
 def _refuse_large_original(repo: Files) -> None:

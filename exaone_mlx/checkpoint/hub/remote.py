@@ -46,7 +46,7 @@ class HubRepo(RemoteFiles):
         self._locations: dict[str, str] = {}
         self._resolving: dict[str, threading.Lock] = {}
         self._small_files: dict[str, bytes] = {}
-        self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+        self.cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
         self.snapshot = snapshot = self._whole_snapshot(revision)
         try:
             self._look_up(revision, patience=0 if snapshot else LOOKUP_PATIENCE)
@@ -68,7 +68,7 @@ class HubRepo(RemoteFiles):
         self.revision = str(info.sha)
         self.sizes = {}
         # The cache names a file by its hash, so weights are found there even if only the README has changed since.
-        blobs = self._cache / "blobs"
+        blobs = self.cache / "blobs"
         for file in info.siblings or []:
             if "/" in file.rfilename:
                 continue
@@ -98,11 +98,11 @@ class HubRepo(RemoteFiles):
 
     def _earlier_snapshots_of_main(self) -> list[Path]:
         """Newest first. Any program that fetches one file of a new commit moves the cache's `main` to that commit."""
-        refs = self._cache / "refs"
+        refs = self.cache / "refs"
         if not (refs / "main").is_file():
             return []
         named_commits = {ref.read_text() for ref in refs.rglob("[!.]*") if ref.is_file()}  # of other branches too
-        unnamed = [path for path in self._cache.glob("snapshots/*") if path.name not in named_commits]
+        unnamed = [path for path in self.cache.glob("snapshots/*") if path.name not in named_commits]
         return sorted(unnamed, key=lambda path: path.stat().st_mtime_ns, reverse=True)
 
     def _use_only(self, snapshot: Folder) -> None:
