@@ -1,11 +1,13 @@
 """Converting and loading by Hub id, against a mock Hub."""
 
 import shutil
+import sys
 from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from huggingface_hub import close_session
 from safetensors.numpy import save_file
 
 from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
@@ -179,7 +181,32 @@ def test_a_revision_can_be_named(hub, source, plain, tmp_path):
         convert(source, revision="main", dry_run=True)
 
 
-def test_a_mistyped_folder_is_called_that(hub):
+def test_a_stale_token_is_named(hub, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", "hf_revoked")
+    with pytest.raises(CheckpointError, match="refuses your token.*unset HF_TOKEN"):
+        load(REPO)
+    monkeypatch.delenv("HF_TOKEN")
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/token").write_text("hf_revoked")
+    with pytest.raises(CheckpointError, match="refuses your token.*hf auth login"):
+        convert(REPO, dry_run=True)
+
+
+@pytest.mark.parametrize("scheme, cause", [("socks5", "socksio"), ("socks4", "Unknown scheme")])
+def test_a_proxy_that_cannot_be_used_is_named_and_a_cached_model_still_runs(hub, monkeypatch, scheme, cause):
+    cached = download(REPO).path
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("all_proxy", hub.endpoint.replace("http", scheme))
+    close_session()
+    with pytest.raises(CheckpointError, match=f"proxy that ALL_PROXY.*{cause}"):
+        load("mock/another")
+    assert download(REPO).path == cached
+
+
+@pytest.mark.parametrize("has_token", [True, False])
+def test_a_mistyped_folder_is_called_that(hub, monkeypatch, has_token):
+    if not has_token:
+        monkeypatch.delenv("HF_TOKEN")
     with pytest.raises(CheckpointError, match="models/x: no such folder or public repository"):
         convert("models/x", dry_run=True)
     with pytest.raises(CheckpointError, match="models/x: no such folder or public repository"):

@@ -20,7 +20,7 @@ from huggingface_hub.utils import HFValidationError, build_hf_headers, hf_raise_
 from ...errors import CheckpointError, require
 from ...support.threads import DaemonPool
 from ..files import CONNECTIONS, Folder, RemoteFiles, TransferError, read_part
-from .retries import FAILURES, LOOKUP_PATIENCE, Notices, Retries, http_status
+from .retries import FAILURES, LOOKUP_PATIENCE, Notices, Retries, http_status, is_token_refused
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,7 +55,8 @@ class HubRepo(RemoteFiles):
                 self._use_only(snapshot)
                 return
             cause = error.__cause__
-            if http_status(cause) in NOT_FOUND and not revision and not isinstance(cause, GatedRepoError):
+            has_own_cause = revision or isinstance(cause, GatedRepoError) or is_token_refused(cause)
+            if http_status(cause) in NOT_FOUND and not has_own_cause:
                 hint = "For a private repository, run `hf auth login`"
                 raise CheckpointError(f"{repo}: no such folder or public repository. {hint}") from None
             raise

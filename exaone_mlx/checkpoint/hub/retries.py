@@ -2,11 +2,13 @@
 
 import json
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from huggingface_hub import get_session
 from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
@@ -24,7 +26,7 @@ LONGEST_FAILURE = 60  # by when a dead connection has timed out
 SILENT_SECONDS = 5  # a shorter outage is not worth a message
 MESSAGE_INTERVAL = 300
 RATE_LIMIT_WINDOW = 300
-TIMED_OUT, TOO_MANY_REQUESTS = 408, 429
+UNAUTHORIZED, TIMED_OUT, TOO_MANY_REQUESTS = 401, 408, 429
 
 
 class Notices:
@@ -61,6 +63,11 @@ class Retries:
         self._pause = FIRST_PAUSE
 
     def call(self, action: Callable[[], T]) -> T:
+        try:
+            get_session()
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            proxy = "the proxy that ALL_PROXY, HTTPS_PROXY or the system names cannot be used"
+            raise TransferError(f"cannot {self._what}: {proxy}. {error}") from None
         while True:
             started = time.monotonic()
             try:
@@ -116,8 +123,17 @@ def http_status(error: BaseException | None) -> int | None:
     return None if response is None else int(response.status_code)
 
 
+def is_token_refused(error: BaseException | None) -> bool:
+    """With a valid token, a repository that is missing or private gives 404."""
+    response = getattr(error, "response", None)
+    return response is not None and response.status_code == UNAUTHORIZED and "Authorization" in response.request.headers
+
+
 def _describe(error: Exception) -> str:
     """One line. The text of an HTTP error is left out, as it has the URL, which may be signed."""
+    if is_token_refused(error):
+        remedy = "replace or unset HF_TOKEN" if os.environ.get("HF_TOKEN") else "run `hf auth login --force`"
+        return f"Hugging Face refuses your token, which may have expired or been revoked; {remedy}"
     if isinstance(error, GatedRepoError):
         return "it is gated; accept its terms on Hugging Face, and run `hf auth login`"
     if isinstance(error, OfflineModeIsEnabled):
