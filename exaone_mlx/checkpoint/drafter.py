@@ -54,10 +54,12 @@ class Record:
 
 
 def _architecture(config: Config) -> Json:
-    """The sizes that a drafter must share with its model, under config.json's names."""
+    """The sizes that a drafter must share with its model, under config.json's names.
+
+    The number of experts is not one of them: the MTP layer has none, so it also drafts for a pruned model.
+    """
     return {
         "num_hidden_layers": len(config.layers),
-        "num_experts": config.experts,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
         "intermediate_size": config.dense_width,

@@ -44,6 +44,16 @@ def reply(model, **settings):
         return llm.generate(PROMPT, **OPTIONS)
 
 
+def test_the_originals_drafter_drafts_for_a_model_with_pruned_experts(tiny_folder, tmp_path):
+    config = TINY | {"num_experts": 5}
+    tensors = {name: value for name, value in checkpoints.random_tensors(config, 0).items() if "mtp." not in name}
+    pruned = checkpoints.write(tmp_path / "pruned", config, tensors)
+    plain = reply(pruned)
+    for drafter in (tiny_folder, drafter_file(tiny_folder, tmp_path / "d.safetensors")):
+        drafted = reply(pruned, drafter=drafter)
+        assert drafted.tokens == plain.tokens and drafted.stats.drafted > plain.stats.drafted
+
+
 def test_a_drafter_file_drafts_as_the_checkpoints_own_layer_does(tiny, tiny_folder, bare, tmp_path):
     own = tiny.generate(PROMPT, **OPTIONS)
     attached = reply(bare, drafter=drafter_file(tiny_folder, tmp_path / "d.safetensors"))
