@@ -4,6 +4,7 @@ import fnmatch
 import hashlib
 import json
 import math
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +40,7 @@ LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 SAMPLE_BYTES = 256  # of each tensor, in a fingerprint
 CONNECTIONS = 8  # to a remote checkpoint
+HUB_SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]{40}")  # a folder in the Hub's cache
 DSPARK_HEAD = "mtp.markov_head"  # a DSpark drafter's tensors are also named mtp.*, but it is no MTP layer
 
 
@@ -87,6 +89,11 @@ class Files(ABC):
         return self if self.has_weights and self.version() == version else None
 
     @property
+    def title(self) -> str:
+        """What the model is called, where `name` says where it is."""
+        return self.name
+
+    @property
     def has_weights(self) -> bool:
         return any(file.endswith(".safetensors") for file in self.sizes)
 
@@ -118,11 +125,17 @@ class Files(ABC):
 
     @cached_property
     def _weight_map(self) -> dict[str, str]:
-        """The file that each tensor is in, by the index. Empty without one."""
+        """The file that each tensor is in, by the index. Empty without an index, or with another checkpoint's."""
         weight_map = self.read_json(INDEX, optional=True).get("weight_map", {})
         valid = isinstance(weight_map, dict) and all(isinstance(file, str) for file in weight_map.values())
         require(valid, f"{self.name}/{INDEX} is damaged; fetch it again", CheckpointError)
-        return dict(weight_map)
+        # Some converters copy the original's index. mlx-lm never reads an index, so such models are in use.
+        is_anothers = self._shards_by_name and self.sizes.keys().isdisjoint(weight_map.values())
+        return {} if is_anothers else dict(weight_map)
+
+    @property
+    def _shards_by_name(self) -> set[str]:
+        return set(fnmatch.filter(self.sizes, "model*.safetensors")) - {MTP_FILE}
 
     @cached_property
     def shards(self) -> list[str]:
@@ -130,8 +143,7 @@ class Files(ABC):
         shards = set(self._weight_map.values())
         missing = sorted(shards - self.sizes.keys())
         require(not missing, f"{self.name} lacks {', '.join(missing[:5])}, which its index lists", CheckpointError)
-        if not shards:
-            shards = set(fnmatch.filter(self.sizes, "model*.safetensors"))
+        shards = shards or self._shards_by_name
         require(shards, f"{self.name} has no model*.safetensors", CheckpointError)
         if MTP_FILE in self.sizes:  # --add-mtp leaves the index as it is
             shards.add(MTP_FILE)
@@ -225,6 +237,13 @@ class Folder(Files):
         self.sizes = {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
         usable = unfinished or "config.json" in self.sizes or not (path / UNFINISHED).exists()
         require(usable, f"{path} is an unfinished conversion; run the same command to resume", CheckpointError)
+
+    @property
+    def title(self) -> str:
+        """The folder's name, or the repository's id if the folder is a snapshot, whose name is only a commit."""
+        path = self.path.resolve()
+        snapshot = HUB_SNAPSHOT.fullmatch(str(path))
+        return "/".join(snapshot.groups()) if snapshot else path.name
 
     def read_range(self, file: str, offset: int, size: int) -> bytes:
         return read_part(self.path / file, offset, size)

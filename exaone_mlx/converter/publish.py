@@ -65,7 +65,7 @@ def allows_name(source: Files, name: str) -> bool:
 
 def name_stem(source: Files) -> str:
     """What the names of all conversions of `source` have in them."""
-    name = "K-EXAONE-demo" if source.name == str(DEMO) else Path(source.name).resolve().name
+    name = "K-EXAONE-demo" if source.name == str(DEMO) else Path(source.title).name
     return f"{name}-MLX-"
 
 

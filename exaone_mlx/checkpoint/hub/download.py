@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Callable
 from fnmatch import fnmatch
 from os.path import expanduser
 from pathlib import Path
@@ -35,10 +36,16 @@ def open_checkpoint(model: str | Path | None, revision: str | None = None) -> Fi
     return HubRepo(str(model), revision)
 
 
-def download(model: str | Path | None, revision: str | None = None, must_fit: bool = True) -> Folder:
+def download(
+    model: str | Path | None,
+    revision: str | None = None,
+    must_fit: bool = True,
+    check: Callable[[Files], object] = lambda repo: None,
+) -> Folder:
     """Without a `revision`, a model that is in the Hub's cache stays at its cached commit.
 
     `must_fit` refuses, before downloading them, unquantized weights that are larger than this machine's memory.
+    `check` is called before any weights are downloaded, so that it can refuse other mistakes while that is cheap.
     """
     if path := local_path(model, revision):
         return Folder(path)
@@ -53,8 +60,10 @@ def download(model: str | Path | None, revision: str | None = None, must_fit: bo
     if repo.offline:
         return Folder(repo.cached["config.json"].parent)
     _ = repo.config  # refuses another architecture
-    if must_fit and any(file not in repo.cached for file in repo.shards):
-        _refuse_large_original(repo)
+    if any(file not in repo.cached for file in repo.shards):
+        if must_fit:
+            _refuse_large_original(repo)
+        check(repo)
     files = [file for file in repo.sizes if any(fnmatch(file, pattern) for pattern in DOWNLOADED)]
     return Folder(fetch_snapshot(repo, files, revision))
 
