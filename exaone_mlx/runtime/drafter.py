@@ -50,7 +50,7 @@ def attach_drafter(folder: Folder, source: str | Path | None) -> Folder:
     """`source` is a drafter file, a folder or a Hub id. Without one, a drafter file in the model's folder is used."""
     if source is None and DRAFTER_FILE not in folder.sizes:
         return folder
-    drafter = DrafterFile(folder.path / DRAFTER_FILE if source is None else _locate(source, folder))
+    drafter = DrafterFile(folder.path / DRAFTER_FILE if source is None else locate_drafter(source, folder))
     origin = str(source or drafter.path)
     drafter.record.check_fits(origin, folder)
     drafter.check_tensors(folder.config)
@@ -66,7 +66,7 @@ def how_to_get_one(folder: Folder) -> str:
     return "`--drafter ORIGINAL` takes it from the original checkpoint, and `exaone-mlx train-drafter` makes a new one."
 
 
-def _locate(source: str | Path, model: Folder) -> Path:
+def locate_drafter(source: str | Path, model: Files) -> Path:
     """A drafter file: the one that is named, or one made of a checkpoint's MTP layer, which is then cached."""
     is_file_name = str(source).endswith(".safetensors")
     require(not is_file_name or isfile(expanduser(source)), f"there is no drafter {source}", CheckpointError)
@@ -88,7 +88,7 @@ def _locate(source: str | Path, model: Folder) -> Path:
     return cached
 
 
-def _extract(source: Files, model: Folder, dtype: mx.Dtype, destination: Path) -> None:
+def _extract(source: Files, model: Files, dtype: mx.Dtype, destination: Path) -> None:
     from ..converter.mtp import mtp_tensors
 
     if DRAFTER_FILE in source.sizes:

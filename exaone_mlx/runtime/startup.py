@@ -14,6 +14,7 @@ import mlx.core as mx
 from ..chat.prompter import Prompter
 from ..chat.tokenizer import Tokenizer
 from ..checkpoint.adapter import Adapter
+from ..checkpoint.drafter import DrafterFile
 from ..checkpoint.files import DEMO, Files, Folder
 from ..checkpoint.hub.download import download, local_path
 from ..checkpoint.loader import (
@@ -50,7 +51,7 @@ from ..streaming.reader import Reader, Traffic
 from ..streaming.slots import SlotWeights
 from ..support.process import launched_rank, raise_open_file_limit
 from ..support.units import format_bytes, parse_bytes
-from .drafter import attach_drafter, how_to_get_one
+from .drafter import attach_drafter, how_to_get_one, locate_drafter
 from .ranks import Ranks
 from .worker import Worker
 
@@ -135,7 +136,7 @@ class LoadedModel:
     def open(self) -> None:
         """Download the checkpoint if need be, and read all of it but the weights."""
         must_fit = launched_rank() is None  # several Macs may hold what one cannot
-        folder = download(self.source, self.settings.revision, must_fit)
+        folder = download(self.source, self.settings.revision, must_fit, partial(_check_additions, self.settings))
         self.prompter = Prompter(folder)
         self._folder, self.config, self.tokenizer = folder, folder.config, self.prompter.tokenizer
 
@@ -178,7 +179,15 @@ class LoadedModel:
 
 
 def _name_of(path: Path) -> str:
-    return "demo" if path == DEMO else path.resolve().name
+    return "demo" if path == DEMO else Folder(path).title
+
+
+def _check_additions(settings: Settings, model: Files) -> None:
+    """A mistyped drafter or adapter is reported before the model's download, and not hours later."""
+    if settings.adapter_path:
+        Adapter(settings.adapter_path)
+    if settings.drafter:
+        DrafterFile(locate_drafter(settings.drafter, model)).record.check_fits(str(settings.drafter), model)
 
 
 def start_engine(

@@ -233,6 +233,28 @@ def test_loading_by_hub_id(tmp_path):
         assert llm.chat(question, temperature=0).text == "3.9 is bigger than 3.12."
 
 
+def test_a_link_to_a_snapshot_is_named_after_the_repository(hub, tmp_path):
+    (tmp_path / "link").symlink_to(download(REPO).path)
+    with load(tmp_path / "link") as linked, load(REPO) as by_id:
+        assert linked.name == by_id.name == REPO
+    assert convert(tmp_path / "link", dry_run=True).path.name.startswith("K-EXAONE-tiny-MLX-")
+
+
+@pytest.mark.parametrize(
+    "setting, value, message",
+    [
+        ("drafter", "mock/mistyped", "mock/mistyped: no such folder"),
+        ("drafter", "mistyped.safetensors", "no drafter mistyped"),
+        ("drafter", DEMO, "hidden_size"),
+        ("adapter_path", "mistyped", "mistyped is not a folder"),
+    ],
+)
+def test_a_wrong_drafter_or_adapter_is_reported_before_the_download(hub, source, setting, value, message):
+    with pytest.raises(CheckpointError, match=message):
+        load(REPO, **{setting: value})
+    assert hub.counts["bytes"] < size_of(source) / 20
+
+
 def test_an_original_that_cannot_fit_is_refused_from_its_headers(hub, source, plain, monkeypatch):
     monkeypatch.setattr(memory, "physical_memory", lambda: 100_000)
     with pytest.raises(CapacityError, match=f"not quantized.*exaone-mlx convert --hf-path {REPO}"):
