@@ -16,7 +16,7 @@ from ..checkpoint.writer import atomic, write_file
 from ..config import Json
 from ..errors import CheckpointError, require
 from ..model.linear import Format
-from ..support.folders import claimed
+from ..support.folders import LOCK_FILE, claimed
 from .calibrate import Calibrator
 from .matrix import HiddenStates
 from .plan import Formats, Plan
@@ -25,7 +25,7 @@ from .report import QualityReport
 
 log = logging.getLogger(__name__)
 JOB_FILE, STATE_FILE = "job.json", "state.safetensors"
-NOT_CONTENT = (UNFINISHED, ".DS_Store")  # the Finder leaves the second in folders that it shows
+NOT_CONTENT = (UNFINISHED, LOCK_FILE, ".DS_Store")  # the Finder leaves the last in folders that it shows
 
 # Raise this when the calibration text, the hidden states or the measured sensitivities change their meaning.
 # A state saved by another method is not used, but rebuilt from the finished shards. The first method had no number.

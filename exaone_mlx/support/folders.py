@@ -5,9 +5,13 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from ..errors import InputError
+
+LOCK_FILE = ".exaone-mlx.lock"
 
 
 def cache_folder(name: str) -> Path:
@@ -33,16 +37,30 @@ def files_digest(*sources: str | Path | None) -> str:
 
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Without `wait`, raises BlockingIOError if another process holds the folder."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    """Without `wait`, raises BlockingIOError if another process holds the folder.
+
+    The lock is on a file, since a network share cannot lock a folder. The file is there only while it is locked.
+    """
+    path = folder / LOCK_FILE
+    while True:
+        with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not _is_still_at(path, file):  # the last holder removed this file while we waited for it
+                continue
+            try:
+                yield
+            finally:
+                if _is_still_at(path, file):
+                    path.unlink()
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+            return
+
+
+def _is_still_at(path: Path, file: BinaryIO) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        try:
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if the process has forked
-    finally:
-        os.close(descriptor)
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from safetensors.numpy import save
 from ..checkpoint.writer import PRIVATE, atomic, write_file
 from ..config import Json
 from ..errors import require
-from ..support.folders import claimed
+from ..support.folders import LOCK_FILE, claimed
 
 PROGRESS_FILE, CHECKPOINT_FILE, BEST_FILE = "progress.json", "checkpoint", "best"
 TICK_SECONDS = 0.2
@@ -111,10 +111,10 @@ def open_workspace(output: Path, job: Json) -> Iterator[Workspace]:
         try:
             yield workspace
         except BaseException:
-            if [path.name for path in folder.iterdir()] == [PROGRESS_FILE]:
-                shutil.rmtree(folder)
+            if {path.name for path in folder.iterdir()} == {PROGRESS_FILE, LOCK_FILE}:
+                shutil.rmtree(folder, ignore_errors=True)
             raise
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # a network share keeps the folder while its lock is open
 
 
 @dataclass(frozen=True)

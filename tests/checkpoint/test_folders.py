@@ -1,8 +1,16 @@
 """Folders as users name them and leave them."""
 
+import errno
+import fcntl
+import os
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from exaone_mlx import CheckpointError, ExaoneError, convert, load, upload
+from exaone_mlx.support.folders import locked
 from tools.models import checkpoints
 
 
@@ -30,3 +38,37 @@ def test_an_index_that_lists_none_of_the_shards_is_another_checkpoints(tiny, tmp
     (folder / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(CheckpointError, match="lacks"):
         load(folder)
+
+
+def test_a_conversion_on_a_share_that_locks_only_files_open_for_writing(tiny_folder, tmp_path, monkeypatch):
+    def flock_on_a_share(file, operation):
+        descriptor = file if isinstance(file, int) else file.fileno()
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EISDIR, "Is a directory")
+        assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        flock(file, operation)
+
+    def meanwhile(done, total):
+        if done < total:
+            with pytest.raises(ExaoneError, match="another conversion is writing"):
+                convert(tiny_folder, tmp_path, quantize=False)
+
+    flock = fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", flock_on_a_share)
+    convert(tiny_folder, tmp_path, quantize=False, progress=meanwhile)
+    assert (tmp_path / "config.json").exists() and not list(tmp_path.glob(".*"))
+
+
+def test_a_lock_has_one_holder_though_each_removes_its_file(tmp_path):
+    count = 0
+
+    def add_one(_):
+        nonlocal count
+        with locked(tmp_path):
+            before = count
+            time.sleep(0.0001)
+            count = before + 1
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(add_one, range(300)))
+    assert count == 300 and not list(tmp_path.iterdir())

@@ -19,6 +19,7 @@ from exaone_mlx.engine.cache import manager as cache_manager
 from exaone_mlx.engine.cache.disk import DiskTree
 from exaone_mlx.engine.cache.disk_files import OnDisk
 from exaone_mlx.engine.request import MAX_DRAFTS
+from exaone_mlx.support.folders import LOCK_FILE
 from tests.support.contexts import new_message_and_template, read_again, words
 from tests.support.questions import QUESTION, ROLL, roll_dice
 from tools.demo.conversations import user
@@ -217,7 +218,7 @@ def test_a_whole_file_under_the_wrong_name_is_skipped(tiny_folder, tmp_path, cap
 
 def test_a_folder_that_is_locked_or_gone_does_not_stop_replies(tiny_folder, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("exaone_mlx.engine.cache.disk_files.LOCK_WAIT_SECONDS", 0.05)
-    suspended_writer = os.open(tmp_path, os.O_RDONLY)
+    suspended_writer = os.open(tmp_path / LOCK_FILE, os.O_WRONLY | os.O_CREAT)
     fcntl.flock(suspended_writer, fcntl.LOCK_EX)
     with on_disk_only(tiny_folder, tmp_path) as llm:
 
@@ -330,7 +331,7 @@ def test_a_stuck_disk_does_not_hold_up_a_reply(tiny_folder, tmp_path, monkeypatc
     with on_disk_only(tiny_folder, tmp_path) as llm, ThreadPoolExecutor() as pool:
         try:
             pool.submit(llm.generate, tokens(60), max_tokens=300, ignore_eos=True).result(timeout=120)
-            assert not list(tmp_path.iterdir())
+            assert not list(tmp_path.glob("*.safetensors"))
         finally:
             unstuck.set()
         assert llm.generate(tokens(60), max_tokens=1).stats.cached_tokens == 59
