@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,6 +16,7 @@ from ..errors import ExaoneError
 
 SIGNAL_STATUS = 128  # a shell adds a signal's number to this, for a process that the signal ended
 OPEN_FILES = 10240  # OPEN_MAX on macOS
+AWAKE_SECONDS = 600  # half of this is longer than any pass
 TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -56,13 +58,42 @@ def raise_open_file_limit() -> None:
 @contextmanager
 def kept_awake() -> Iterator[None]:
     """Keeps a Mac from sleeping, though its display may. Does nothing on other systems."""
-    caffeinate = shutil.which("caffeinate")
-    if caffeinate is None:
+    process = _caffeinate()
+    try:
         yield
-        return
+    finally:
+        _stop(process)
+
+
+class Wakefulness:
+    """Keeps a Mac awake during work that comes in bursts, and for some minutes after the last."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._renewal_due = 0.0
+
+    def renew(self) -> None:
+        """Cheap enough for every step: it starts a process only once in minutes."""
+        if time.monotonic() >= self._renewal_due:
+            self._renewal_due = time.monotonic() + AWAKE_SECONDS / 2
+            earlier, self._process = self._process, _caffeinate("-t", str(AWAKE_SECONDS))
+            _stop(earlier)
+
+    def end(self) -> None:
+        _stop(self._process)
+
+
+def _caffeinate(*options: str) -> subprocess.Popen[bytes] | None:
+    program = shutil.which("caffeinate")
+    if program is None:
+        return None
     # With -w, caffeinate ends when this process does, even if that is killed.
-    with subprocess.Popen([caffeinate, "-i", "-s", "-w", str(os.getpid())], stdin=subprocess.DEVNULL) as process:
-        try:
-            yield
-        finally:
-            process.terminate()
+    command = [program, "-i", "-s", *options, "-w", str(os.getpid())]
+    # Without `close_fds`, Python spawns the program and does not fork a process that holds a whole model.
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
+
+
+def _stop(process: subprocess.Popen[bytes] | None) -> None:
+    if process:
+        process.terminate()
+        process.wait()
