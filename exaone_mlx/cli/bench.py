@@ -15,6 +15,7 @@ from ..errors import check_number, require
 from ..model.synthetic import REAL_WIDTH
 from ..runtime.startup import must_stream
 from ..settings import Settings
+from ..support.process import kept_awake
 from . import flags
 from .display import note
 
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_setting_flags(group, "revision", "adapter_path", "drafter")
 
 
+@kept_awake()
 def run(args: argparse.Namespace) -> None:
     check_number("--repeats", args.repeats, 1, whole=True)
     check_number("--max-tokens", args.max_tokens, 6, whole=True)

@@ -23,7 +23,7 @@ from ..engine.request import Priority, Request
 from ..engine.sequence import Listener
 from ..errors import ExaoneError, require
 from ..machine.holders import Claim
-from ..support.process import launched_rank
+from ..support.process import Wakefulness, launched_rank
 from ..support.threads import Interruptible, own_mlx_streams
 from .ranks import HEARTBEAT_SECONDS, Ranks
 
@@ -81,6 +81,7 @@ class Worker:
         self._process = os.getpid()
         self._ended = threading.Event()
         self._loading = Interruptible()
+        self._awake = Wakefulness()
         self._closing = False
         self._lock = threading.RLock()
         self.ranks: Ranks | None = None
@@ -179,6 +180,7 @@ class Worker:
         claim = Claim()
         with ExitStack() as at_end:  # in reverse order
             at_end.callback(self._ended.set)
+            at_end.callback(self._awake.end)
             at_end.callback(claim.release)
             at_end.callback(mx.clear_cache)
             at_end.callback(gc.collect)  # the traceback of a failed pass, for one, holds the weights in a cycle
@@ -236,6 +238,7 @@ class Worker:
                         engine.close()
             if engine.busy and not closing:
                 with self._contained():
+                    self._awake.renew()
                     engine.step(now)
             while idle_waiters and (closing or not self._has_work):
                 idle_waiters.pop()(None)
