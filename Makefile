@@ -2,6 +2,9 @@
 PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
+# In an iCloud folder, macOS hides all that is under a name with a leading dot, and Python skips a hidden .pth file.
+# So a new .venv is a link, to a folder whose name also keeps iCloud from syncing it.
+VENV := $(or $(realpath .venv),venv.nosync)
 DEMO := build/K-EXAONE-demo
 GRANITE := build/granite
 PIP_INSTALL := $(if $(shell command -v uv),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/pip install) --quiet
@@ -12,11 +15,12 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	if command -v uv >/dev/null; then \
-		uv venv --quiet --allow-existing .venv; \
+		uv venv --quiet --allow-existing "$(VENV)"; \
 	else \
 		$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=, or install uv")' && \
-		$(PYTHON) -m venv .venv; \
+		$(PYTHON) -m venv "$(VENV)"; \
 	fi
+	test -e .venv || ln -sfn venv.nosync .venv
 	$(PIP_INSTALL) -e '.[test,lint]'
 	touch $@
 

@@ -10,12 +10,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import InputError
+from .volumes import exclude_from_backups, exclude_from_sync
 
 LOCK_FILE = ".exaone-mlx.lock"
+CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # of a CACHEDIR.TAG, which other backup programs obey
 
 
 def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "exaone-mlx" / name
+    """The folder may not exist yet. Backups leave it out."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "exaone-mlx"
+    with suppress(OSError):  # whoever writes there reports a folder that cannot be written
+        if not (root / "CACHEDIR.TAG").exists():
+            root.mkdir(parents=True, exist_ok=True)
+            exclude_from_backups(root)
+            (root / "CACHEDIR.TAG").write_text(CACHE_TAG)
+    return root / name
 
 
 def state_folder() -> Path:
@@ -67,6 +76,7 @@ def _is_still_at(path: Path, file: BinaryIO) -> bool:
 def claimed(folder: Path, busy_message: str, mode: int = 0o777) -> Iterator[None]:
     """Make and lock the folder of a long job that can resume. A second job is refused, and does not wait."""
     folder.mkdir(mode, parents=True, exist_ok=True)
+    exclude_from_sync(folder)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(folder, wait=False))

@@ -9,6 +9,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import WeakFileLock
 
 from ...support.process import kept_awake
+from ...support.volumes import exclude_from_backups
 from ..writer import check_disk, write_file
 from .remote import TIMEOUT, HubRepo
 from .retries import FAILURES, Retries
@@ -34,6 +35,8 @@ def fetch_snapshot(repo: HubRepo, files: list[str], revision: str | None) -> Pat
     if not is_whole():
         _remove_abandoned_parts(repo)
         check_disk(repo.cache, sum(repo.sizes[file] for file in files if file not in repo.cached))
+        repo.cache.mkdir(parents=True, exist_ok=True)
+        exclude_from_backups(repo.cache)
         with kept_awake():
             Retries(f"download {repo.name}").transfer(attempt)
     if revision != repo.revision:
