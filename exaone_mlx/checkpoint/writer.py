@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,11 +15,13 @@ from ..config import Config, Json
 from ..errors import CapacityError, require
 from ..model.linear import Format
 from ..support.units import format_bytes
+from ..support.volumes import available_bytes
 from .files import INDEX, LENGTH_BYTES, MTP_PREFIX, TYPE_NAMES, Files
 
 PRIVATE, SHARED = 0o600, 0o666  # a new file's mode, before the umask
 HEADER_BYTES = 16384  # kept free at the start of a shard, whose header is known only at the end
 DROPPED_SETTINGS = ("quantization_config", "torch_dtype", "model_file")
+SKIP_DISK_CHECK = "EXAONE_MLX_SKIP_DISK_CHECK"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_CLASS = "PreTrainedTokenizerFast"
 MODEL_FILE = "exaone_mlx_model.py"
@@ -32,10 +33,11 @@ from exaone_mlx.mlx_lm_model import Model, ModelArgs  # noqa: F401
 
 def check_disk(folder: Path, needed: int) -> None:
     """`folder` need not exist yet."""
-    nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-    free = shutil.disk_usage(nearest).free
+    if os.environ.get(SKIP_DISK_CHECK):
+        return
+    free = available_bytes(folder)
     message = f"{folder} needs {format_bytes(needed)} of disk, but {format_bytes(free)} is free"
-    require(needed <= free, message, CapacityError)
+    require(needed <= free, f"{message}. To go on all the same, set {SKIP_DISK_CHECK}=1", CapacityError)
 
 
 @contextmanager

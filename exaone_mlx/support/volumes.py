@@ -6,9 +6,11 @@ from pathlib import Path
 
 # The Finder's figure, which only Foundation gives.
 AVAILABLE_CAPACITY = """
+ObjC.import("Foundation")
 function run([path]) {
     const key = "NSURLVolumeAvailableCapacityForImportantUsageKey"
-    return $.NSURL.fileURLWithPath(path).resourceValuesForKeysError([key], null).objectForKey(key).stringValue.js
+    const values = $.NSURL.fileURLWithPath(path).resourceValuesForKeysError([key], null)
+    return `${ObjC.deepUnwrap(values)[key]}`
 }
 """
 

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import math
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -24,6 +23,7 @@ from ..machine import memory
 from ..settings import Settings
 from ..support.process import kept_awake
 from ..support.units import GIB, format_bytes
+from ..support.volumes import available_bytes
 from . import layer
 from .acceptance import ALL, Acceptance, Judge, Report
 from .collect import Collector
@@ -229,7 +229,7 @@ def _parameter_bytes(config: Config) -> int:
 def _room_for_states(config: Config, folder: Path, collected: int) -> int:
     """Collected states take at most half of what the disk has free, beside training's checkpoints."""
     checkpoints = CHECKPOINT_COPIES * _parameter_bytes(config)
-    free = shutil.disk_usage(folder).free + collected
+    free = available_bytes(folder) + collected
     least = checkpoints + 2 * MIN_STATE_BYTES
     message = f"training needs {format_bytes(least)} in {folder.parent}, which has {format_bytes(free)} free"
     require(free >= least, message, CapacityError)

@@ -1,7 +1,6 @@
 """`convert`: what it writes, that mlx-lm agrees with it, and what it refuses."""
 
 import json
-import shutil
 import unicodedata
 
 import mlx.core as mx
@@ -81,7 +80,7 @@ def test_refusals_write_nothing(tiny_folder, converted_demo, tmp_path, monkeypat
     ]:
         with pytest.raises(error, match=message):
             convert(source, target, **options)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1000))
+    monkeypatch.setattr("exaone_mlx.checkpoint.writer.available_bytes", lambda _: 1000)
     with pytest.raises(CapacityError, match="of disk"):
         convert(tiny_folder, out)
     assert not out.exists() and contents(tiny_folder) == before

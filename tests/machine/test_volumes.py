@@ -1,11 +1,12 @@
 """Purgeable space, iCloud and Time Machine, with stand-ins for macOS's tools."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
 
-from exaone_mlx import convert, load
+from exaone_mlx import CapacityError, convert, load
 from tests.support.hub_mock import REPO, hub_here
 from tools.rigs.servers import ROOT
 
@@ -19,6 +20,17 @@ def install_tool(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     return install
+
+
+def test_purgeable_space_counts_and_the_check_can_be_skipped(tiny_folder, install_tool, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1000))
+    install_tool("osascript", "echo 1000000000")
+    convert(tiny_folder, tmp_path / "a", quantize=False)
+    install_tool("osascript", "echo 'execution error' >&2; exit 1")
+    with pytest.raises(CapacityError, match="of disk.*set EXAONE_MLX_SKIP_DISK_CHECK=1"):
+        convert(tiny_folder, tmp_path / "b", quantize=False)
+    monkeypatch.setenv("EXAONE_MLX_SKIP_DISK_CHECK", "1")
+    assert (convert(tiny_folder, tmp_path / "b", quantize=False).path / "config.json").exists()
 
 
 def test_a_model_is_not_synced_and_caches_are_not_backed_up(tiny_folder, install_tool, tmp_path, monkeypatch):
