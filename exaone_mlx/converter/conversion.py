@@ -79,6 +79,8 @@ def convert(
         summary = replace(summary, note=choice_on_this_mac(recipe, summary))
     output = output or Path(publish.model_name(files, summary))
     disk = _disk_needed(files, recipe, summary)
+    if upload_repo:
+        publish.warn_of_storage(summary.size, public)
     if dry_run:
         return Converted(output, summary, disk)
 

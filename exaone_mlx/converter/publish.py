@@ -35,6 +35,7 @@ COMMERCIAL_USE = (
     "needs a separate agreement with LG."
 )
 TITLE_BYTES = 200  # at the start of a licence file
+FREE_PRIVATE_GB = 100  # of all private repositories together
 COMMIT = "Convert with exaone-mlx"
 
 COPIED = ("tokenizer", "special_tokens_map", "added_tokens", "vocab.", "merges.", "chat_template", "generation_config")
@@ -161,6 +162,7 @@ def upload(mlx_path: str | Path, upload_repo: str, *, public: bool = False, dry_
     folder = Folder(Path(expanduser(mlx_path)))
     _ = folder.config, folder.entries  # refuses what is not a whole checkpoint
     check_name(folder, upload_repo, public)
+    warn_of_storage(sum(folder.sizes[shard] for shard in folder.shards), public)
     if not dry_run:
         send(folder, create_repository(upload_repo, folder.shards, public), public)
     return _model_files(folder)
@@ -179,6 +181,17 @@ def check_name(source: Files, repo: str, public: bool) -> None:
         f"the model's licence requires a shared conversion's name to start with {NAME_PREFIX}, "
         f"as in {repo.removesuffix(name)}{NAME_PREFIX}-{name}",
     )
+
+
+def warn_of_storage(size: int, public: bool) -> None:
+    """Only a warning, since a paid account has more, and a failed upload leaves the conversion whole."""
+    if not public and size > FREE_PRIVATE_GB * 1e9:
+        log.warning(
+            "This model is %.0f GB, and a free Hugging Face account holds %d GB of private files, so its upload "
+            "would fail. Unless yours is a paid account, give --public.",
+            size / 1e9,
+            FREE_PRIVATE_GB,
+        )
 
 
 def create_repository(repo: str, shards: Collection[str], public: bool) -> str:

@@ -6,8 +6,9 @@ import shutil
 import pytest
 from huggingface_hub import ModelCard
 
-from exaone_mlx import CheckpointError, InputError, convert
+from exaone_mlx import CheckpointError, InputError, convert, upload
 from exaone_mlx.cli.main import main
+from exaone_mlx.converter import publish
 from tests.support.conversions import contents
 from tests.support.hub_mock import hub_here
 from tools.rigs.mock_hub import Uploaded
@@ -52,6 +53,18 @@ def test_an_upload_is_private_unless_asked_otherwise(hub, source, tmp_path, flag
     )
     assert hub.uploads == {TARGET: Uploaded(private, contents(out))}
     assert {"LICENSE", "README.md", "config.json"} <= hub.uploads[TARGET].files.keys()
+
+
+@pytest.mark.parametrize("public, limit, is_said", [(False, 1e-4, True), (True, 1e-4, False), (False, 1, False)])
+def test_a_free_accounts_limit_is_said_before_any_work(
+    hub, source, tmp_path, monkeypatch, caplog, public, limit, is_said
+):
+    monkeypatch.setattr(publish, "FREE_PRIVATE_GB", limit)
+    logged, options = [], {"upload_repo": TARGET, "public": public}
+    convert(source, tmp_path / "out", calibration=False, progress=lambda *_: logged.append(caplog.text), **options)
+    caplog.clear()
+    upload(tmp_path / "out", dry_run=True, **options)
+    assert ("free Hugging Face account" in logged[0]) == ("free Hugging Face account" in caplog.text) == is_said
 
 
 def test_a_failed_upload_gives_the_command_that_finishes_it(hub, source, tmp_path):
