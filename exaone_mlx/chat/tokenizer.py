@@ -1,7 +1,9 @@
 """Text to tokens and back. Control tokens come only from markup, never from a user's text."""
 
+import logging
 import re
 import secrets
+import shlex
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
@@ -15,6 +17,7 @@ from ..errors import CheckpointError, InputError, require
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+log = logging.getLogger(__name__)
 THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
 AFTER_REASONING = "\n\n"  # between END_THINK and the answer
 TURN_MARKS = ("<|system|>", "<|user|>", "<|tool|>", THINK)
@@ -52,10 +55,26 @@ def _read_bpe(files: Files) -> tokenizers.Tokenizer:
         raise CheckpointError(f"{files.name}/tokenizer.json is damaged: {error}") from None
     byte_level = isinstance(bpe.decoder, tokenizers.decoders.ByteLevel)
     require(byte_level, "only byte-level tokenizers are implemented", CheckpointError)
+    _warn_if_rewritten(files, bpe)
     bpe.no_truncation()
     bpe.no_padding()
     bpe.post_processor = None  # it adds no token here, but it might trim a token's space from its offsets
     return bpe
+
+
+def _warn_if_rewritten(files: Files, bpe: tokenizers.Tokenizer) -> None:
+    """mlx-lm saves the tokenizer through transformers, whose GPT2Tokenizer keeps only the vocabulary and merges."""
+    has_gpt2s_steps = bpe.normalizer is None and isinstance(bpe.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
+    if not has_gpt2s_steps or "quantization" not in files.raw_config:
+        return
+    if files.read_json("tokenizer_config.json", optional=True).get("tokenizer_class") == "GPT2Tokenizer":
+        log.warning(
+            "The tokenizer of %s lost K-EXAONE's normalizer and split pattern when mlx-lm converted it, so text is "
+            "split otherwise than in training, and replies may be worse. Replace its tokenizer.json with the "
+            "original's: `hf download ORIGINAL_ID tokenizer.json --local-dir %s`",
+            files.name,
+            shlex.quote(files.name),
+        )
 
 
 def _stop_tokens(files: Files, control: dict[str, int]) -> frozenset[int]:

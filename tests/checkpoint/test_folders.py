@@ -2,7 +2,9 @@
 
 import errno
 import fcntl
+import json
 import os
+import shutil
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -72,3 +74,21 @@ def test_a_lock_has_one_holder_though_each_removes_its_file(tmp_path):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(add_one, range(300)))
     assert count == 300 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("tokenizer_class", ["GPT2Tokenizer", "PreTrainedTokenizerFast"])
+def test_a_tokenizer_that_mlx_lm_rewrote_is_noticed_until_it_is_replaced(tiny, tmp_path, caplog, tokenizer_class):
+    import mlx_lm  # slow to import
+
+    def tokens_and_notice():
+        caplog.clear()
+        with load(out) as llm:
+            return llm.tokenizer.encode(text), "lost K-EXAONE's normalizer" in caplog.text
+
+    source, out, text = checkpoints.write(tmp_path / "source"), tmp_path / "out", "Gro\u0308ßer: 3.9 vs 3.12?"
+    (source / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class}))
+    mlx_lm.convert(str(source), str(out), quantize=True, q_group_size=32)
+    tokens, is_noticed = tokens_and_notice()
+    assert is_noticed == (tokens != tiny.tokenizer.encode(text)) == (tokenizer_class == "GPT2Tokenizer")
+    shutil.copy(source / "tokenizer.json", out)
+    assert tokens_and_notice() == (tiny.tokenizer.encode(text), False)
