@@ -22,6 +22,8 @@ HOST_SHARE = 0.9  # of the memory of a machine without a GPU
 WIRED_SHARE = 0.95  # above this share of the wired limit, each allocation empties MLX's pool of freed buffers
 WIRING_SLACK = 64 * MIB  # Metal rounds small buffers up, so it counts a little more than MLX does
 FIRST_MACOS_THAT_WIRES = 15
+# The share of memory that macOS 26 lets Metal wire, from this many GB up. Earlier releases stop at three quarters.
+DEFAULT_WIRED_SHARES = {0: 2 / 3, 48: 0.75, 64: 0.81, 128: 0.84, 256: 0.87, 512: 0.906}
 MIN_FREED_BYTES = 128 * MIB  # of freed buffers that MLX may keep for reuse while a model runs
 FEW_FREED_BYTES = 2 * GIB  # of freed buffers that MLX may keep during a conversion
 
@@ -59,7 +61,8 @@ def usable(wired: int) -> int:
 
 
 def default_wired_on_mac(installed: int) -> int:
-    return installed * 3 // 4 if installed > 36 * GIB else installed * 2 // 3
+    """For planning another Mac. `wired_limit` has this one's."""
+    return int(installed * max(share for gb, share in DEFAULT_WIRED_SHARES.items() if gb * GIB <= installed))
 
 
 def most_wired_on_mac(installed: int) -> int:
@@ -73,8 +76,14 @@ def usable_on_mac(installed: int) -> int:
     return usable(most_wired_on_mac(installed))
 
 
+def wired_limit_settings(installed: int) -> str:
+    """The kernel has two limits of its own on wired memory. Left under the GPU's, they can freeze the Mac."""
+    limit = most_wired_on_mac(installed)
+    return f"iogpu.wired_limit_mb={limit // MIB} vm.global_user_wire_limit={limit} vm.user_wire_limit={limit}"
+
+
 def wired_limit_command(installed: int) -> str:
-    return f"sudo sysctl iogpu.wired_limit_mb={most_wired_on_mac(installed) // MIB}"
+    return f"sudo sysctl {wired_limit_settings(installed)}"
 
 
 def command_to_raise_limit() -> str | None:

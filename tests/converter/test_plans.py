@@ -49,9 +49,10 @@ def test_plans_for_each_mac(real_config):
 
 
 def test_the_sysctl_is_asked_for_from_95_percent_of_the_default_limit(real_config):
-    summary = convert(real_config, dry_run=True, bpw=4.9).summary
-    assert 0.95 * 144 * GIB < summary.memory < 144 * GIB
-    assert summary.wired_limit == "sudo sysctl iogpu.wired_limit_mb=184320"
+    summary = convert(real_config, dry_run=True, bpw=5.4).summary
+    default_limit = memory.default_wired_on_mac(192 * GIB)
+    assert 0.95 * default_limit < summary.memory < default_limit
+    assert summary.wired_limit.startswith("sudo sysctl iogpu.wired_limit_mb=184320 ")
 
 
 @pytest.mark.parametrize("calibration", [True, False])
@@ -161,8 +162,8 @@ def test_advice_for_each_mac(real_config):
     answers = {gb: advise(config, gb * GIB) for gb in (64, 128, 192, 256)}
     assert {gb: (advice.default_fits, advice.fit, advice.sysctl) for gb, advice in answers.items()} == {
         64: (False, None, None),
-        128: (False, "128GB", "sudo sysctl iogpu.wired_limit_mb=122880"),
-        192: (True, None, "sudo sysctl iogpu.wired_limit_mb=184320"),
+        128: (False, "128GB", memory.wired_limit_command(128 * GIB)),
+        192: (True, None, memory.wired_limit_command(192 * GIB)),
         256: (True, None, None),
     }
 
@@ -230,7 +231,7 @@ def test_the_readme_gives_what_each_small_mac_would_stream(real_config):
     assert len(rows) == 3
     recipe = Recipe(Folder(real_config).config, True, 2, Options())
     for installed, slots, speed, context, wired_mb in rows:
-        assert memory.wired_limit_command(int(installed) * 2**30).endswith(f"={wired_mb}")
+        assert f"wired_limit_mb={wired_mb} " in memory.wired_limit_command(int(installed) * 2**30)
         limit = memory.usable(int(wired_mb) * 2**20)
         pool = recipe.pool_within(limit)
         assert pool.slots == int(slots)

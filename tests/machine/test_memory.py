@@ -87,3 +87,25 @@ def test_a_conversion_planned_up_to_the_wired_limit_still_opens(monkeypatch, cap
     pretend_mac(monkeypatch, 128, wired_gb=120)
     assert room(weights) >= 32768
     assert "slower above 95%" in caplog.text and "--fit 128GB" in caplog.text
+
+
+def test_the_sysctl_raises_the_kernels_two_limits_with_the_gpus(monkeypatch):
+    pretend_mac(monkeypatch, 128)
+    limits = "iogpu.wired_limit_mb=122880 vm.global_user_wire_limit=128849018880 vm.user_wire_limit=128849018880"
+    assert memory.command_to_raise_limit() == f"sudo sysctl {limits}"
+
+
+@pytest.mark.parametrize("installed, logged", [(64, 51.84), (128, 107.52), (256, 222.72), (512, 464)])
+def test_the_default_limits_are_those_in_recent_logs(installed, logged):
+    assert logged - 0.2 < memory.default_wired_on_mac(installed * GIB) / GIB <= logged
+
+
+def test_mlx_lms_6_bit_model_gets_its_whole_context_on_256_gb_or_the_command_for_it(monkeypatch, caplog):
+    weights = 180 * GIB
+    pretend_mac(monkeypatch, 256, wired_gb=222.72, macos="26.1")
+    assert room(weights) == REAL.context_length and not caplog.text
+    pretend_mac(monkeypatch, 256, wired_gb=192)
+    assert room(weights) < REAL.context_length and "iogpu.wired_limit_mb=245760" in caplog.text
+    caplog.clear()
+    pretend_mac(monkeypatch, 256, wired_gb=240)
+    assert room(weights) == REAL.context_length and not caplog.text

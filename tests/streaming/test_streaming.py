@@ -295,9 +295,9 @@ def test_what_cannot_be_streamed_is_refused_by_name(folder):
 @pytest.mark.parametrize(
     ("installed", "wired", "advice"),
     [
-        (64, 48, "fit, which is faster, after `sudo sysctl iogpu.wired_limit_mb=57344`"),
+        (64, 48, "fit, which is faster, after `sudo sysctl iogpu.wired_limit_mb=57344 "),
         (64, 56, "A faster disk or more memory"),
-        (192, 144, "The whole model fits, and is faster, after `sudo sysctl iogpu.wired_limit_mb=184320`"),
+        (192, 144, "The whole model fits, and is faster, after `sudo sysctl iogpu.wired_limit_mb=184320 "),
     ],
 )
 def test_the_real_model_gets_a_pool_and_advice(monkeypatch, installed, wired, advice):
