@@ -21,6 +21,12 @@ DRAFTER = Format(4, 64)  # errors in the MTP layer cost a little speed and no qu
 GROUP_ERROR = {32: 0.8, 64: 1.0, 128: 1.2}  # larger groups span a wider range
 READ_WEIGHT = 0.75  # the share of a bit's price that is for being read at each token; the rest is for being stored
 
+# Every token goes through the matrices outside the routed experts, and in large models their rounding does most harm.
+# They get a floor where it can cost each expert weight at most CHEAP_FLOOR bits. It costs up to 0.17 in K-EXAONE.
+# In a 1.3B MoE it costs up to 0.6, and there it raised KL by a third.
+FLOOR_BITS = 6
+CHEAP_FLOOR = 0.25
+
 # A unit's sensitivity is the relative squared error that PROBE in it adds to the hidden state.
 # Until it is measured, these values from a trained 1.3B MoE stand in. A layer's are divided by the number of layers.
 TABLE_SENSITIVITY = 0.008
@@ -231,6 +237,14 @@ def fitted(unit: Unit, format: Format, ranks: int = 1) -> Format | None:
     columns = unit.columns // ranks if unit.name.endswith(("o_proj", "down_proj")) else unit.columns
     group_size = math.gcd(format.group_size, columns)
     return Format(format.bits, group_size) if group_size >= 32 else None
+
+
+def floor_outside_experts(units: list[Unit]) -> int:
+    """The fewest bits for the tables, attention, dense layers and shared experts, at any size."""
+    routed = sum(unit.weights for unit in units if unit.stack)
+    others = sum(unit.weights for unit in units if not unit.stack and unit.role != "mtp")
+    most_extra_bits = (FLOOR_BITS - min(BITS)) * others
+    return FLOOR_BITS if most_extra_bits <= CHEAP_FLOOR * routed else 0
 
 
 def ladder(unit: Unit, group_size: int | None, ranks: int, fewest_bits: int = 0) -> list[Format | None]:

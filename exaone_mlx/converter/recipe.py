@@ -19,6 +19,7 @@ from .plan import (
     Unit,
     all_units,
     fitted,
+    floor_outside_experts,
     ladder,
     resident_unquantized_bytes,
     table_units,
@@ -112,14 +113,13 @@ class Recipe:
         uniform = self._uniform(options.q_bits)
         if options.q_bits:
             return uniform
-        if options.bpw:
-            return self._within(budget or int(options.bpw * self.weights / 8) - self.fixed_bytes)
-        if self.mac:
-            return self._within(budget) if budget else self._for_mac(self.mac)
-        budget = budget or uniform.budget
-        if budget == uniform.budget and not options.calibrated:
+        if options.default_size and not options.calibrated and budget in (None, uniform.budget):
             return uniform
-        return self._within(budget)
+        if budget:
+            return self._within(budget)
+        if options.bpw:
+            return self._for_bits_per_weight(options.bpw)
+        return self._for_mac(self.mac) if self.mac else self._within(uniform.budget)
 
     def _uniform(self, bits: int | None) -> Plan:
         """The same bits everywhere; without `bits`, the default's for experts and for the rest."""
@@ -131,12 +131,21 @@ class Recipe:
         return Plan(choices, self.itemsize)
 
     def _choices(self, fewest_bits: int = 0) -> dict[Unit, list[Format | None]]:
-        return {unit: ladder(unit, self.options.q_group_size, self.options.macs, fewest_bits) for unit in self.units}
+        floor = max(fewest_bits, floor_outside_experts(self.units))
+        choices = {}
+        for unit in self.units:
+            fewest = fewest_bits if unit.stack or unit.role == "mtp" else floor
+            choices[unit] = ladder(unit, self.options.q_group_size, self.options.macs, fewest)
+        return choices
 
     def _within(self, budget: int) -> Plan:
         if budget >= self._uniform(None).budget:
             self.fewest_bits = DEFAULT_EXPERT_BITS
-        plan = Plan(self._choices(self.fewest_bits), self.itemsize, max(1, budget))
+        return Plan(self._choices(self.fewest_bits), self.itemsize, max(1, budget))
+
+    def _for_bits_per_weight(self, bits: float) -> Plan:
+        budget = int(bits * self.weights / 8) - self.fixed_bytes
+        plan = self._within(budget)
         least = plan.nbytes(plan.forecast())
         require(least <= budget, f"this model needs at least {self._bits_per_weight(least):.3f} bits per weight")
         return plan
@@ -148,7 +157,7 @@ class Recipe:
         cautious = smallest | {unit.name: choices[unit][-1] for unit in table_units(self.config)}
         spare = memory.usable_on_mac(installed) - self._memory(cautious)
         message = (
-            f"{name_macs(self.options.macs, installed)} cannot hold this model: even at 2 bits it needs "
+            f"{name_macs(self.options.macs, installed)} cannot hold this model: even with 2-bit experts it needs "
             f"{format_bytes(self._memory(cautious))} on each, beside macOS. Use --macs to plan for more."
         )
         require(spare >= 0, message, CapacityError)
@@ -299,7 +308,7 @@ def choice_on_this_mac(recipe: Recipe, default: Summary) -> str:
     if _can_stream(default, usable):
         keep = f"This Mac will stream its experts from the SSD, which needs no flag but is slower. {keep}"
 
-    shrink = "No smaller size fits in memory here either, even at 2 bits."
+    shrink = "No smaller size fits in memory here either, even with 2-bit experts."
     if smaller := advice.summary:
         size = f"{format_bytes(smaller.size)}, {smaller.bits_per_weight:.1f} bits per weight"
         shrink = f"Or, to hold it all in memory, convert with --fit {advice.fit} ({size}). {smaller.risk}".strip()

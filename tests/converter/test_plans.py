@@ -97,6 +97,27 @@ def test_no_measurement_takes_a_plan_of_the_default_size_or_more_under_5_bits(re
     assert min(format.bits for format in formats.values()) == 5 and plan.nbytes(formats) <= plan.budget
 
 
+@pytest.mark.parametrize("options", [{}, {"fit": "128GB"}, {"fit": "96GB"}, {"bpw": 2.45}, {"bpw": 4.5, "macs": 2}])
+def test_k_exaone_keeps_6_bits_outside_its_routed_experts_whatever_is_measured(real_config, options):
+    plan, rng = Recipe(Folder(real_config).config, True, 2, Options(**options)).plan, random.Random(0)
+    plan.measured = {unit.name: 10 ** rng.uniform(-9, 0) for unit in plan.choices if unit.sensitivity}
+    formats = plan.forecast()
+    others = [format.bits for name, format in formats.items() if "switch_mlp" not in name and "mtp" not in name]
+    assert len(others) == 2 + 4 * 48 and min(others) == 6 and plan.nbytes(formats) <= plan.budget
+
+
+def test_a_model_with_few_experts_does_not_pay_for_that_floor(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(raw_config(REAL_WIDTH) | {"num_experts": 32}))
+    assert min(convert(tmp_path, dry_run=True, bpw=3.9).summary.formats["attention out"]) < "6-bit"
+
+
+def test_a_size_too_small_for_that_floor_is_refused_unless_it_was_begun(real_config):
+    with pytest.raises(InputError, match=r"at least 2\.4"):
+        convert(real_config, dry_run=True, bpw=2.3)
+    begun = Recipe(Folder(real_config).config, True, 2, Options(bpw=2.3), budget=68 * 10**9)
+    assert begun.summary().bits_per_weight < 2.45
+
+
 def test_the_toys_default_conversion_has_no_matrix_under_5_bits(converted_demo):
     formats = converted_demo.summary.formats.values()
     assert min(int(name.partition("-")[0]) for counts in formats for name in counts) >= 5
