@@ -38,6 +38,7 @@ class Calibrator:
         self.config = config
         self.source = source
         self.plan = plan
+        self.template = template
         self.held_out = corpus.bundled(template, held_out=True)
         self.documents = corpus.calibration(template, own_text) + self.held_out
         self.end_of_thinking = template.tokenizer.control.get(END_THINK)
@@ -79,7 +80,7 @@ class Calibrator:
         original = Predictions(Linear([weights[0]]), trunk.held_out, mtp.held_out, self.end_of_thinking)
         head = rounded.map(lambda array: array[0])
         converted = Predictions(head, trunk.quantized, mtp.quantized, self.end_of_thinking)
-        self.report = compare(self.held_out, original, converted)
+        self.report = compare(self.held_out, corpus.in_replies(self.template, self.held_out), original, converted)
 
     def _trunk_output(self) -> HiddenStates:
         return _normed(AddNorm(self.config, self.source, "model.norm"), self.hidden["trunk"])

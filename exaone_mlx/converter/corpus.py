@@ -32,6 +32,35 @@ def bundled(template: Template, held_out: bool) -> Documents:
     return documents
 
 
+def in_replies(template: Template, documents: Documents) -> list[bool]:
+    """With the documents laid end to end, whether the model itself would write the token after each position."""
+    opening = _reply_opening(template)
+    found = []
+    for document in documents:
+        in_reply = False
+        for length, token in enumerate(document[:-1], start=1):
+            if token in template.tokenizer.stop_tokens:
+                in_reply = False
+            elif opening and document[:length][-len(opening) :] == opening:
+                in_reply = True
+            found.append(in_reply)
+        found.append(False)  # no token follows a document's last
+    return found
+
+
+def _reply_opening(template: Template) -> list[int]:
+    """The tokens with which the template asks for a reply, up to its last control token. Empty with no template."""
+    if not template.source:
+        return []
+    question = normalize_messages([{"role": "user", "content": "?"}])
+    prompt, history = (template.render(question, [], {}, reply) for reply in (True, False))
+    opening = template.tokenizer.encode(prompt.removeprefix(history))
+    # Text at the end could merge with the reply's first token.
+    while opening and opening[-1] not in template.tokenizer.control.values():
+        opening.pop()
+    return opening
+
+
 @dataclass(frozen=True)
 class OwnText:
     """A user's file. It is read only once, as it may be a pipe."""
@@ -61,11 +90,11 @@ def calibration(template: Template, own: OwnText | None) -> Documents:
     """A user's text adds to the bundled text. A little text in place of the bundled text would calibrate worse."""
     documents = bundled(template, held_out=False)
     if own:
-        documents += _own_documents(template, own, room=MAX_TOKENS - sum(map(len, documents)))
+        documents += own_documents(template, own, room=MAX_TOKENS - sum(map(len, documents)))
     return documents
 
 
-def _own_documents(template: Template, own: OwnText, room: int) -> Documents:
+def own_documents(template: Template, own: OwnText, room: int) -> Documents:
     kept: Documents = []
     left = room
     for place, record in own.records.items():

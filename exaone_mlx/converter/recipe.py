@@ -31,7 +31,7 @@ RISK = (
     "Reasoning is at risk at this size, which goes down to {bits} bits. At a plain 4 bits K-EXAONE rarely ends its "
     "reasoning, so replies run on and on. {check}"
 )
-CHECK_THE_REPORT = "Calibration should help: compare P(</think>) with the original's in the quality report."
+CHECK_THE_REPORT = "Calibration should help, and the quality report at its end gives a verdict."
 NO_REPORT = "Without calibration nothing lessens that, and no report measures it."
 DEFAULT_CONTEXT = 65536  # a coding agent's first prompt alone is about 20K tokens
 MAC_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512)  # in GB

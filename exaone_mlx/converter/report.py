@@ -1,6 +1,7 @@
-"""How close a conversion is to its original, on text that it was not calibrated on."""
+"""How close a conversion is to its source, on text that it was not calibrated on."""
 
 from dataclasses import dataclass
+from itertools import compress
 from statistics import fmean
 
 import mlx.core as mx
@@ -12,6 +13,17 @@ from .tensors import pieces, restored
 
 ROWS_AT_ONCE = 512
 Pair = tuple[float, float]  # original, converted
+ORIGINAL = "the original weights"
+
+# One published probe of K-EXAONE-236B (mlx-lm pull request 719) found P(</think>) to be 0.75 at 8 bits. It was 0.60 at
+# 5 bits, where reasoning ends, and 0.04 at 4 bits, where it rarely does. Nothing is known between those two.
+STILL_ENDS, RARELY_ENDS = 0.60 / 0.75, 0.04 / 0.75  # as shares of the source's probability
+MAY_END = 0.5  # our own line, between those two
+UNEXPECTED_ENDING = 0.1  # a source's P(</think>) under this shows that the text does not end where the model would
+VERDICT_BASIS = (
+    "That is judged from P(</think>) in written conversations, and no reply was generated. In one published probe "
+    f"of K-EXAONE, reasoning ended with {STILL_ENDS:.0%} kept, and rarely ended with {RARELY_ENDS:.0%}."
+)
 
 
 @dataclass(frozen=True)
@@ -21,18 +33,43 @@ class QualityReport:
     top1_agreement: float
     end_of_thinking: Pair | None  # mean P(</think>) where the text's reasoning ends
     mtp_agreement: Pair | None  # how often the MTP layer's first choice is its own trunk's
+    # An earlier release's journal has a report without these.
+    assistant_tokens: int = 0
+    assistant_kl: float | None = None
+    compared_with: str = ORIGINAL
+
+    @property
+    def verdict(self) -> str:
+        """Whether reasoning still ends."""
+        if not self.end_of_thinking:
+            return "Unknown: no reasoning ends with </think> under this model's tokenizer and template."
+        original, converted = self.end_of_thinking
+        if original < UNEXPECTED_ENDING:
+            return "Unknown: the source itself would seldom end its reasoning where the held-out text does."
+        kept = converted / original
+        if kept >= STILL_ENDS:
+            answer = "Should still end"
+        elif kept >= MAY_END:
+            answer = "May run on, so try it before you rely on it"
+        else:
+            answer = "Will probably run on, so choose a larger size"
+        return f"{answer}: it keeps {kept:.0%} of the source's P(</think>). {VERDICT_BASIS}"
 
     def lines(self) -> list[str]:
-        rows = {
-            "KL from original": f"{self.kl:.4f} nats a token, over {self.tokens} held-out tokens",
-            "top-1 agreement": f"{self.top1_agreement:.1%}",
-        }
+        rows = {"compared with": self.compared_with}
+        if self.assistant_kl is not None:
+            rows["KL, assistant"] = (
+                f"{self.assistant_kl:.4f} nats a token, over {self.assistant_tokens} held-out tokens"
+            )
+        rows["KL, all"] = f"{self.kl:.4f} nats a token, over {self.tokens} held-out tokens"
+        rows["top-1 agreement"] = f"{self.top1_agreement:.1%}"
         if self.end_of_thinking:
             original, converted = self.end_of_thinking
-            rows["P(</think>)"] = f"{converted:.3f} where reasoning ends (original {original:.3f})"
+            rows["P(</think>)"] = f"{converted:.3f} where reasoning ends (source {original:.3f})"
         if self.mtp_agreement:
             original, converted = self.mtp_agreement
-            rows["MTP agreement"] = f"{converted:.1%} (original {original:.1%})"
+            rows["MTP agreement"] = f"{converted:.1%} (source {original:.1%})"
+        rows["reasoning"] = self.verdict
         return [f"{name:<18}{value}" for name, value in rows.items()]
 
 
@@ -77,7 +114,9 @@ class Predictions:
         return _share_equal([self.drafts[i] for i in positions], [self.best[i + 1] for i in positions])
 
 
-def compare(documents: Documents, original: Predictions, converted: Predictions) -> QualityReport:
+def compare(
+    documents: Documents, in_replies: list[bool], original: Predictions, converted: Predictions
+) -> QualityReport:
     tokens = sum(map(len, documents))
     divergences: list[float] = []
     for start in range(0, tokens, ROWS_AT_ONCE):
@@ -93,7 +132,16 @@ def compare(documents: Documents, original: Predictions, converted: Predictions)
         ending = (original.ending_probability(ends), converted.ending_probability(ends))
     if original.drafts:
         mtp_agreement = (original.mtp_agreement(positions), converted.mtp_agreement(positions))
-    return QualityReport(tokens, fmean(divergences), _share_equal(original.best, converted.best), ending, mtp_agreement)
+    assistant = list(compress(divergences, in_replies))
+    return QualityReport(
+        tokens=tokens,
+        kl=fmean(divergences),
+        top1_agreement=_share_equal(original.best, converted.best),
+        end_of_thinking=ending,
+        mtp_agreement=mtp_agreement,
+        assistant_tokens=len(assistant),
+        assistant_kl=fmean(assistant) if assistant else None,
+    )
 
 
 def _share_equal(first: list[int], second: list[int]) -> float:

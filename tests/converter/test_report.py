@@ -37,13 +37,46 @@ def test_calibration_lowers_the_error_and_the_report_measures_it(demo, converted
     assert f"{report.kl:.4f}" in (converted_demo.path / "README.md").read_text()
 
 
+def test_the_report_gives_the_kl_of_what_the_assistant_writes(demo, converted_demo):
+    documents, control = corpus.bundled(demo.prompter.template, held_out=True), demo.tokenizer.control
+    divergences = []
+    with load(converted_demo.path) as converted:
+        for document in documents:
+            p, q = (log_probabilities(llm, [document]) for llm in (demo, converted))
+            each = (mx.exp(p) * (p - q)).sum(-1).tolist()
+            for start in np.flatnonzero(np.equal(document, control["<think>"])):
+                divergences += each[start : document.index(control["<|endofturn|>"], start)]
+    found = converted_demo.report
+    assert found.assistant_tokens == len(divergences) < 0.8 * found.tokens
+    assert found.assistant_kl == pytest.approx(np.mean(divergences), rel=0.02)
+    card = (converted_demo.path / "README.md").read_text()
+    assert f"{found.assistant_kl:.4f}" in card and "the original weights" in card and found.verdict in card
+
+
+@pytest.mark.parametrize(
+    "probabilities, verdict",
+    [
+        ((0.75, 0.75), "Should still end"),  # the published probe at 6, 5 and 4 bits
+        ((0.75, 0.60), "Should still end"),
+        ((0.75, 0.04), "Will probably run on"),
+        ((0.75, 0.45), "May run on"),
+        ((0.01, 0.01), "Unknown"),
+        (None, "Unknown"),
+    ],
+)
+def test_the_verdict_on_reasoning(probabilities, verdict):
+    line = report.QualityReport(100, 0.1, 0.9, probabilities, None).lines()[-1]
+    assert line.split(maxsplit=1)[1].startswith(verdict)
+    assert ("no reply was generated" in line) == (verdict != "Unknown")
+
+
 def test_the_report_never_holds_the_head_in_float32(monkeypatch):
     mx.random.seed(0)
     weights, states = mx.random.normal((16384, 256)).astype(mx.bfloat16), mx.random.normal((8, 256)) / 16
     heads = (Linear([weights]), Linear(mx.quantize(weights, 64, 3), Format(3, 64)))
 
     def compare():
-        return report.compare([[1] * 8], *(report.Predictions(head, [states], [], None) for head in heads))
+        return report.compare([[1] * 8], [], *(report.Predictions(head, [states], [], None) for head in heads))
 
     whole = compare()
     monkeypatch.setattr(tensors, "PIECE_WEIGHTS", 250_000)
