@@ -2,6 +2,7 @@
 
 python -m tools.measure.quantization SOURCE --text FILE... --ours FOLDER... --mlx-lm 4 mixed_4_6 gptq4 --llama Q4_K_M
 
+In place of --text, --conversations takes JSON lines of `messages`, of which only the assistant's tokens count.
 All the weights are run by mlx-lm's model, in float32. Prints one JSON line for each conversion. "ratio" is its KL over
 the first one's, and "ratio_error" the standard error of that.
 """
@@ -84,7 +85,7 @@ def kl_of_each_token(original: Outputs, converted: Outputs) -> np.ndarray:
 
 def ratio_with_error(kl: np.ndarray, first: np.ndarray) -> dict[str, float]:
     ratio = kl.mean() / first.mean()
-    runs = (kl - ratio * first).reshape(-1, RUN_TOKENS).mean(axis=1)
+    runs = np.array([run.mean() for run in np.array_split(kl - ratio * first, len(kl) // RUN_TOKENS)])
     error = runs.std() / len(runs) ** 0.5 / first.mean()
     return {"ratio": round(ratio, 3), "ratio_error": round(error, 3)}
 
@@ -150,24 +151,38 @@ def conversions(args: argparse.Namespace, template: Template) -> Iterator[Conver
         yield llama_conversion(args.source, recipe, calibration, args.scratch)
 
 
+def read_texts(args: argparse.Namespace, template: Template) -> tuple[mx.array, np.ndarray]:
+    """The tokens [texts, length], and which positions count."""
+    if args.text:
+        encoded = [template.tokenizer.encode(path.read_text(encoding="utf-8")) for path in args.text]
+        texts = mx.array([tokens[len(tokens) // 2 :][: args.tokens] for tokens in encoded])
+        return texts, np.ones(texts.shape, bool)
+    documents = corpus.own_documents(template, corpus.read_own_text(args.conversations), corpus.MAX_TOKENS)
+    tokens = np.zeros((len(documents), max(map(len, documents))), int)
+    counted = np.zeros(tokens.shape, bool)
+    for i, document in enumerate(documents):
+        tokens[i, : len(document)] = document
+        counted[i, : len(document)] = corpus.in_replies(template, [document])
+    return mx.array(tokens), counted
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
-    parser.add_argument("--text", type=Path, nargs="+", required=True)
+    text = parser.add_mutually_exclusive_group(required=True)
+    text.add_argument("--text", type=Path, nargs="+")
+    text.add_argument("--conversations", type=Path)
     parser.add_argument("--tokens", type=int, default=512, help="taken from the middle of each file")
     parser.add_argument("--ours", type=Path, nargs="*", default=[])
     parser.add_argument("--mlx-lm", nargs="*", default=[])
     parser.add_argument("--llama", nargs="*", default=[])
     parser.add_argument("--scratch", type=Path, default=Path("llama-files"), help="keeps what llama.cpp makes")
     args = parser.parse_args()
-    if args.tokens % RUN_TOKENS:
-        parser.error(f"--tokens must be a multiple of {RUN_TOKENS}")
     mx.set_cache_limit(2**30)
     SwitchLinear.__call__ = expert_by_expert
     files = Folder(args.source)
     template = Template(files, Tokenizer(files))
-    encoded = [template.tokenizer.encode(path.read_text(encoding="utf-8")) for path in args.text]
-    texts = mx.array([tokens[len(tokens) // 2 :][: args.tokens] for tokens in encoded])
+    texts, counted = read_texts(args, template)
 
     original = run(load_model(args.source, lazy=True)[0], texts)
     first = None
@@ -176,8 +191,9 @@ def main() -> None:
         if first is None:
             first = kl
         row = {"engine": conversion.engine, "name": conversion.name, "bpw": round(conversion.bits_per_weight, 3)}
-        row |= {"kl": round(kl.mean(), 4), "kl_by_text": kl.mean(axis=1).round(4).tolist()}
-        print(json.dumps(row | ratio_with_error(kl, first)), flush=True)
+        row |= {"tokens": int(counted.sum()), "kl": round(kl[counted].mean(), 4)}
+        row["kl_by_text"] = kl.mean(axis=1, where=counted).round(4).tolist()
+        print(json.dumps(row | ratio_with_error(kl[counted], first[counted])), flush=True)
 
 
 if __name__ == "__main__":
