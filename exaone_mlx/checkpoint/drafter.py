@@ -20,6 +20,8 @@ ANY_FORMAT = "exaone-mlx-drafter"
 FORMAT = f"{ANY_FORMAT}-1"
 MAX_WINDOW = 2**24  # more than any context
 LAYER_NORM = "mtp.norm.weight"  # every MTP layer has it
+# LG's checkpoints, by their number of layers and of experts.
+ORIGINALS = {(48, 128): "LGAI-EXAONE/K-EXAONE-236B-A23B", (78, 256): "LGAI-EXAONE/K-EXAONE-2.0-750B-A37B"}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..checkpoint.drafter import DrafterFile, Record, write_drafter
+from ..checkpoint.drafter import ORIGINALS, DrafterFile, Record, write_drafter
 from ..checkpoint.files import DRAFTER_FILE, MTP_PREFIX, Files, Folder
 from ..checkpoint.hub.download import local_path, open_checkpoint
 from ..checkpoint.loader import final_norm, is_same_norm
@@ -17,8 +17,6 @@ from ..errors import CheckpointError, require
 from ..support.folders import cache_folder, locked
 
 log = logging.getLogger(__name__)
-# LG's checkpoints, by their number of layers and of experts.
-ORIGINALS = {(48, 128): "LGAI-EXAONE/K-EXAONE-236B-A23B", (78, 256): "LGAI-EXAONE/K-EXAONE-2.0-750B-A37B"}
 
 
 class WithDrafter(Folder):
