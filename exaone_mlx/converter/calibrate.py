@@ -4,6 +4,7 @@ Two sets of hidden states go through: all the text through the original weights,
 held-out text through the quantized ones, for the report.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..chat.template import Template
 from ..chat.tokenizer import END_THINK
+from ..checkpoint.layout import ALL
 from ..checkpoint.writer import Shard
 from ..config import Config, LayerSpec
 from ..model.attention import AddNorm, causal_attention, swap_rows_and_time
@@ -21,7 +23,7 @@ from ..model.network import MTP, Block, Residual
 from . import corpus
 from .matrix import HiddenStates, Moments, ProbeSample, Quantizer, Sublayer, probe_error, split_by_document
 from .plan import Plan, Unit, block_units, mtp_units, table_units
-from .report import Predictions, QualityReport, compare
+from .report import Predictions, QualityReport, compare, describe_source
 from .rounding import evaluated
 from .routed import DeferredExperts, ExpertsCalibration
 from .tensors import Source, convert_without_data, pieces, quantize, restored
@@ -71,16 +73,16 @@ class Calibrator:
         trunk = self._trunk_output()
         weights = evaluated(self.source.unit(unit))
         if self.config.tied_head:  # the head was written as the embedding
-            rounded = quantize(weights, self.plan.decide(unit), self.source.dtype)
+            head = self.source.nearest(unit.name, ALL, self.plan.decide(unit))
         else:
             inputs = Moments(trunk.calibration).inputs(unit)
-            rounded = Quantizer(self.source, self.plan, shard).write(unit, weights, inputs)
+            head = Quantizer(self.source, self.plan, shard).write(unit, weights, inputs).map(lambda array: array[0])
 
         mtp = self.hidden.get("mtp", HiddenStates([], []))
         original = Predictions(Linear([weights[0]]), trunk.held_out, mtp.held_out, self.end_of_thinking)
-        head = rounded.map(lambda array: array[0])
         converted = Predictions(head, trunk.quantized, mtp.quantized, self.end_of_thinking)
-        self.report = compare(self.held_out, corpus.in_replies(self.template, self.held_out), original, converted)
+        report = compare(self.held_out, corpus.in_replies(self.template, self.held_out), original, converted)
+        self.report = replace(report, compared_with=describe_source(self.source.formats))
 
     def _trunk_output(self) -> HiddenStates:
         return _normed(AddNorm(self.config, self.source, "model.norm"), self.hidden["trunk"])
@@ -105,7 +107,9 @@ class Calibrator:
         tokens = np.concatenate([np.roll(document, -shift) for document in self.documents])
         distinct, places = np.unique(tokens, return_inverse=True)
         table = self._read_rows(unit, distinct)
-        rounded = restored(quantize(table, self.plan.decide(unit), self.source.dtype))
+        format = self.plan.decide(unit)
+        is_copied = self.source.is_stored_as(unit, format)
+        rounded = restored(quantize(table, None if is_copied else format, self.source.dtype))
 
         documents = split_by_document(mx.array(places), self.documents)
         held_out = documents[-len(self.held_out) :]

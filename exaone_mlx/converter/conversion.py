@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..checkpoint.files import Files, Folder, RemoteFiles
+from ..checkpoint.files import MTP_PREFIX, Files, Folder, RemoteFiles
 from ..checkpoint.hub.download import open_checkpoint
 from ..checkpoint.loader import StoredWeights, build_model, float_type, placeholder_layout, stored_dtype
 from ..checkpoint.writer import check_disk
@@ -17,14 +17,17 @@ from ..config import Json
 from ..errors import CheckpointError, require
 from ..support.process import kept_awake
 from . import corpus, publish
+from .mtp import find_original
 from .options import Options
 from .pipeline import Conversion, OnProgress, download_room
+from .plan import Formats, all_units
 from .recipe import Recipe, Summary, choice_on_this_mac
 from .report import QualityReport
 from .resume import Journal, find_unfinished
-from .tensors import is_quantized
+from .tensors import is_quantized, stored_formats
 
 log = logging.getLogger(__name__)
+SOURCE_BITS = 6  # a source's error adds to ours, and grows fourfold with each bit less
 BUNDLED_TOKENS = 20000  # more than the bundled calibration text has
 JOURNAL_COPIES = 4  # of the hidden states: the trunk's and the MTP layer's, twice while the journal is being replaced
 
@@ -66,12 +69,20 @@ def convert(
         publish.check_name(files, upload_repo, public)
 
     # 2. Plan, from the config and the headers.
+    stored: Formats = {}
+    original = None  # has the MTP layer, if the source is a conversion that lacks it
     if dry_run and not files.has_weights:
         mtp = bool(files.raw_config.get("num_nextn_predict_layers"))
         dtype = float_type(options.dtype or files.raw_config.get("dtype") or "bfloat16")
     else:
         mtp, dtype = _check_source(files, options.dtype)
-    recipe = Recipe(files.config, mtp, dtype.size, options, budget)
+        stored = _check_formats(files, mtp)
+        if begun and begun.mtp_from:
+            original = open_checkpoint(begun.mtp_from)
+        elif not begun and not mtp and any(stored.values()):
+            original = find_original(files, dtype)
+    recipe = Recipe(files.config, mtp or original is not None, dtype.size, options, budget, stored)
+    _check_shrinks(files, recipe)
     summary = recipe.summary()
     if budget:
         summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
@@ -86,7 +97,9 @@ def convert(
 
     # 3. Check all that can be checked before hours of work.
     job = {"source": files.version(), "size": recipe.plan.budget} | recorded
-    conversion = Conversion(files, recipe, dtype, Journal(output, job, revision), own_text)
+    if original:
+        job["mtp_from"] = original.name
+    conversion = Conversion(files, original, recipe, dtype, Journal(output, job, revision), own_text)
     written = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())  # by an earlier run
     check_disk(output, disk - written)
     if upload_repo:
@@ -104,10 +117,31 @@ def convert(
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
     """Check the source from its headers. Returns whether it has an MTP layer, and the float type to store."""
     headers = placeholder_layout(files)
-    if is_quantized(headers.names):
-        raise CheckpointError(f"{files.name} is already quantized; convert from the original weights")
     model = build_model(files.config, StoredWeights(headers, stored_dtype(headers), lazy=True))
     return model.mtp is not None, float_type(dtype) if dtype else stored_dtype(headers)
+
+
+def _check_formats(files: Files, mtp: bool) -> Formats:
+    """The format of each matrix in the source. A conversion can be a source only if it has lost little."""
+    stored = stored_formats(files, all_units(files.config, mtp))
+    for path, format in stored.items():
+        if format and (format.mode != "affine" or (format.bits < SOURCE_BITS and not path.startswith(MTP_PREFIX))):
+            raise CheckpointError(
+                f"{files.name} is already quantized, with {path} at {format.bits} bits ({format.mode}); "
+                f"convert from the original weights, or from an affine conversion of {SOURCE_BITS} bits or more"
+            )
+    return stored
+
+
+def _check_shrinks(files: Files, recipe: Recipe) -> None:
+    """Converting a conversion again is of use only to make it smaller."""
+    quantized = [unit for unit in recipe.units if unit.role != "mtp" and recipe.stored.get(unit.name)]
+    before, after = (
+        sum(unit.nbytes(formats[unit.name], recipe.itemsize) for unit in quantized)
+        for formats in (recipe.stored, recipe.plan.forecast())
+    )
+    message = f"{files.name} is already quantized to that size or less; run it as it is, or ask for a smaller size"
+    require(not quantized or after < before, message)
 
 
 def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
@@ -126,6 +160,8 @@ def _licence_warnings(files: Files, destination: str, summary: Summary) -> list[
         return [f"If you share this model, its licence requires a name like {publish.model_name(files, summary)}."]
     if isinstance(files, RemoteFiles) and files.offline and not publish.licence_files(files):
         return [f"The cached copy of {files.name} has no licence file. Add the original's before you share this model."]
+    if is_quantized(files.entries) and not publish.licence_files(files):  # mlx-lm leaves it out
+        return [f"{files.name} has no licence file. Add the original's before you share this model."]
     return []
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..checkpoint.layout import ALL
 from ..checkpoint.writer import Shard
 from ..model.attention import Attend, Attention
 from ..model.linear import Linear
@@ -85,9 +86,10 @@ class ObservedLinear(Linear):
     last_input: mx.array
     last_output: mx.array
 
-    def __init__(self, unit: Unit, weights: mx.array) -> None:
+    def __init__(self, unit: Unit, experts: slice, weights: mx.array) -> None:
         super().__init__([weights])
         self.unit = unit
+        self.experts = experts  # which one it is, if the unit is a stack
         self.moments = Moments()
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -117,13 +119,17 @@ class Quantizer:
 
     def matrix(self, unit: Unit, expert: int | None = None) -> ObservedLinear:
         """Read a matrix in float32. It is evaluated, because GPU work that waits for a disk can time out."""
-        experts = slice(None) if expert is None else slice(expert, expert + 1)
-        return ObservedLinear(unit, evaluated(self.source.unit(unit, experts)[0].astype(mx.float32)))
+        experts = ALL if expert is None else slice(expert, expert + 1)
+        return ObservedLinear(unit, experts, evaluated(self.source.unit(unit, experts)[0].astype(mx.float32)))
 
-    def write(self, unit: Unit, weights: mx.array, inputs: Inputs) -> Linear:
+    def write(self, unit: Unit, weights: mx.array, inputs: Inputs, experts: slice = ALL) -> Linear:
         if isinstance(self.shard, FinishedShard):  # an earlier run has rounded these weights
             return self.shard.take(unit, experts=len(weights))
-        packed = quantize(weights, self.plan.decide(unit), self.source.dtype, inputs)
+        format = self.plan.decide(unit)
+        if self.source.is_stored_as(unit, format):
+            packed = self.source.packed_unit(unit, experts)
+        else:
+            packed = quantize(weights, format, self.source.dtype, inputs)
         write_unit(self.shard, unit, packed)
         return packed
 
@@ -135,7 +141,7 @@ class Quantizer:
 
     def round_for(self, matrix: ObservedLinear, inputs: Inputs) -> None:
         """Write the matrix, and give it the weights that were written."""
-        packed = self.write(matrix.unit, matrix.weights[None], inputs)
+        packed = self.write(matrix.unit, matrix.weights[None], inputs, matrix.experts)
         matrix.swap(evaluated(restored(packed))[0])
 
 

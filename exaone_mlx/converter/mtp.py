@@ -1,9 +1,11 @@
 """Takes the MTP layer from one checkpoint, for a conversion of the same model that lacks it."""
 
+import logging
 from pathlib import Path
 
 import mlx.core as mx
 
+from ..checkpoint.drafter import ORIGINALS
 from ..checkpoint.files import MTP_FILE, MTP_PREFIX, Files, Folder
 from ..checkpoint.hub.download import local_path, open_checkpoint
 from ..checkpoint.layout import Layout
@@ -15,6 +17,8 @@ from ..model.network import MTP
 from .options import Options
 from .plan import DRAFTER, Unit, fitted, mtp_units
 from .tensors import Source, convert_without_data, floats_as, is_quantized
+
+log = logging.getLogger(__name__)
 
 
 def mtp_tensors(files: Files, dtype: mx.Dtype, bits: int | None = None) -> dict[str, mx.array]:
@@ -68,6 +72,21 @@ def add_mtp(
             for name, tensor in tensors.items():
                 shard.append(name, tensor)
     return size
+
+
+def find_original(conversion: Files, dtype: mx.Dtype) -> Files | None:
+    """LG's checkpoint, if `conversion` was made from it and its MTP layer can be read. If not, the user is told."""
+    name = ORIGINALS.get((len(conversion.config.layers), conversion.config.experts))
+    try:
+        require(name, "its original is unknown", CheckpointError)
+        original = open_checkpoint(name)
+        _check_has_mtp(original, dtype)
+        _check_same_model(original, conversion)
+    except CheckpointError as error:
+        remedy = "`--add-mtp` can give the result one later"
+        log.warning("%s has no MTP layer, and %s. Converting without it; %s.", conversion.name, error, remedy)
+        return None
+    return original
 
 
 class _ShardInMemory(Shard):

@@ -58,12 +58,12 @@ def conversion_steps(config: Config, mtp: bool) -> list[Step]:
     return [*steps, Step(next(files), "model.norm.", units, Calibrator.head, (head.name,))]
 
 
-def finished_shards(output: Path, steps: list[Step], dtype: mx.Dtype) -> dict[str, FinishedShard]:
+def finished_shards(output: Path, steps: list[Step]) -> dict[str, FinishedShard]:
     """By file name. Shards that are missing or damaged are left out."""
     finished = {}
     for step in steps:
         with suppress(CheckpointError):
-            finished[step.file] = FinishedShard(output / step.file, step.units, dtype)
+            finished[step.file] = FinishedShard(output / step.file, step.units)
     return finished
 
 
@@ -84,12 +84,17 @@ def _to_download(files: Files, step: Step, calibrated: bool) -> list[Entry]:
 class Prefetcher:
     """Reads the source's tensors. Those of a folder, or in the Hub's cache, are read where they are."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, original: Files | None) -> None:
+        """`original` has the MTP layer, if `files` lacks it."""
         self._files = files
+        self._original = original
         self._spool: Spool | None = None
+        self.entries = files.entries | (original.entries_under(MTP_PREFIX) if original else {})
 
     def tensor(self, name: str, rows: slice) -> mx.array:
-        return (self._spool or self._files).read_entry(self._files.entries[name], rows)
+        if self._original and name.startswith(MTP_PREFIX):
+            return self._original.read_entry(self.entries[name], rows)
+        return (self._spool or self._files).read_entry(self.entries[name], rows)
 
     @contextmanager
     def running(self, stages: list[list[Entry]], folder: Path) -> Iterator[None]:
@@ -108,14 +113,23 @@ class Prefetcher:
 class Conversion:
     """The constructor reads all but the weights and writes nothing, so that a fault is found before hours of work."""
 
-    def __init__(self, files: Files, recipe: Recipe, dtype: mx.Dtype, journal: Journal, own: OwnText | None) -> None:
+    def __init__(
+        self,
+        files: Files,
+        original: Files | None,
+        recipe: Recipe,
+        dtype: mx.Dtype,
+        journal: Journal,
+        own: OwnText | None,
+    ) -> None:
         self.files = files
         self.recipe = recipe
         self.journal = journal
         self.output = journal.output
         self.copies = publish.read_copies(files)
-        self.prefetcher = Prefetcher(files)
-        self.source = Source(Layout(files.entries, self.prefetcher.tensor, files.raw_config), dtype)
+        self.prefetcher = Prefetcher(files, original)
+        layout = Layout(self.prefetcher.entries, self.prefetcher.tensor, files.raw_config)
+        self.source = Source(layout, dtype, recipe.stored)
         self.calibrator: Calibrator | None = None
         if recipe.options.calibrated:
             self.calibrator = Calibrator(files.config, self.source, recipe.plan, Template(files, Tokenizer(files)), own)
@@ -147,12 +161,13 @@ class Conversion:
         return report
 
     def _find_finished(self) -> dict[str, FinishedShard]:
-        finished = finished_shards(self.output, self.steps, self.source.dtype)
+        finished = finished_shards(self.output, self.steps)
         return {file: shard for file, shard in finished.items() if not self._is_under_floor(shard.formats)}
 
     def _is_under_floor(self, formats: Formats) -> bool:
-        """An earlier release planned without `Recipe.fewest_bits`."""
-        return any(format and format.bits < self.recipe.fewest_bits for format in formats.values())
+        """An earlier release planned without `Recipe.fewest_bits`. A source's own MTP layer may have fewer."""
+        rounded = [format for name, format in formats.items() if format != self.recipe.stored.get(name)]
+        return any(format and format.bits < self.recipe.fewest_bits for format in rounded)
 
     def _load_state(self) -> SavedState | None:
         saved = self.journal.load()

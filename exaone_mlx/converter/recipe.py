@@ -92,8 +92,20 @@ def name_macs(count: int, installed: int) -> str:
 class Recipe:
     """The plan for a model and some options. It never depends on the machine that converts."""
 
-    def __init__(self, config: Config, mtp: bool, itemsize: int, options: Options, budget: int | None = None) -> None:
-        """`budget` is the size that an unfinished conversion began with. It holds even if we would now plan another."""
+    def __init__(
+        self,
+        config: Config,
+        mtp: bool,
+        itemsize: int,
+        options: Options,
+        budget: int | None = None,
+        stored: Formats | None = None,
+    ) -> None:
+        """`budget` is the size that an unfinished conversion began with. It holds even if we would now plan another.
+
+        `stored` has the source's own formats, which matter if it is a conversion.
+        """
+        self.stored = stored or {}
         self.config, self.mtp, self.itemsize, self.options = config, mtp, itemsize, options
         self.units = all_units(config, mtp)
         self.fixed_bytes = unquantized_bytes(config, itemsize)
@@ -127,7 +139,7 @@ class Recipe:
         for unit in self.units:
             default_bits = DEFAULT_EXPERT_BITS if unit.stack else DEFAULT_OTHER_BITS
             format = Format(bits or default_bits, self.options.q_group_size or 64)
-            choices[unit] = [fitted(unit, format, self.options.macs)]
+            choices[unit] = self._up_to_stored(unit, [fitted(unit, format, self.options.macs)])
         return Plan(choices, self.itemsize)
 
     def _choices(self, fewest_bits: int = 0) -> dict[Unit, list[Format | None]]:
@@ -135,8 +147,16 @@ class Recipe:
         choices = {}
         for unit in self.units:
             fewest = fewest_bits if unit.stack or unit.role == "mtp" else floor
-            choices[unit] = ladder(unit, self.options.q_group_size, self.options.macs, fewest)
+            choices[unit] = self._up_to_stored(unit, ladder(unit, self.options.q_group_size, self.options.macs, fewest))
         return choices
+
+    def _up_to_stored(self, unit: Unit, formats: list[Format | None]) -> list[Format | None]:
+        """More bits than a quantized source has would restore nothing, so its own format takes their place."""
+        stored = self.stored.get(unit.name)
+        if stored is None:
+            return formats
+        largest = fitted(unit, Format(stored.bits, self.options.q_group_size or stored.group_size), self.options.macs)
+        return list(dict.fromkeys(format if format and format.bits < stored.bits else largest for format in formats))
 
     def _within(self, budget: int) -> Plan:
         if budget >= self._uniform(None).budget:

@@ -7,7 +7,8 @@ from statistics import fmean
 import mlx.core as mx
 import numpy as np
 
-from ..model.linear import Linear
+from ..checkpoint.files import MTP_PREFIX
+from ..model.linear import Format, Linear
 from .corpus import Documents
 from .tensors import pieces, restored
 
@@ -71,6 +72,14 @@ class QualityReport:
             rows["MTP agreement"] = f"{converted:.1%} (source {original:.1%})"
         rows["reasoning"] = self.verdict
         return [f"{name:<18}{value}" for name, value in rows.items()]
+
+
+def describe_source(formats: dict[str, Format]) -> str:
+    """`formats` are those of the source's quantized matrices."""
+    bits = sorted({format.bits for path, format in formats.items() if not path.startswith(MTP_PREFIX)})
+    if not bits:
+        return ORIGINAL
+    return f"the source, a conversion at {' and '.join(map(str, bits))} bits, whose own error is not counted"
 
 
 def _logits(states: mx.array, head: Linear) -> mx.array:

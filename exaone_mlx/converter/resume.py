@@ -37,6 +37,7 @@ class Unfinished:
     output: Path
     files: Files  # the source, as it was when the conversion began
     budget: int | None  # None if the conversion has other options, for which the journal will refuse it
+    mtp_from: str | None  # the Hub id that gives the MTP layer, if the source has none
 
 
 def find_unfinished(files: Files, revision: str | None, options: Json, output: Path | None) -> Unfinished | None:
@@ -62,7 +63,7 @@ def find_unfinished(files: Files, revision: str | None, options: Json, output: P
             remedy = "If that revision is gone for good, delete the folder to start again"
             raise CheckpointError(f"{folder} cannot resume: {error}. {remedy}") from None
         if source:
-            return Unfinished(folder, source, job["size"] if same_options else None)
+            return Unfinished(folder, source, job["size"] if same_options else None, job.get("mtp_from"))
     return None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..checkpoint.files import SingleFile
+from ..checkpoint.files import Files, SingleFile
 from ..checkpoint.layout import ALL, Layout
 from ..checkpoint.loader import StoredWeights, placeholder_layout
 from ..checkpoint.writer import Shard
@@ -28,14 +28,31 @@ def is_quantized(names: Iterable[str]) -> bool:
     return any(name.endswith(".scales") for name in names)
 
 
-class Source:
-    """The original's tensors, checked when read. As `Weights` it gives float32, and placeholders for matrices."""
+def stored_formats(files: Files, units: list[Unit]) -> Formats:
+    """The format of each of the units' matrices, by its path. Raises CheckpointError if one is missing or misshapen."""
+    headers = StoredWeights(placeholder_layout(files), mx.float32, lazy=True)
+    formats = {}
+    for unit in units:
+        stack = [unit.stack] if unit.stack else []
+        for path, rows in zip(unit.paths, unit.rows, strict=True):
+            formats[path] = headers.linear(path, *stack, rows, unit.columns).format
+    return formats
 
-    def __init__(self, layout: Layout, dtype: mx.Dtype) -> None:
+
+class Source:
+    """The tensors to convert, checked when read. As `Weights` it gives float32, and placeholders for matrices."""
+
+    def __init__(self, layout: Layout, dtype: mx.Dtype, formats: Formats | None = None) -> None:
+        """`formats` are the `stored_formats` of a source that is itself a conversion."""
         self.layout, self.dtype = layout, dtype
+        self.formats = {path: format for path, format in (formats or {}).items() if format}
 
     def read(self, name: str, rows: slice = ALL) -> mx.array:
-        values = self.layout.read(name, rows)
+        path = name.removesuffix(".weight")
+        if path in self.formats:
+            values = restored(self._packed(path, rows)).astype(self.dtype)
+        else:
+            values = self.layout.read(name, rows)
         largest = mx.abs(values).reshape(values.shape[0], -1).max(axis=1)  # of each row, or each expert
         fits = largest.astype(mx.float32) <= mx.finfo(self.dtype).max  # a NaN does not
         if fits.all():
@@ -51,6 +68,26 @@ class Source:
         values = mx.concatenate([self.read(f"{path}.weight", experts) for path in unit.paths], axis=-2)
         return values if unit.stack else values[None]
 
+    def is_stored_as(self, unit: Unit, format: Format | None) -> bool:
+        """Such a unit is copied, because rounding it again could only add error."""
+        return all(path in self.formats and self.formats[path] == format for path in unit.paths)
+
+    def packed_unit(self, unit: Unit, experts: slice = ALL) -> Linear:
+        """`unit`, as a quantized source stores it."""
+        parts = zip(*(self._packed(path, experts).arrays for path in unit.paths), strict=True)
+        arrays = [floats_as(mx.concatenate(list(part), axis=-2), self.dtype) for part in parts]
+        return Linear([array if unit.stack else array[None] for array in arrays], self.formats[unit.name])
+
+    def nearest(self, path: str, rows: slice, format: Format | None) -> Linear:
+        """Some rows of a matrix, or some experts of a stack, with each weight at its nearest value in `format`."""
+        values = self.read(f"{path}.weight", rows)
+        if format and self.formats.get(path) == format:
+            return self._packed(path, rows).map(lambda array: floats_as(array, self.dtype))
+        return quantize(values, format, self.dtype)
+
+    def _packed(self, path: str, rows: slice) -> Linear:
+        return Linear([self.layout.read(f"{path}.{part}", rows) for part in PARTS], self.formats[path])
+
     def __contains__(self, name: str) -> bool:
         return name in self.layout.names
 
@@ -65,7 +102,7 @@ class Source:
 
     def copy_unquantized(self, shard: Shard, prefix: str, units: list[Unit]) -> None:
         """Copy norms and routers. Routers are stored in float32, so that mlx-lm too routes in float32."""
-        matrices = {f"{path}.weight" for unit in units for path in unit.paths}
+        matrices = {f"{path}.{part}" for unit in units for path in unit.paths for part in PARTS}
         for name in sorted(self.layout.names - matrices):
             if name.startswith(prefix):
                 shard.append(name, self.read(name).astype(mx.float32 if ".mlp.gate." in name else self.dtype))
@@ -116,22 +153,18 @@ def convert_without_data(source: Source, shard: Shard, unit: Unit, format: Forma
         weights_each = rows * unit.columns if unit.stack else unit.columns  # in an expert, or in a row
         for piece in pieces(length, weights_each):
             # Pass the piece straight on: a local variable would keep it alive while the next is read.
-            _write_matrix(shard, path, quantize(source.read(f"{path}.weight", piece), format, source.dtype), length)
+            _write_matrix(shard, path, source.nearest(path, piece, format), length)
 
 
 class FinishedShard(Shard):
     """A shard that an earlier run wrote. It ignores new tensors, and gives back those that it has."""
 
-    def __init__(self, path: Path, units: list[Unit], dtype: mx.Dtype) -> None:
+    def __init__(self, path: Path, units: list[Unit]) -> None:
         """Raises CheckpointError unless the file is whole, and has each of the units."""
         self.file = SingleFile(path)
-        self.formats: Formats = {}
+        by_path = stored_formats(self.file, units)
+        self.formats: Formats = {unit.name: by_path[unit.name] for unit in units}
         self._experts_taken: Counter[Unit] = Counter()
-        headers = StoredWeights(placeholder_layout(self.file), dtype, lazy=True)
-        for unit in units:
-            stack = [unit.stack] if unit.stack else []
-            for name, rows in zip(unit.paths, unit.rows, strict=True):
-                self.formats[unit.name] = headers.linear(name, *stack, rows, unit.columns).format
 
     def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
         pass

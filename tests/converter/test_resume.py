@@ -181,7 +181,7 @@ def test_the_state_of_another_method_is_rebuilt_from_the_shards(tiny_folder, sto
 def test_shards_that_an_earlier_release_took_under_5_bits_are_made_again(tmp_path, monkeypatch, caplog):
     def bits_of_each_shard():
         steps = pipeline.conversion_steps(Folder(DEMO).config, mtp=True)
-        shards = pipeline.finished_shards(tmp_path, steps, mx.float32)
+        shards = pipeline.finished_shards(tmp_path, steps)
         return {file: min(format.bits for format in shard.formats.values()) for file, shard in shards.items()}
 
     with monkeypatch.context() as earlier:
