@@ -89,15 +89,19 @@ def _convert(args: argparse.Namespace) -> None:
     names = [*MLX_LM_KEYWORDS, *(field.name for field in fields(Options))]
     names += ["revision", "upload_repo", "public", "dry_run"]
     keywords = {name: getattr(args, name) for name in names}
-    with _progress() as progress:
+    with conversion_progress() as progress:
         result = convert(args.hf_path, args.mlx_path, progress=progress, **keywords)
 
+    if args.dry_run and result.advice:
+        print(*result.advice.lines(), "", "The plan for this command:", sep="\n")
     print(*result.summary.lines(), sep="\n")
     if command := sysctl_on_this_mac(result.summary):
         print(f"{'run first':<18}on this Mac, and again after each restart: {command}")
     if result.report:
         print(*result.report.lines(), sep="\n")
     if args.dry_run:
+        if result.download:
+            print(f"{'download':<18}{format_bytes(result.download)}")
         print(f"{'disk needed':<18}{format_bytes(result.disk_needed)} in {result.path}")
         if args.quantize and args.calibration and not args.q_bits:
             print("Calibration moves bits between layers, within this size.")
@@ -124,7 +128,7 @@ class TimeLeft:
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
+def conversion_progress() -> Iterator[Callable[[int, int], None]]:
     time_left = TimeLeft()
     shown = 0
 

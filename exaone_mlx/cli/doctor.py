@@ -14,10 +14,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..checkpoint.files import Folder
 from ..checkpoint.hub.download import download
 from ..config import Config, LayerSpec
-from ..converter.options import Options
-from ..converter.recipe import Recipe, advise
+from ..converter.sizes import advise_on_236b
 from ..errors import ExaoneError
 from ..kernels import language, selection
 from ..kernels.agreement import Agreement, compare_with_cpu
@@ -30,7 +30,8 @@ from ..model.synthetic import REAL_WIDTH, RandomWeights, raw_config
 from ..settings import Settings
 from ..streaming import probe
 from ..streaming.experts import pool_of
-from ..streaming.plan import PoolPlan, project
+from ..streaming.plan import PoolPlan
+from ..streaming.projection import SSD_RATE, project_speed
 from ..support.units import format_bytes, table
 from . import flags
 from .display import note
@@ -62,6 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
 @dataclass
 class Findings:
+    sizes: list[str] = field(default_factory=list)  # the lines of the advice on K-EXAONE-236B
     system: dict[str, str] = field(default_factory=dict)
     agreement: list[Agreement] = field(default_factory=list)
     timed_on: str = ""
@@ -95,9 +97,7 @@ def examine(model: str | None, **settings: Any) -> Findings:
         note("Loading the model")
         _try_on_model(model, Settings(kernels="off", **settings), findings)
     _describe_system(findings)
-    if not model and (pool := _default_pool(memory.physical_memory())):
-        note("Timing the disk")
-        _time_disk(findings, "streamed", pool, probe.rate_of_scratch_file)
+    _advise_on_sizes(findings, may_time_disk=not model)
     if not language.backend():
         findings.advice.append("MLX has no GPU here, so none was checked or timed. Use a Mac with Apple Silicon.")
         return findings
@@ -134,8 +134,7 @@ def _try_on_model(model: str, settings: Settings, findings: Findings) -> None:
             if pool or llm.context_length < llm.config.context_length:
                 _advise_higher_limit(findings.advice)
             if pool:
-                folder = download(model, settings.revision)
-                _time_disk(findings, "its experts", pool.plan, partial(probe.rate_of_model, folder))
+                _project_streaming(findings, download(model, settings.revision), pool.plan)
             if language.backend():
                 findings.timed_on = llm.name
                 findings.kernels = selection.judge(llm.worker.engine.model, again=True)
@@ -153,7 +152,6 @@ def _describe_system(findings: Findings) -> None:
         "memory": format_bytes(installed),
         "wired limit": format_bytes(wired) if wired else "none",
         "a model may use": format_bytes(memory.device_memory()),
-        "K-EXAONE-236B": _conversion_that_fits(installed, findings.advice),
     }
     findings.system = system | findings.system
     if memory.too_old_to_wire():
@@ -163,22 +161,19 @@ def _describe_system(findings: Findings) -> None:
         )
 
 
-def _conversion_that_fits(installed: int, advice: list[str]) -> str:
-    fitting, streams = advise(Config.parse(raw_config(REAL_WIDTH)), installed), _default_pool(installed)
-    summary = fitting.summary
-    if fitting.sysctl or streams:
-        _advise_higher_limit(advice)
-    streamed = "the default conversion runs with its experts on the disk"
-    if summary is None:
-        if streams:
-            return streamed
-        advice.append("No conversion of K-EXAONE-236B runs in this memory. A Mac with 64 GB can stream its experts.")
-        return "does not fit"
-    size = f"{format_bytes(summary.size)}, {summary.bits_per_weight:.1f} bits per weight"
-    if fitting.default_fits:
-        return f"the default conversion fits ({size})"
-    advice.append(f"For more speed at a lower quality, convert with `--fit {fitting.fit}`. {summary.risk}".strip())
-    return f"{streamed}; a smaller one fits with --fit {fitting.fit} ({size})"
+def _advise_on_sizes(findings: Findings, may_time_disk: bool) -> None:
+    advice = advise_on_236b()
+    if may_time_disk and any(choice.speed.is_streamed for choice in advice.choices):
+        advice = advise_on_236b(_time_disk(findings, probe.rate_of_scratch_file))
+    findings.sizes = advice.lines()
+    if not advice.choices:
+        findings.system["K-EXAONE-236B"] = "does not fit"
+        findings.advice.append("K-EXAONE-236B does not run in this memory. A Mac with 64 GB can stream its experts.")
+        return
+    best = advice.choices[0]
+    findings.system["K-EXAONE-236B"] = f"{best.flags}, at a projected {best.speed} tokens a second"
+    if best.sysctl:
+        _advise_higher_limit(findings.advice)
 
 
 def _advise_higher_limit(advice: list[str]) -> None:
@@ -188,31 +183,30 @@ def _advise_higher_limit(advice: list[str]) -> None:
         advice.append(line)
 
 
-def _default_pool(installed: int) -> PoolPlan | None:
-    """The default conversion's pool under today's wired limit. None if some wired limit lets the whole model fit."""
-    recipe = Recipe(Config.parse(raw_config(REAL_WIDTH)), mtp=True, itemsize=mx.bfloat16.size, options=Options())
-    if recipe.summary().memory <= memory.usable_on_mac(installed):
-        return None
-    return recipe.pool_within(memory.device_memory())
-
-
-def _time_disk(findings: Findings, name: str, pool: PoolPlan, measure: Callable[[], float]) -> None:
+def _time_disk(findings: Findings, measure: Callable[[], float]) -> float:
+    """Bytes a second. A disk that cannot be timed is taken to be as fast as a Mac's own."""
+    note("Timing the disk")
     try:
         rate = measure()
     except OSError as error:
         findings.faults.append(f"The disk could not be timed: {error.strerror}.")
-        return
+        return SSD_RATE
     findings.system["disk"] = f"{rate / 1e9:.1f} GB/s in parallel reads"
-    speed = project(pool, rate)
-    findings.system[name] = (
-        f"{pool.slots} of each layer's {pool.sizes.count} experts in memory, and {format_bytes(speed.read_per_token)} "
-        f"a token from a {rate / 1e9:.1f} GB/s disk: a projected {speed.tokens_per_second:.1f} tokens a second, "
-        f"or {speed.least_tokens_per_second:.1f} if routing has no pattern"
-    )
+    return rate
+
+
+def _project_streaming(findings: Findings, folder: Folder, pool: PoolPlan) -> None:
+    rate = _time_disk(findings, partial(probe.rate_of_model, folder))
+    size = sum(entry.nbytes for entry in folder.entries.values())
+    if speed := project_speed(folder.config, size, pool.sizes.total, memory.device_memory(), disk_rate=rate):
+        findings.system["its experts"] = (
+            f"{pool.slots} of each layer's {pool.sizes.count} in memory: "
+            f"a projected {speed} tokens a second on a Max chip"
+        )
 
 
 def _markdown(findings: Findings) -> str:
-    sections = [table(["This machine", ""], list(findings.system.items()))]
+    sections = ["\n".join(findings.sizes), table(["This machine", ""], list(findings.system.items()))]
     if findings.agreement:
         sections.append("The GPU against the CPU, on a small model with the real head size and formats:")
         sections.append(table(["Type", "KV", "Worst error", ""], [_agreement_row(each) for each in findings.agreement]))

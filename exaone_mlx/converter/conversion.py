@@ -21,9 +21,10 @@ from .mtp import find_original
 from .options import Options
 from .pipeline import Conversion, OnProgress, download_room
 from .plan import Formats, all_units
-from .recipe import Recipe, Summary, choice_on_this_mac
+from .recipe import Recipe, Summary
 from .report import QualityReport
 from .resume import Journal, find_unfinished
+from .sizes import Advice, advise
 from .tensors import is_quantized, stored_formats
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class Converted:
     summary: Summary
     disk_needed: int
     report: QualityReport | None = None
+    download: int = 0  # the bytes of the source that are not on this machine
+    advice: Advice | None = None  # the sizes for this Mac; None on other machines, and for several Macs
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -84,16 +87,18 @@ def convert(
     recipe = Recipe(files.config, mtp or original is not None, dtype.size, options, budget, stored)
     _check_shrinks(files, recipe)
     summary = recipe.summary()
+    disk, download = _disk_needed(files, recipe, summary), _download_size(files)
+    is_for_this_mac = sys.platform == "darwin" and options.macs == 1
+    advice = advise(files.name, recipe, download, disk - summary.size) if is_for_this_mac else None
     if budget:
         summary = replace(summary, note=f"{output} is unfinished, and resumes at the revision and size it began with.")
-    elif sys.platform == "darwin" and options.default_size:
-        summary = replace(summary, note=choice_on_this_mac(recipe, summary))
+    elif advice and options.default_size:
+        summary = replace(summary, note=advice.note_on_default())
     output = output or Path(publish.model_name(files, summary))
-    disk = _disk_needed(files, recipe, summary)
     if upload_repo:
         publish.warn_of_storage(summary.size, public)
     if dry_run:
-        return Converted(output, summary, disk)
+        return Converted(output, summary, disk, None, download, advice)
 
     # 3. Check all that can be checked before hours of work.
     job = {"source": files.version(), "size": recipe.plan.budget} | recorded
@@ -111,7 +116,7 @@ def convert(
         report = conversion.run(progress)
     if upload_repo:
         publish.send(Folder(output), upload_repo, public)
-    return Converted(output, recipe.summary(), disk, report)
+    return Converted(output, recipe.summary(), disk, report, download, advice)
 
 
 def _check_source(files: Files, dtype: str | None) -> tuple[bool, mx.Dtype]:
@@ -153,6 +158,12 @@ def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
     if files.has_weights:
         needed += download_room(files, recipe)
     return needed
+
+
+def _download_size(files: Files) -> int:
+    if not isinstance(files, RemoteFiles) or not files.has_weights:
+        return 0
+    return sum(files.sizes[file] for file in files.shards if file not in files.cached)
 
 
 def _licence_warnings(files: Files, destination: str, summary: Summary) -> list[str]:

@@ -1,7 +1,7 @@
 """From what the user asked for to a plan, and what that plan means for a Mac."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..config import Config
 from ..errors import CapacityError, require
@@ -10,7 +10,7 @@ from ..machine.plan import MemoryPlan, draft_head_bytes
 from ..model.cache import CacheLayout
 from ..model.linear import Format
 from ..model.sharding import narrowed
-from ..streaming.plan import SSD_RATE, ExpertSizes, PoolPlan, project
+from ..streaming.projection import SSD_RATE, Speed, project_speed
 from ..support.units import GIB, format_bytes, parse_bytes
 from .options import Options
 from .plan import (
@@ -33,6 +33,11 @@ RISK = (
 )
 CHECK_THE_REPORT = "Calibration should help, and the quality report at its end gives a verdict."
 NO_REPORT = "Without calibration nothing lessens that, and no report measures it."
+SMALLEST_SAFE_BPW = 4.5  # calibrated, it matched the KL of mlx-lm's 5 bits, at which this model ends its reasoning
+SHOULD_END = (
+    "Reasoning should still end at this size, which matched mlx-lm's 5 bits on a smaller model. "
+    "Nobody has tried that on K-EXAONE, so read the verdict in the quality report."
+)
 DEFAULT_CONTEXT = 65536  # a coding agent's first prompt alone is about 20K tokens
 MAC_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256, 512)  # in GB
 SMALLEST_STREAMING_MAC = 64  # in GB. A summary gives no streamed speed for a smaller Mac.
@@ -54,7 +59,7 @@ class Summary:
     mac: int | None  # the installed memory of the Mac that was asked for, or of the smallest that holds the model
     longest_context: int
     wired_limit: str | None
-    streamed_speeds: dict[int, float]  # projected tokens a second, by the GB of a Mac too small to hold it
+    streamed_speeds: dict[int, Speed]  # by the GB of a Mac too small to hold it
     risk: str  # what a small plan may cost; empty for other plans
     note: str = ""  # the choice to make, on a Mac that cannot hold the default
 
@@ -79,7 +84,7 @@ class Summary:
             if self.wired_limit:
                 rows["longest context"] += ", after the sysctl that `exaone-mlx doctor --model` gives there"
         if self.streamed_speeds:
-            speeds = ", ".join(f"{speed:.1f} with {gb} GB" for gb, speed in self.streamed_speeds.items())
+            speeds = ", ".join(f"{speed} with {gb} GB" for gb, speed in self.streamed_speeds.items())
             rows["streamed"] = f"projected tokens a second, with experts on a {SSD_RATE / 1e9:g} GB/s SSD: {speeds}"
         return [*(f"{name:<18}{value}" for name, value in rows.items()), *self.warnings]
 
@@ -200,23 +205,10 @@ class Recipe:
     def _memory(self, formats: Formats) -> int:
         return self._memory_plan(formats).needed(self.context)
 
-    def pool_within(self, limit: int) -> PoolPlan | None:
-        """How `load` would stream the experts on one Mac. None if it could not."""
-        formats, count = self.plan.forecast(), self.config.experts
-        stacks = [unit.nbytes(formats[unit.name], self.itemsize) // count for unit in self.units if unit.stack]
-        if not stacks or self.options.macs > 1:
-            return None
-        layers = [gate_up + down for gate_up, down in zip(stacks[::2], stacks[1::2], strict=True)]
-        pool = PoolPlan.within(self._memory_plan(formats), ExpertSizes(count, tuple(layers), count), limit)
-        return pool if memory.fits(pool.memory, limit) else None
-
-    def _streamed_speeds(self, needed: int) -> dict[int, float]:
-        speeds = {}
-        for gb in MAC_SIZES:
-            limit = memory.usable_on_mac(gb * GIB)
-            if gb >= SMALLEST_STREAMING_MAC and limit < needed and (pool := self.pool_within(limit)):
-                speeds[gb] = project(pool).tokens_per_second
-        return speeds
+    def _streamed_speeds(self, size: int, expert_size: int) -> dict[int, Speed]:
+        macs = [gb for gb in MAC_SIZES if gb >= SMALLEST_STREAMING_MAC and self.options.macs == 1]
+        speeds = {gb: project_speed(self.config, size, expert_size, memory.usable_on_mac(gb * GIB)) for gb in macs}
+        return {gb: speed for gb, speed in speeds.items() if speed and speed.is_streamed}
 
     def _bits_per_weight(self, nbytes: int) -> float:
         return 8 * (nbytes + self.fixed_bytes) / self.weights
@@ -224,6 +216,7 @@ class Recipe:
     def summary(self) -> Summary:
         formats = self.plan.forecast()
         size, needed = self.plan.nbytes(formats), self._memory(formats)
+        expert_size = sum(unit.nbytes(formats[unit.name], self.itemsize) for unit in self.units if unit.stack)
         candidates = [gb * GIB for gb in MAC_SIZES]
         if self.mac:
             candidates.insert(0, self.mac)
@@ -237,7 +230,7 @@ class Recipe:
         return Summary(
             formats=self._count_formats(formats),
             size=size + self.fixed_bytes,
-            expert_size=sum(unit.nbytes(formats[unit.name], self.itemsize) for unit in self.units if unit.stack),
+            expert_size=expert_size,
             bits_per_weight=self._bits_per_weight(size),
             read_per_token=self.plan.nbytes(formats, read=True) + self.fixed_bytes,
             memory=needed,
@@ -247,7 +240,7 @@ class Recipe:
             mac=mac,
             longest_context=longest_context,
             wired_limit=sysctl,
-            streamed_speeds=self._streamed_speeds(needed),
+            streamed_speeds=self._streamed_speeds(size + self.fixed_bytes, expert_size),
             risk=self._risk(formats),
         )
 
@@ -257,6 +250,9 @@ class Recipe:
         fewest = min((format.bits for format in trunk if format), default=DEFAULT_EXPERT_BITS)
         if fewest >= DEFAULT_EXPERT_BITS:
             return ""
+        is_large_enough = round(self._bits_per_weight(self.plan.nbytes(formats)), 1) >= SMALLEST_SAFE_BPW
+        if is_large_enough and self.options.calibrated and not self.options.q_bits:
+            return SHOULD_END
         check = CHECK_THE_REPORT if self.options.calibrated else NO_REPORT
         return RISK.format(bits=fewest, check=check)
 
@@ -274,32 +270,6 @@ def sysctl_for(needed: int, installed: int) -> str | None:
     return None if fits_as_it_is else memory.wired_limit_command(installed)
 
 
-@dataclass(frozen=True)
-class MacAdvice:
-    """How to convert a model for one size of Mac."""
-
-    default_fits: bool
-    fit: str | None  # the value for --fit, where the default does not fit and a smaller size does
-    summary: Summary | None  # of the size that fits; None if no size does
-    sysctl: str | None  # the command to run first, if that size needs more than the default wired limit
-
-
-def advise(
-    config: Config, installed: int, mtp: bool = True, itemsize: int = 2, options: Options | None = None
-) -> MacAdvice:
-    """Plans from the config alone. `options` must leave the size at its default."""
-    options = options or Options()
-    summary, fit = Recipe(config, mtp, itemsize, options).summary(), None
-    if summary.memory > memory.usable_on_mac(installed):
-        fit = f"{installed / GIB:g}GB"
-        try:
-            summary = Recipe(config, mtp, itemsize, replace(options, fit=fit)).summary()
-        except CapacityError:
-            return MacAdvice(default_fits=False, fit=None, summary=None, sysctl=None)
-    sysctl = sysctl_for(summary.memory, installed)
-    return MacAdvice(default_fits=fit is None, fit=fit, summary=summary, sysctl=sysctl)
-
-
 def sysctl_on_this_mac(summary: Summary) -> str | None:
     """The command that this Mac needs to hold the conversion, or to stream it faster. None if it would not help."""
     installed = memory.physical_memory()
@@ -312,29 +282,3 @@ def sysctl_on_this_mac(summary: Summary) -> str | None:
 
 def _can_stream(summary: Summary, usable: int) -> bool:
     return summary.macs == 1 and summary.memory - summary.expert_size < usable
-
-
-def choice_on_this_mac(recipe: Recipe, default: Summary) -> str:
-    """What the user may do if this Mac cannot hold the default size. Empty if it can."""
-    installed = memory.physical_memory()
-    advice = advise(recipe.config, installed, recipe.mtp, recipe.itemsize, recipe.options)
-    if advice.default_fits:
-        return ""
-    usable = memory.usable_on_mac(installed)
-
-    keep = "For full speed it needs more Macs; see --macs."
-    if default.mac:
-        keep = f"At full speed it runs on {name_macs(default.macs, default.mac)}."
-    if _can_stream(default, usable):
-        keep = f"This Mac will stream its experts from the SSD, which needs no flag but is slower. {keep}"
-
-    shrink = "No smaller size fits in memory here either, even with 2-bit experts."
-    if smaller := advice.summary:
-        size = f"{format_bytes(smaller.size)}, {smaller.bits_per_weight:.1f} bits per weight"
-        shrink = f"Or, to hold it all in memory, convert with --fit {advice.fit} ({size}). {smaller.risk}".strip()
-    return (
-        f"The default size does not fit this {installed / GIB:g} GB Mac: it needs {format_bytes(default.memory)}, "
-        f"and the Mac can give it {format_bytes(usable)}.\n"
-        f"- Go on with the default, which keeps its quality. {keep}\n"
-        f"- {shrink}"
-    )

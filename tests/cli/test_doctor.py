@@ -18,11 +18,11 @@ from tests.support.processes import run
 @pytest.mark.parametrize(
     ("mac", "fits", "to_fix"),
     [
-        ({"installed_gb": 512}, "the default conversion fits", []),
-        ({"installed_gb": 192}, "the default conversion fits", ["iogpu.wired_limit_mb=184320"]),
-        ({"installed_gb": 192, "wired_gb": 180}, "the default conversion fits", []),
-        ({"installed_gb": 128}, "fits with --fit 128GB", ["iogpu.wired_limit_mb=122880", "Reasoning is at risk"]),
-        ({"installed_gb": 64}, "runs with its experts on the disk", ["iogpu.wired_limit_mb=57344"]),
+        ({"installed_gb": 512}, "the default", []),
+        ({"installed_gb": 192}, "the default", ["iogpu.wired_limit_mb=184320"]),
+        ({"installed_gb": 192, "wired_gb": 180}, "the default", []),
+        ({"installed_gb": 128}, "--bpw 4.5", ["iogpu.wired_limit_mb=122880"]),
+        ({"installed_gb": 64}, "--bpw 4.5", ["iogpu.wired_limit_mb=57344"]),
         ({"installed_gb": 16}, "does not fit", ["A Mac with 64 GB"]),
     ],
 )
@@ -33,10 +33,23 @@ def test_what_fits_and_what_to_fix(monkeypatch, capsys, mac, fits, to_fix):
     main(["doctor", "--json"])
     report = json.loads(capsys.readouterr().out)
     streams = mac["installed_gb"] in (64, 128)
-    assert ("disk" in report["system"]) == ("a projected" in report["system"].get("streamed", "")) == streams
+    assert ("disk" in report["system"]) == ("GB/s disk" in report["sizes"][-1]) == streams
     assert report["system"]["memory"] == f"{mac['installed_gb']}.0 GiB" and fits in report["system"]["K-EXAONE-236B"]
     *advice, no_gpu = report["advice"]
     assert all(part in line for part, line in zip(to_fix, advice, strict=True)) and "no GPU" in no_gpu
+
+
+def test_it_starts_with_the_sizes_at_this_disks_speed(monkeypatch, capsys):
+    pretend_mac(monkeypatch, 128)
+    monkeypatch.setattr(language, "backend", lambda: None)
+    speeds = []
+    for rate in (1e9, 9e9):
+        monkeypatch.setattr(probe, "rate_of_scratch_file", lambda rate=rate: rate)
+        main(["doctor"])
+        answer, _, _, _, first_size, *_ = capsys.readouterr().out.splitlines()
+        assert answer == "For this 128 GB Mac we recommend size 1: --bpw 4.5."
+        speeds.append(float(first_size.split("|")[5].partition("-")[0]))
+    assert 2 * speeds[0] < speeds[1]
 
 
 def test_a_streamed_model_gets_its_own_disk_timed(tiny_folder, monkeypatch, capsys):

@@ -12,14 +12,13 @@ from exaone_mlx.checkpoint.files import TYPE_NAMES, Entry, Files, Folder
 from exaone_mlx.cli.main import main
 from exaone_mlx.converter.options import Options
 from exaone_mlx.converter.publish import model_card
-from exaone_mlx.converter.recipe import Recipe, advise
+from exaone_mlx.converter.recipe import Recipe
 from exaone_mlx.kernels import language
 from exaone_mlx.machine import memory
 from exaone_mlx.model.linear import Linear
 from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.runtime.startup import Settings, memory_limit, outline_model
-from exaone_mlx.streaming.plan import project
 from exaone_mlx.support.units import GIB
 from tests.support.mac import pretend_mac
 from tests.support.processes import run
@@ -56,18 +55,14 @@ def test_the_sysctl_is_asked_for_from_95_percent_of_the_default_limit(real_confi
 
 
 @pytest.mark.parametrize("calibration", [True, False])
-@pytest.mark.parametrize(
-    "installed, choice",
-    [(64, "No smaller size fits"), (96, "--fit 96GB (76.3 GiB, 2.8 bits per weight). Reasoning is at"), (192, None)],
-)
-def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installed, choice, calibration):
+@pytest.mark.parametrize("installed", [64, 96, 192])
+def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installed, calibration):
     pretend_mac(monkeypatch, installed)
     summary = convert(real_config, dry_run=True, calibration=calibration).summary
     assert summary.bits_per_weight == pytest.approx(5.55, abs=0.05) and not summary.risk
-    if choice:
-        assert f"does not fit this {installed} GB Mac" in summary.note and choice in summary.note
-        assert "runs on a Mac with 192 GB" in summary.note and summary.note in summary.lines()
-        assert "stream its experts from the SSD" in summary.note
+    if installed < 192:
+        assert f"does not fit this {installed} GB Mac" in summary.note and summary.note in summary.lines()
+        assert "stream its experts from the SSD" in summary.note and "We recommend --bpw 4.5" in summary.note
     else:
         assert not summary.note
 
@@ -78,7 +73,9 @@ def test_the_default_is_the_same_on_every_mac(real_config, monkeypatch, installe
         ({"q_bits": 4}, True),
         ({"q_bits": 3, "calibration": False}, True),
         ({"fit": "96GB"}, True),
-        ({"bpw": 5.1}, True),
+        ({"bpw": 4.4}, True),
+        ({"bpw": 5.1, "calibration": False}, True),
+        ({"bpw": 4.5}, False),
         ({"q_bits": 5}, False),
         ({"fit": "256GB"}, False),
         ({"quantize": False}, False),
@@ -126,7 +123,7 @@ def test_the_toys_default_conversion_has_no_matrix_under_5_bits(converted_demo):
 def test_a_mac_too_small_even_to_stream_is_not_told_to(real_config, monkeypatch):
     pretend_mac(monkeypatch, 16)
     note = convert(real_config, dry_run=True).summary.note
-    assert "does not fit this 16 GB Mac" in note and "stream" not in note
+    assert "No size of this model runs on this 16 GB Mac" in note and "stream" not in note
 
 
 @pytest.mark.parametrize(
@@ -167,7 +164,7 @@ def test_a_dry_run_prints_the_risk(real_config):
     assert "Reasoning is at risk" in run("convert.py", "--hf-path", real_config, "--dry-run", "--q-bits", 4).stdout
 
 
-@pytest.mark.parametrize("options, warning", [({"q_bits": 4}, "Reasoning is at risk"), ({}, "does not fit this")])
+@pytest.mark.parametrize("options, warning", [({"q_bits": 4}, "Reasoning is at risk"), ({}, "No size of this model")])
 def test_warnings_come_before_any_work(tiny_folder, tmp_path, monkeypatch, caplog, options, warning):
     pretend_mac(monkeypatch, 1 / 128)
     logged = []
@@ -175,18 +172,7 @@ def test_warnings_come_before_any_work(tiny_folder, tmp_path, monkeypatch, caplo
         tiny_folder, tmp_path / "out", calibration=False, progress=lambda *_: logged.append(caplog.text), **options
     )
     assert warning in logged[0]
-    assert "does not fit this" not in (result.path / "README.md").read_text()
-
-
-def test_advice_for_each_mac(real_config):
-    config = Folder(real_config).config
-    answers = {gb: advise(config, gb * GIB) for gb in (64, 128, 192, 256)}
-    assert {gb: (advice.default_fits, advice.fit, advice.sysctl) for gb, advice in answers.items()} == {
-        64: (False, None, None),
-        128: (False, "128GB", memory.wired_limit_command(128 * GIB)),
-        192: (True, None, memory.wired_limit_command(192 * GIB)),
-        256: (True, None, None),
-    }
+    assert "No size of this model" not in (result.path / "README.md").read_text()
 
 
 class PlannedCheckpoint(Files):
@@ -244,17 +230,3 @@ def test_the_context_that_a_plan_promises_is_what_load_gives(
     plan = outline_model(files, settings).plan
     assert plan.needed(summary.context) == summary.memory
     assert plan.context(memory_limit(plan, settings)) == summary.longest_context
-
-
-def test_the_readme_gives_what_each_small_mac_would_stream(real_config):
-    pattern = r"^\| (\d+) GB \| (\d+) of 128 \| ([\d.]+) \| (\d+)K \| (\d+) \|$"
-    rows = re.findall(pattern, (ROOT / "README.md").read_text(), re.M)
-    assert len(rows) == 3
-    recipe = Recipe(Folder(real_config).config, True, 2, Options())
-    for installed, slots, speed, context, wired_mb in rows:
-        assert f"wired_limit_mb={wired_mb} " in memory.wired_limit_command(int(installed) * 2**30)
-        limit = memory.usable(int(wired_mb) * 2**20)
-        pool = recipe.pool_within(limit)
-        assert pool.slots == int(slots)
-        assert pool.memory.context(limit) // 1024 == int(context)
-        assert f"{project(pool).tokens_per_second:.1f}" == speed

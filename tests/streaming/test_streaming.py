@@ -320,8 +320,8 @@ def test_a_stack_stays_under_two_to_the_31_elements(second_folder, monkeypatch):
 def test_the_plan_of_a_conversion_projects_its_speed():
     summary = Recipe(Config.parse(raw_config(REAL_WIDTH)), mtp=True, itemsize=2, options=Options()).summary()
     speeds = summary.streamed_speeds
-    assert list(speeds) == [64, 96, 128] and 1 < speeds[64] < speeds[96] < speeds[128] < 20
-    assert any("projected" in line and f"{speeds[64]:.1f} with 64 GB" in line for line in summary.lines())
+    assert list(speeds) == [64, 96, 128] and 1 < speeds[64].low < speeds[96].low < speeds[128].low < 20
+    assert any("projected" in line and f"{speeds[64]} with 64 GB" in line for line in summary.lines())
 
 
 def test_the_benchmark(folder):
