@@ -5,6 +5,8 @@ BIN := .venv/bin
 # In an iCloud folder, macOS hides all that is under a name with a leading dot, and Python skips a hidden .pth file.
 # So a new .venv is a link, to a folder whose name also keeps iCloud from syncing it.
 VENV := $(or $(realpath .venv),venv.nosync)
+# Without the user's saved settings.
+PLAIN_PYTHON := XDG_CONFIG_HOME=/dev/null $(BIN)/python
 DEMO := build/K-EXAONE-demo
 GRANITE := build/granite
 PIP_INSTALL := $(if $(shell command -v uv),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/pip install) --quiet
@@ -26,8 +28,8 @@ install: .venv/installed
 
 demo: install
 	rm -rf $(DEMO)
-	$(BIN)/python convert.py --mlx-path $(DEMO)
-	$(BIN)/python generate.py --model $(DEMO) --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?" < /dev/null
+	$(PLAIN_PYTHON) convert.py --mlx-path $(DEMO)
+	$(PLAIN_PYTHON) generate.py --model $(DEMO) --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?" < /dev/null
 
 # The tests start many processes, none of which should have to compile the package again.
 test: install
@@ -75,4 +77,4 @@ $(GRANITE)-source/config.json: | .venv-reference/installed
 	.venv-reference/bin/python -m tools.models.granite_as_exaone $(@D)
 
 $(GRANITE)/config.json: | $(GRANITE)-source/config.json .venv/installed
-	$(BIN)/python convert.py --hf-path $(GRANITE)-source --mlx-path $(@D) $(CONVERT_FLAGS)
+	$(PLAIN_PYTHON) convert.py --hf-path $(GRANITE)-source --mlx-path $(@D) $(CONVERT_FLAGS)

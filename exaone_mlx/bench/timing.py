@@ -1,6 +1,7 @@
 """Times the cases of one engine on one model. As a program, it reads the cases on stdin and prints their figures."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from ..config import Json
 from ..engine.request import Update
 from ..errors import ExaoneError, require
 from ..llm import LLM, load
+from ..support.folders import WITHOUT_SAVED_SETTINGS
 from ..support.process import plain_errors
 from .workloads import OURS, Case
 
@@ -137,7 +139,10 @@ def server(command: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     process = subprocess.Popen(
-        [sys.executable, *command, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        [sys.executable, *command, "--port", str(port)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | WITHOUT_SAVED_SETTINGS,
     )
     try:
         while process.poll() is None:
@@ -196,6 +201,7 @@ def _http_timer(first: Case) -> Iterator[Timer]:
 @contextmanager
 def _command_timer(first: Case) -> Iterator[Timer]:
     """The whole process is timed, from the start of Python to its exit."""
+    environment = os.environ | WITHOUT_SAVED_SETTINGS
 
     def timer(case: Case, seed: int) -> Json:
         (prompt,) = case.prompts
@@ -204,7 +210,7 @@ def _command_timer(first: Case) -> Iterator[Timer]:
         flags += ["--temp", SAMPLING["temperature"], "--top-p", SAMPLING["top_p"]]
         command = [sys.executable, "-m", case.engine.replace("-", "_"), "generate", *map(str, flags)]
         started = time.perf_counter()
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment)
         seconds = time.perf_counter() - started
         require(done.returncode == 0, done.stderr.strip(), ExaoneError)
         tokens = int(re.findall(r"(?:reply|Generation:) (\d+) tokens", done.stdout + done.stderr)[-1])

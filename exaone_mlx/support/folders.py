@@ -15,6 +15,8 @@ from .volumes import exclude_from_backups, exclude_from_sync
 LOCK_FILE = ".exaone-mlx.lock"
 CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # of a CACHEDIR.TAG, which other backup programs obey
 
+WITHOUT_SAVED_SETTINGS = {"XDG_CONFIG_HOME": os.devnull}  # for a child process that must run with the defaults
+
 
 def cache_folder(name: str) -> Path:
     """The folder may not exist yet. Backups leave it out."""

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from exaone_mlx.cli.chat.drawing import LiveMarkdown
+from exaone_mlx.support.folders import WITHOUT_SAVED_SETTINGS
 
 GENERATE_BATCH = """
 import json, sys
@@ -50,7 +51,9 @@ class Cost(NamedTuple):
 
 def run(command: list[str]) -> Cost:
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *command], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, *command], stderr=subprocess.DEVNULL, env=os.environ | WITHOUT_SAVED_SETTINGS
+    )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
     return Cost(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)

@@ -18,7 +18,8 @@ def main() -> None:
         run("env/bin/pip", "wheel", "--quiet", "--no-deps", ROOT)
         for source in (next(Path(scratch).glob("*.whl")), f"git+{ROOT.as_uri()}"):
             run("env/bin/pip", "install", "--quiet", source)
-            answer = run("env/bin/exaone-mlx", "generate", "--temp", "0", "-p", "Which one is bigger, 3.9 vs 3.12?")
+            generate = ("env", "XDG_CONFIG_HOME=/dev/null", "env/bin/exaone-mlx", "generate")  # no saved settings
+            answer = run(*generate, "--temp", "0", "-p", "Which one is bigger, 3.9 vs 3.12?")
             if answer != "3.9 is bigger than 3.12.\n":
                 sys.exit(f"installed from {source}, it answered {answer!r}")
             page = "from exaone_mlx.server import page_files; page_files.load()['/page/main.js']"
