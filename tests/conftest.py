@@ -37,6 +37,19 @@ def own_kernel_verdicts(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_saved_settings(tmp_path_factory):
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
+@pytest.fixture
+def settings_file(tmp_path, monkeypatch):
+    """Where this test's saved settings go. The file is not there yet."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    (tmp_path / "config/exaone-mlx").mkdir(parents=True)
+    return tmp_path / "config/exaone-mlx/config.toml"
+
+
 @pytest.fixture(autouse=True)
 def shared_models_end_idle(request):
     """Or one would still be reading ahead while the next test counts calls or measures memory."""

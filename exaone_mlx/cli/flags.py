@@ -6,8 +6,10 @@ import logging
 from dataclasses import fields
 from typing import Any, NamedTuple, get_args
 
-from ..chat.options import OPTIONS, Option
+from ..chat.options import OPTIONS, SAMPLING_OPTIONS, Option, checked
+from ..checkpoint.hub.download import local_path
 from ..config import Json
+from ..engine.request import Sampling
 from ..errors import InputError, require
 from ..llm import LLM, load
 from ..settings import KERNELS, KV_BITS, Settings
@@ -192,6 +194,20 @@ def _json_or_file(value: str) -> Any:
         raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"{'the argument' if inline else value} is not valid JSON: {error}") from None
+
+
+def check_value(name: str, value: Any) -> None:
+    """What can be said of one flag's value with no model loaded."""
+    if name == "model":
+        local_path(value)
+    elif name in SETTINGS:
+        Settings.from_keywords({name: value})
+    elif name in SAMPLING_OPTIONS:
+        Sampling(**{name: value})
+    elif name in ("tools", "json_schema"):
+        _json_or_file(value)
+    elif name in OPTIONS:
+        checked({name: value})
 
 
 # The rest of mlx-lm's flags. --verbose works, and the others are ignored with a notice or refused with advice.

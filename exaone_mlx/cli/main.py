@@ -43,20 +43,39 @@ def add_version_flag(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or arguments[0] not in COMMANDS:
+        _overview().parse_args(arguments)  # exits, with the help, the version or an error
+    command = _import_command(arguments[0])  # the others' imports would only delay the start
+    _allow_any_character()
+    with plain_errors():
+        command.run(parse_command(*arguments))
+
+
+def parse_command(name: str, *arguments: str) -> argparse.Namespace:
+    """The arguments that a command would run with: these flags, over the user's saved settings."""
+    from .saved_settings import parse_over_saved
+
+    return parse_over_saved(name, list(arguments), COMMANDS, _parser_of)
+
+
+def _overview() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="exaone-mlx", description="K-EXAONE on MLX.")
     add_version_flag(parser)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if name in arguments[:1]:  # the others' imports would only delay the start
-            command = _import_command(name)
-            add_version_flag(subparser)
-            command.add_arguments(subparser)
-    if not arguments or arguments[0] not in COMMANDS:
-        parser.parse_args(arguments)  # exits, with the help, the version or an error
-    _allow_any_character()
-    with plain_errors():
-        command.run(parser.parse_args(arguments))
+        subparsers.add_parser(name, help=summary)
+    return parser
+
+
+def _parser_of(name: str) -> argparse.ArgumentParser:
+    from .saved_settings import add_opposite_switches
+
+    summary = COMMANDS[name]
+    parser = argparse.ArgumentParser(prog=f"exaone-mlx {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+    add_version_flag(parser)
+    _import_command(name).add_arguments(parser)
+    add_opposite_switches(parser)
+    return parser
 
 
 def _import_command(name: str) -> ModuleType:

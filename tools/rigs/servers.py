@@ -15,6 +15,7 @@ from typing import Any
 from urllib.request import Request
 
 from exaone_mlx.bench.timing import open_url
+from exaone_mlx.support.folders import WITHOUT_SAVED_SETTINGS
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,7 +66,8 @@ def serving(
 ) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile() as log:
         command = [sys.executable, "-m", *module, "--port", "0", *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=os.environ | environment)
+        environment = os.environ | WITHOUT_SAVED_SETTINGS | environment
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment)
         try:
             yield Server(process, Path(log.name), until)
         finally:
