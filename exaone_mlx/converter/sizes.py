@@ -21,6 +21,7 @@ Keywords = dict[str, Any]
 ORIGINAL = ORIGINALS[48, 128]
 READY_MADE, READY_MADE_BITS = "mlx-community/K-EXAONE-236B-A23B-6bit", 6
 WORKING_ROOM = 22 * GIB  # of disk, for the 236B model: two downloaded layers, the embedding, and the journal
+SHORTEST_CONTEXT = 16384  # tokens: a size that leaves less has no room to reason, and is not offered
 SMALLEST_ULTRA = 192 * GIB  # no Max chip has this much memory
 
 # By KL on a trained 1.3B MoE, which docs/performance.md has. K-EXAONE is known to end its reasoning at mlx-lm's 5 bits.
@@ -56,7 +57,7 @@ class Advice:
     def lines(self) -> list[str]:
         mac = f"this {self.installed / GIB:.0f} GB Mac"
         if not self.choices:
-            return [f"No size of this model runs on {mac}, even with its experts on the disk."]
+            return [f"No size of this model runs on {mac} with a useful context, even with its experts on the disk."]
         header = ["", "Size", "Bits", "Quality", "Tokens a second", "Experts", "Context", "Download", "Disk"]
         rows = [[number, *_cells(choice)] for number, choice in enumerate(self.choices, 1)]
         assumed = "an Ultra chip" if self.is_ultra else "a Max chip"
@@ -122,7 +123,8 @@ def advise(name: str, source: Recipe, download: int, working_room: int, disk_rat
 
     choices = []
     for keywords, summary, quality in _candidates(name, source, installed, limit):
-        if speed := speed_within(summary, limit):
+        speed = speed_within(summary, limit)
+        if speed and speed.longest_context >= min(SHORTEST_CONTEXT, source.config.context_length):
             sysctl = command if speed != speed_within(summary, limit_now) else None
             costs = (summary.size, summary.size) if keywords is None else (download, summary.size + working_room)
             choices.append(Choice(keywords, summary, quality, speed, sysctl, *costs))
