@@ -94,6 +94,11 @@ class Files(ABC):
         return self.name
 
     @property
+    def download_size(self) -> int:
+        """The bytes of its weights that are not on this machine."""
+        return 0
+
+    @property
     def has_weights(self) -> bool:
         return any(file.endswith(".safetensors") for file in self.sizes)
 
@@ -224,6 +229,10 @@ class RemoteFiles(Files):
     revision: str
     cached: dict[str, Path]
     offline: bool  # its host did not answer, so only the cached files are known
+
+    @property
+    def download_size(self) -> int:
+        return sum(self.sizes[file] for file in self.shards if file not in self.cached) if self.has_weights else 0
 
     @abstractmethod
     def chunks(self, file: str, offset: int, size: int, stop: threading.Event | None = None) -> Iterator[bytes]:

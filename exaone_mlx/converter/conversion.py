@@ -87,7 +87,7 @@ def convert(
     recipe = Recipe(files.config, mtp or original is not None, dtype.size, options, budget, stored)
     _check_shrinks(files, recipe)
     summary = recipe.summary()
-    disk, download = _disk_needed(files, recipe, summary), _download_size(files)
+    disk, download = _disk_needed(files, recipe, summary), files.download_size
     is_for_this_mac = sys.platform == "darwin" and options.macs == 1
     advice = advise(files.name, recipe, download, disk - summary.size) if is_for_this_mac else None
     if budget:
@@ -158,12 +158,6 @@ def _disk_needed(files: Files, recipe: Recipe, summary: Summary) -> int:
     if files.has_weights:
         needed += download_room(files, recipe)
     return needed
-
-
-def _download_size(files: Files) -> int:
-    if not isinstance(files, RemoteFiles) or not files.has_weights:
-        return 0
-    return sum(files.sizes[file] for file in files.shards if file not in files.cached)
 
 
 def _licence_warnings(files: Files, destination: str, summary: Summary) -> list[str]:
