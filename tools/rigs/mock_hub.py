@@ -37,6 +37,7 @@ class MockHub:
     """Any field may be changed while it serves."""
 
     history: dict[str, Path]  # the folder of each commit of REPO, oldest first
+    others: dict[str, str] = field(default_factory=dict)  # more repositories, each with its one commit in `history`
     latency: float = 0
     bandwidth: float = 0  # bytes a second, over all connections; 0 is no cap
     drop_every: int = 0  # of the CDN's reads, these end halfway
@@ -253,11 +254,12 @@ class _Hub(_Handler):
             return self.reply(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
         if self.command == "POST":
             return self.write(path)
-        if match := re.fullmatch(rf"/{REPO}/resolve/(\w+)/(.+)", path):
-            return self.resolve(*match.groups())
-        if match := re.fullmatch(rf"/api/models/{REPO}(?:/(revision|tree)/(\w+))?", path):
-            return self.describe(match[2] or "main", as_tree=match[1] == "tree")
-        if path.startswith(f"/api/models/{REPO}/xet-read-token/"):
+        repos = "|".join(map(re.escape, [REPO, *self.hub.others]))
+        if match := re.fullmatch(rf"/({repos})/resolve/(\w+)/(.+)", path):
+            return self.resolve(self.commit_of(match[1], match[2]), match[3])
+        if match := re.fullmatch(rf"/api/models/({repos})(?:/(revision|tree)/(\w+))?", path):
+            return self.describe(match[1], self.commit_of(match[1], match[3] or "main"), as_tree=match[2] == "tree")
+        if re.fullmatch(rf"/api/models/({repos})/xet-read-token/\w+", path):
             grant = {
                 "casUrl": self.hub.xet_store,
                 "accessToken": "xet_mock",
@@ -273,18 +275,18 @@ class _Hub(_Handler):
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         self.reply(401, headers={"X-Error-Message": "Invalid username or password."})
 
-    def commit_of(self, revision: str) -> str:
-        return list(self.hub.history)[-1] if revision == "main" else revision
+    def commit_of(self, repo: str, revision: str) -> str:
+        latest = self.hub.others.get(repo) or list(self.hub.history)[-1]
+        return latest if revision == "main" else revision
 
-    def describe(self, revision: str, as_tree: bool) -> None:
-        commit = self.commit_of(revision)
+    def describe(self, repo: str, commit: str, as_tree: bool) -> None:
         if commit not in self.hub.history:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = list(self.hub.history[commit].iterdir())
         if as_tree:
             return self.reply(200, [self.tree_entry(file) for file in files])
         siblings = [{"rfilename": file.name, "size": file.stat().st_size, "blobId": _digest(file)} for file in files]
-        self.reply(200, {"id": REPO, "sha": commit, "siblings": siblings})
+        self.reply(200, {"id": repo, "sha": commit, "siblings": siblings})
 
     def tree_entry(self, file: Path) -> dict[str, object]:
         size, digest = file.stat().st_size, _digest(file)
@@ -293,8 +295,8 @@ class _Hub(_Handler):
             entry |= {"xetHash": _xet_hash(file), "lfs": {"oid": digest, "size": size, "pointerSize": 135}}
         return entry
 
-    def resolve(self, revision: str, name: str) -> None:
-        hub, commit = self.hub, self.commit_of(revision)
+    def resolve(self, commit: str, name: str) -> None:
+        hub = self.hub
         if _is_nth(hub.count("resolved"), hub.limit_every):
             hub.count("429")
             return self.reply(429, headers={"RateLimit": f'"resolvers";r=0;t={hub.limit_seconds}'})

@@ -31,6 +31,11 @@ NOT_FOUND = (401, 404)  # the Hub does not tell a private repository from a miss
 URL_REFUSED = (400, 401, 403, 404, 410)
 
 
+def cache_of(repo: str) -> Path:
+    """The repository's folder in the Hub's cache, which need not exist."""
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+
+
 class HubRepo(RemoteFiles):
     """Files in the Hub's cache are read from there, with no network if all are there. Nothing is stored."""
 
@@ -46,7 +51,7 @@ class HubRepo(RemoteFiles):
         self._locations: dict[str, str] = {}
         self._resolving: dict[str, threading.Lock] = {}
         self._small_files: dict[str, bytes] = {}
-        self.cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+        self.cache = cache_of(repo)
         self.snapshot = snapshot = self._whole_snapshot(revision)
         try:
             self._look_up(revision, patience=0 if snapshot else LOOKUP_PATIENCE)
