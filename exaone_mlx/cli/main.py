@@ -15,6 +15,7 @@ from ..support.process import plain_errors
 
 # A command's module has its name, with underscores for hyphens, and defines `add_arguments` and `run`.
 COMMANDS = {
+    "setup": "choose a model for this Mac, get it, and save it as the default",
     "generate": "answer a prompt",
     "chat": "chat in the terminal",
     "batch": "answer a file of requests, one JSON object a line",
