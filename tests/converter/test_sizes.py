@@ -12,6 +12,7 @@ from exaone_mlx.converter.sizes import advise_on_236b
 from tests.support.hub_mock import REPO, hub_here
 from tests.support.mac import pretend_mac
 from tests.support.real_models import CONFIG_2_0, CONFIG_236B, FIRST_GENERATION
+from tools.rigs.servers import ROOT
 
 SAFE, DEFAULT, READY_MADE = {"bpw": 4.5}, {}, None
 
@@ -82,3 +83,22 @@ def test_the_download_is_what_the_hub_then_sends(tiny_folder, tmp_path, monkeypa
         hub.counts.clear()
         convert(REPO, tmp_path / "out", calibration=False)
     assert choice.download == pytest.approx(hub.counts["bytes"], rel=0.1)
+
+
+def readme_rows(monkeypatch):
+    rows = []
+    for installed in (64, 96, 128, 192, 256):
+        pretend_mac(monkeypatch, installed)
+        for rank, choice in enumerate(advise_on_236b().choices):
+            size = f"`{choice.flags}`" if choice.keywords else choice.flags
+            cells = [f"{installed} GB", f"**{size}**"] if rank == 0 else ["", size]
+            cells += [choice.quality, str(choice.speed), "from the SSD" if choice.speed.is_streamed else "in memory"]
+            cells += [f"{choice.speed.longest_context // 1024}K"]
+            cells += [f"{nbytes / 1e9:.0f} GB" for nbytes in (choice.download, choice.disk)]
+            rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def test_the_readme_has_the_same_sizes(monkeypatch):
+    rows = readme_rows(monkeypatch)
+    assert f"---|\n{rows}\n\n" in (ROOT / "README.md").read_text(), f"the table should be:\n{rows}"
