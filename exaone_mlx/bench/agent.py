@@ -137,7 +137,7 @@ def sections(replays: list[Json]) -> list[str]:
     baseline_total = sum(baseline.values())
     measured, projected = [], []
     for each in replays:
-        rows, passes = Counter(each["rows"]), Counter(each["passes"])
+        rows, passes = Counter[str](each["rows"]), Counter[str](each["passes"])
         time_taken = f"{each['seconds']:.1f} ({theirs['seconds'] / each['seconds']:.2f}x)"
         counts = (rows["prefill"], rows["prefetch"], passes["prose"], passes["calls"])
         measured.append([each["engine"], time_taken, *map(str, counts)])
