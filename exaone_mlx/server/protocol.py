@@ -94,8 +94,9 @@ def loop_field(result: Result) -> Json:
 class Exchange(ABC):
     """One request in one protocol: what to generate, and how to spell what comes back."""
 
-    chat: ClassVar[bool] = True  # whether its prompts are conversations
+    chat = True  # whether its prompts are conversations
     unsupported: ClassVar[Neutral] = {}  # besides the fields that no protocol supports
+    media_type = "text/event-stream; charset=utf-8"  # of a stream
     id = ""  # by which the client can name its reply, if the protocol has one
 
     def __init__(self, body: Json, llm: LLM) -> None:
@@ -128,6 +129,10 @@ class Exchange(ABC):
 
     def opening(self, prompt_tokens: int) -> Iterator[Json]:
         return iter(())
+
+    def frame(self, data: Json) -> str:
+        """One chunk as it is sent."""
+        return sse(data)
 
     def keep_alive(self, prefill: Progress | None) -> str:
         """An event for a silent stream, which this protocol's clients count as activity."""

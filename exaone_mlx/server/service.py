@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
+from typing import TypeVar
 
 import mlx.core as mx
 from starlette.concurrency import run_in_threadpool
@@ -20,11 +21,12 @@ from ..runtime.events import Delivery, JobGroup
 from .access import MAX_QUEUE, SHUTTING_DOWN, Refusal, check_body_size, parse_body
 from .keeper import Keeper
 from .monitoring import Activity, Metrics
-from .protocol import Exchange, sse
+from .protocol import Exchange
 
 KEEP_ALIVE_SECONDS = 5
 LARGE_BODY_BYTES = 2**20
-STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+T = TypeVar("T")
 
 
 def json_response(content: Json, status: int = 200) -> Response:
@@ -55,7 +57,7 @@ class Service:
     def prefills(self) -> list[Progress]:
         return [prefill for response in self.live if (prefill := response.activity.prefill)]
 
-    async def process(self, request: Request, respond: Callable[[Json], Response]) -> Response:
+    async def process(self, request: Request, respond: Callable[[Json], T]) -> T:
         """Read the body, then parse it and call `respond` on another thread, since both can take seconds."""
         self.check_queue(1)
         chunks, size = [], 0
@@ -168,15 +170,16 @@ class LiveResponse(Response):
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-        await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
+        headers = [(b"content-type", exchange.media_type.encode()), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
-            await write("".join(map(sse, exchange.opening(len(self.prepared[0].request.prompt)))))
+            await write("".join(map(exchange.frame, exchange.opening(len(self.prepared[0].request.prompt)))))
             last_write = clock()
             while not self._done:
                 try:
                     async with asyncio.timeout_at(last_write + KEEP_ALIVE_SECONDS):
                         delivery = await self.group.inbox.aget()
-                    text = "".join(map(sse, self._take(delivery)))
+                    text = "".join(map(exchange.frame, self._take(delivery)))
                 except TimeoutError:
                     text = exchange.keep_alive(self.activity.prefill)
                 if text:
@@ -187,7 +190,7 @@ class LiveResponse(Response):
             pass
         except Exception as error:  # the status has been sent, so the error goes in the stream
             self.activity.fail(error)
-            await write(sse(exchange.stream_error(error)), more=False)
+            await write(exchange.frame(exchange.stream_error(error)), more=False)
 
     def _take(self, delivery: Delivery) -> list[Json]:
         """The chunks that an update adds to the stream."""
