@@ -22,7 +22,7 @@ from ..llm import LLM
 from .access import MAX_CHOICES
 from .client_tools import custom_input
 from .fields import refuse_system_field
-from .protocol import Exchange, Fields, loop_field, new_id, sse, validated
+from .protocol import Exchange, Fields, logprob_entries, loop_field, new_id, sse, validated
 
 MAX_ECHOED_CHOICES = 128  # a benchmark sends many at once, and none of them runs for long
 MAX_ECHOED_LOGPROBS = 2**21
@@ -182,14 +182,7 @@ class ChatExchange(ChoicesExchange):
         return {"message": message, "logprobs": self.logprobs(index, result)}
 
     def spell_logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
-        def spell(token: int, logprob: float) -> Json:
-            tokenizer = self.llm.tokenizer
-            return {"token": tokenizer.decode([token]), "logprob": logprob, "bytes": list(tokenizer.bytes_of(token))}
-
-        content = []
-        for entry in self.without_stop_tokens(logprobs):
-            content.append(spell(entry.token, entry.logprob) | {"top_logprobs": [spell(*top) for top in entry.top]})
-        return {"content": content}
+        return {"content": logprob_entries(self.without_stop_tokens(logprobs), self.llm.tokenizer)}
 
 
 class TextFields(CommonFields):

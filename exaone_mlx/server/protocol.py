@@ -15,7 +15,9 @@ from ..chat.messages import normalize_messages
 from ..chat.options import with_defaults
 from ..chat.parser import Piece
 from ..chat.prompter import Prepared, Prompt
+from ..chat.tokenizer import Tokenizer
 from ..config import Json
+from ..engine.request import Logprob
 from ..errors import ContextError, InputError, require
 from ..llm import LLM
 from .access import status_of
@@ -84,6 +86,18 @@ def progress_field(prefill: Progress | None) -> Json:
     if not prefill:
         return {}
     return {"prompt_progress": {"processed": prefill.read, "total": prefill.total, "cache": prefill.cached}}
+
+
+def logprob_entries(logprobs: list[Logprob], tokenizer: Tokenizer) -> list[Json]:
+    """As OpenAI's chat and Ollama list them."""
+
+    def spell(token: int, logprob: float) -> Json:
+        return {"token": tokenizer.decode([token]), "logprob": logprob, "bytes": list(tokenizer.bytes_of(token))}
+
+    entries = []
+    for entry in logprobs:
+        entries.append(spell(entry.token, entry.logprob) | {"top_logprobs": [spell(*top) for top in entry.top]})
+    return entries
 
 
 def loop_field(result: Result) -> Json:
