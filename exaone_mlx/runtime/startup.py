@@ -138,12 +138,12 @@ class LoadedModel:
         must_fit = launched_rank() is None  # several Macs may hold what one cannot
         folder = download(self.source, self.settings.revision, must_fit, partial(_check_additions, self.settings))
         self.prompter = Prompter(folder)
-        self._folder, self.config, self.tokenizer = folder, folder.config, self.prompter.tokenizer
+        self.folder, self.config, self.tokenizer = folder, folder.config, self.prompter.tokenizer
 
     def start(self) -> None:
         """Load the weights, and run the engine."""
         settings = self.settings.with_adapters_drafter()
-        self.worker = Worker(partial(start_engine, self._folder, self.tokenizer, settings, self.progress))
+        self.worker = Worker(partial(start_engine, self.folder, self.tokenizer, settings, self.progress))
         if self.worker.ranks and self.worker.ranks.rank:
             # Only rank 0 runs the caller's program; the others serve it until it ends.
             self.worker.thread.join()

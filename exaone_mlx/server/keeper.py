@@ -1,6 +1,7 @@
 """Keeps the server's model in memory while it is used: unloads it when idle or asked, and loads it again on demand."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -40,6 +41,7 @@ class Keeper:
 
     def __init__(self, llm: LLM, idle_seconds: float | None = None) -> None:
         self.llm, self.idle_seconds = llm, idle_seconds
+        self._own_idle_seconds = idle_seconds  # a request may ask for another time
         self.state = State.LOADING
         self.opened = _pending()  # done once the tokenizer has been read
         self.context_length: int | None = None  # of the last load
@@ -58,9 +60,14 @@ class Keeper:
     # For requests.
 
     @contextmanager
-    def in_use(self) -> Iterator[Future[None]]:
-        """Gives the load to wait for. Once that has succeeded, the model stays loaded until this block ends."""
+    def in_use(self, keep_seconds: float | None = None) -> Iterator[Future[None]]:
+        """Gives the load to wait for. Once that has succeeded, the model stays loaded until this block ends.
+
+        `keep_seconds` replaces the idle time until the model is next unloaded.
+        """
         with self._changed:
+            if keep_seconds is not None and (self.state is not State.LOADED or self._can_unload):
+                self.idle_seconds = None if math.isinf(keep_seconds) else keep_seconds
             self._users += 1
             if self.state is State.UNLOADED:
                 self.state = State.LOADING
@@ -95,6 +102,13 @@ class Keeper:
     def files(self) -> str | None:
         """The digest of the files that would answer a request now."""
         return self._files if self.state is State.LOADED else self._files_on_disk()
+
+    def seconds_left(self) -> float:
+        """Until the model is unloaded for being idle, if no other request comes."""
+        with self._changed:
+            if self.idle_seconds is None:
+                return math.inf
+            return self.idle_seconds - (0 if self._users else time.monotonic() - self._last_used)
 
     def running_sequences(self) -> int:
         with self._changed:
@@ -188,15 +202,14 @@ class Keeper:
                 self._changed.wait(seconds)
             # A request that comes from now on waits for the next load.
             self.state, self._loaded, self._health = State.UNLOADING, _pending(), None
+            self.idle_seconds = self._own_idle_seconds
 
     def _seconds_until_unwanted(self) -> float:
         if self._users:
             return threading.TIMEOUT_MAX
         if self._unloaded:
             return 0
-        if self.idle_seconds is None:
-            return threading.TIMEOUT_MAX
-        return self._last_used + self.idle_seconds - time.monotonic()
+        return min(self.seconds_left(), threading.TIMEOUT_MAX)
 
     def _unload(self) -> None:
         self.llm.close()

@@ -111,6 +111,7 @@ class Exchange(ABC):
     chat = True  # whether its prompts are conversations
     unsupported: ClassVar[Neutral] = {}  # besides the fields that no protocol supports
     media_type = "text/event-stream; charset=utf-8"  # of a stream
+    keep_seconds: float | None = None  # how long the client wants the model to stay loaded when idle
     id = ""  # by which the client can name its reply, if the protocol has one
 
     def __init__(self, body: Json, llm: LLM) -> None:

@@ -69,9 +69,9 @@ class Service:
         async with self._large_bodies if size > LARGE_BODY_BYTES else nullcontext():
             return await run_in_threadpool(lambda: respond(parse_body(b"".join(chunks))))
 
-    async def load(self) -> None:
+    async def load(self, keep_seconds: float | None = None) -> None:
         """Counts as use."""
-        with self.keeper.in_use() as loaded:
+        with self.keeper.in_use(keep_seconds) as loaded:
             await asyncio.wrap_future(loaded)
 
     async def unload(self) -> None:
@@ -120,7 +120,7 @@ class LiveResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.service.check_queue(len(self.prepared))
-        with self.service.keeper.in_use() as loaded:
+        with self.service.keeper.in_use(self.exchange.keep_seconds) as loaded:
             self.service.live.add(self)
             tasks = [asyncio.create_task(self._submit(loaded)), asyncio.create_task(self._watch(receive))]
             try:
