@@ -14,12 +14,12 @@ import psutil
 
 from ..config import Json
 from ..errors import ExaoneError, InputError, require
+from ..server.access import KEY_VARIABLE
 from ..support.folders import cache_folder
 from ..support.records import live_records, published
 from . import flags
 
 log = logging.getLogger(__name__)
-KEY_VARIABLE = "EXAONE_MLX_API_KEY"
 TIMEOUT_SECONDS = 10
 NOT_OURS = "is not an exaone-mlx server of this version"
 

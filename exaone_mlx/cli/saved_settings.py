@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import ExaoneError, InputError, require
+from ..server.access import KEY_VARIABLE
 from ..support.textfile import read_text
 
 # The keys above the first table are for these commands. To `convert`, `bench` and `doctor`, --model means other things.
@@ -28,7 +29,6 @@ DISPLACES = {
     "regex": ("json_schema", "choice"),
     "choice": ("json_schema", "regex"),
 }
-KEY_VARIABLE = "EXAONE_MLX_API_KEY"
 
 Parsers = Callable[[str], argparse.ArgumentParser]  # gives a command's parser
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from ..config import Json
 from ..errors import CapacityError, ExaoneError, InputError, require
 
+KEY_VARIABLE = "EXAONE_MLX_API_KEY"
 MAX_BODY_BYTES = 32 * 2**20
 MAX_SMALL_BODY_BYTES = 2**17
 MAX_MARKS = 2**19  # twice the longest context, since a prompt may be token ids
