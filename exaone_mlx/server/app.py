@@ -23,12 +23,13 @@ from ..config import Json
 from ..errors import ContextError
 from ..llm import LLM
 from ..runtime.events import JobGroup
-from . import page_files
+from . import ollama_routes, other_routes, page_files
 from .access import Access, Refusal, parse_body, read_small_body, status_of
 from .anthropic import MessagesExchange
 from .completions import ChatExchange, ControlFields, TextExchange
 from .keeper import State
 from .monitoring import CLIENT_LEFT, COUNTED, Activity
+from .ollama import OllamaExchange
 from .own_protocol import CancelFields, EventsExchange
 from .protocol import Exchange, sse, validated
 from .responses import ResponsesExchange
@@ -65,6 +66,8 @@ def model_card(llm: LLM) -> Json:
 def error_body(path: str, error: Exception) -> Json:
     if path.startswith("/events"):
         return EventsExchange.error(error)
+    if path.startswith("/api/"):
+        return OllamaExchange.error(error)
     protocol = MessagesExchange if path.startswith("/v1/messages") else Exchange
     return protocol.error(error)
 
@@ -177,12 +180,15 @@ def _token_totals(service: Service) -> dict[str, int]:
 def create_app(service: Service, access: Access) -> FastAPI:
     app, llm, keeper = FastAPI(openapi_url=None), service.llm, service.keeper
     page_paths = page_files.add_routes(app, service)
+    ollama_routes.add_routes(app, service)
+    other_routes.add_routes(app, service, needs_key=bool(access.api_key))
     app.add_middleware(Gate, access=replace(access, page_paths=page_paths), service=service)
     app.add_middleware(Cors, access=access)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        raise Refusal(error.status_code, error.detail)
+        message = other_routes.advice_for(request.scope["path"]) if error.status_code == 404 else error.detail
+        raise Refusal(error.status_code, message)
 
     def add_post(path: str, protocol: Callable[[Json, LLM], Exchange], respond: Callable[..., Response]) -> None:
         @app.post(path)
