@@ -1,6 +1,6 @@
-"""Run real clients against the server: python -m tools.agents [codex] [claude] [vercel]
+"""Run real clients against the server: python -m tools.agents [codex] [claude] [opencode] [vercel]
 
-Codex and Claude Code are carried through a task, and the Vercel AI SDK through a conversation.
+The agents are started by `exaone-mlx launch` and carried through a task, and the Vercel AI SDK through a conversation.
 Needs npm, to install them. They run in a scratch folder with a scratch home and a dummy key, and talk to a server on
 loopback. Their telemetry and updates are off, and their proxy for any other address is a closed port.
 """
@@ -8,6 +8,7 @@ loopback. Their telemetry and updates are off, and their proxy for any other add
 import argparse
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -19,10 +20,10 @@ from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
-from tools.rigs.servers import Server, serving
+from tools.rigs.servers import ROOT, Server, serving
 
 from . import task, vercel
-from .clients import AGENTS, Agent
+from .clients import AGENTS, MODEL_NAME, Agent
 from .model import write_model
 from .scripted_server import Step, Turn
 
@@ -42,16 +43,17 @@ def isolated_environment(scratch: Path) -> Iterator[dict[str, str]]:
         proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
         proxies = {"http_proxy": proxy, "https_proxy": proxy, "all_proxy": proxy, "no_proxy": "127.0.0.1"}
         environment = {"PATH": os.environ["PATH"], "HOME": str(scratch / "home"), "TMPDIR": str(scratch / "tmp")}
+        environment |= {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(scratch / "cache")}  # for `launch`
         yield environment | proxies | {name.upper(): value for name, value in proxies.items()}
 
 
 @contextmanager
-def scripted_server(model: Path, scratch: Path, steps: list[Step], **settings: object) -> Iterator[Server]:
+def scripted_server(model: Path, scratch: Path, steps: list[Step], *flags: str, **settings: object) -> Iterator[Server]:
     script, record = scratch / "script.json", scratch / "record.jsonl"
     script.write_text(json.dumps(settings | {"steps": list(map(asdict, steps))}))
     record.touch()
-    files = {"AGENT_SCRIPT": str(script), "AGENT_RECORD": str(record)}
-    with serving("--model", model, module=["tools.agents.scripted_server"], **files) as server:
+    files = {"AGENT_SCRIPT": str(script), "AGENT_RECORD": str(record), "XDG_CACHE_HOME": str(scratch / "cache")}
+    with serving("--model", model, *flags, module=["tools.agents.scripted_server"], **files) as server:
         yield server
         (scratch / "server.log").write_text(server.log.read_text())
 
@@ -88,11 +90,11 @@ def try_agent(kind: type[Agent], packages: Path, model: Path, scratch: Path, arg
     with isolated_environment(scratch) as environment:
         agent = kind(packages / "node_modules/.bin", scratch / "home", scratch / "project", environment)
         steps = task.script(agent, silence=args.silence or SILENCE_IN_TIMEOUTS * agent.idle_seconds)
-        compaction = {"compaction_request": agent.compaction_request, "summary": task.SUMMARY}
-        with scripted_server(model, scratch, steps, keep_alive=args.keep_alive, **compaction) as server:
-            context = server.call("/v1/models")[1]["data"][0]["context_length"]
-            print(f"{agent.package}, with a context of {context} tokens", flush=True)
-            agent.configure(server.url, context)
+        asides = {"compaction_request": agent.compaction_request, "summary": task.SUMMARY}
+        asides["title_request"] = agent.title_request
+        flags = ["--served-model-name", MODEL_NAME, "--api-key", secrets.token_hex()]  # only `launch` can give a key
+        with scripted_server(model, scratch, steps, *flags, keep_alive=args.keep_alive, **asides):
+            print(agent.package, flush=True)
             output = converse(agent, scratch / "agent.log")
     turns = show_turns(scratch)
     print(f"  The least reuse before the overflow: {min(task.reuse(turns), default=0):.1%}")
@@ -110,7 +112,7 @@ def try_vercel(packages: Path, model: Path, scratch: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.agents", description=__doc__)
     add = parser.add_argument
-    add("agents", nargs="*", default=list(PACKAGES), help="codex, claude, vercel, or all three (the default)")
+    add("agents", nargs="*", default=list(PACKAGES), help=f"{', '.join(PACKAGES)}, or all (the default)")
     add("--packages", type=Path, help="a folder in which the agents are installed, or will be")
     add("--keep", action="store_true", help="keep the scratch folder, with the logs")
     add("--silence", type=float, metavar="SECONDS", help="(default: twice the idle timeout that the agent is given)")

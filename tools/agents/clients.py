@@ -1,6 +1,10 @@
-"""How each agent is configured and run, and how the model calls its tools."""
+"""How each agent is run through `exaone-mlx launch`, and how the model calls its tools.
+
+Each has a file of settings that names another server, as a user's may. `launch` must win over it, and leave it alone.
+"""
 
 import json
+import os
 import subprocess
 import sys
 from abc import ABC, abstractmethod
@@ -10,6 +14,7 @@ from typing import Any, ClassVar
 from . import mcp_server
 
 RUN_SECONDS = 1200
+MODEL_NAME = "lg/k-exaone"  # with a slash, as a Hub id has
 
 
 def call(name: str, **arguments: Any) -> str:
@@ -19,18 +24,29 @@ def call(name: str, **arguments: Any) -> str:
 class Agent(ABC):
     package: ClassVar[str]
     program: ClassVar[str]
+    settings_file: ClassVar[str]  # under the home folder
     compaction_request: ClassVar[str]  # words with which it asks for a summary
+    title_request: ClassVar[str | None] = None  # and for a title
     idle_seconds: ClassVar[int]  # the idle timeout that it is given
     tables_that_fit: ClassVar[int]  # how many of the task's it reads before those that overflow
     has_tool_search: ClassVar[bool] = False
     flags_errors: ClassVar[bool] = False  # whether it marks the result of a call that failed
 
     def __init__(self, programs: Path, home: Path, folder: Path, environment: dict[str, str]) -> None:
-        self.executable = programs / self.program
-        self.home, self.folder, self.environment = home, folder, environment
+        self.home, self.folder = home, folder
+        self.environment = environment | {"PATH": f"{programs}{os.pathsep}{environment['PATH']}"}
+        self._settings_path = home / self.settings_file
+        self._settings_path.parent.mkdir(parents=True)
+        self._settings = self.configure(other_server=environment["http_proxy"])  # a closed port
+        self._settings_path.write_text(self._settings)
+
+    @property
+    def has_same_settings(self) -> bool:
+        return self._settings_path.read_text() == self._settings
 
     @abstractmethod
-    def configure(self, url: str, context: int) -> None: ...
+    def configure(self, other_server: str) -> str:
+        """Returns the text of the user's own settings."""
 
     @abstractmethod
     def arguments(self, message: str, resume: bool) -> list[str]: ...
@@ -46,7 +62,7 @@ class Agent(ABC):
 
     def say(self, message: str, resume: bool) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            [self.executable, *self.arguments(message, resume)],
+            [sys.executable, "-m", "exaone_mlx", "launch", self.program, *self.arguments(message, resume)],
             cwd=self.folder,
             env=self.environment,
             stdin=subprocess.DEVNULL,
@@ -57,11 +73,9 @@ class Agent(ABC):
 
 
 CODEX_CONFIG = """
-model = "k-exaone"
-model_provider = "exaone"
+model = "other"
+model_provider = "other"
 model_catalog_json = "models.json"
-model_context_window = {context}
-model_auto_compact_token_limit = {compact_at}
 approval_policy = "never"
 sandbox_mode = "workspace-write"
 check_for_update_on_startup = false
@@ -70,10 +84,15 @@ feedback.enabled = false
 features.plugins = false
 features.apps = false
 
+[projects."{folder}"]
+trust_level = "trusted"
+
+[model_providers.other]
+name = "other"
+base_url = "{other_server}/v1"
+
 [model_providers.exaone]
-name = "exaone-mlx"
-base_url = "{url}/v1"
-wire_api = "responses"
+name = "only for these timeouts"
 stream_idle_timeout_ms = {idle_ms}
 stream_max_retries = 0
 
@@ -87,35 +106,33 @@ required = true
 class Codex(Agent):
     package = "@openai/codex@0.177.4"
     program = "codex"
+    settings_file = ".codex/config.toml"
     compaction_request = "CONTEXT CHECKPOINT COMPACTION"
     idle_seconds = 15
     tables_that_fit = 3
     has_tool_search = True
 
-    def configure(self, url: str, context: int) -> None:
-        folder = self.home / ".codex"
-        folder.mkdir()
-        config = CODEX_CONFIG.format(
-            url=url,
-            context=context,
-            compact_at=context * 2 // 3,
+    def configure(self, other_server: str) -> str:
+        (self.home / ".codex/models.json").write_text(json.dumps({"models": [self._searching_model()]}))
+        return CODEX_CONFIG.format(
+            other_server=other_server,
+            folder=self.folder,
             idle_ms=self.idle_seconds * 1000,
             python=sys.executable,
             mcp_server=mcp_server.__file__,
         )
-        (folder / "config.toml").write_text(config)
-        (folder / "models.json").write_text(json.dumps({"models": [self._searching_model()]}))
 
     def _searching_model(self) -> dict[str, Any]:
         """Codex offers its tool search only to a model in its catalog, so one of its own entries is renamed."""
-        command = [self.executable, "debug", "models", "--bundled"]
+        command = [self.program, "debug", "models", "--bundled"]
         catalog = json.loads(subprocess.run(command, env=self.environment, capture_output=True, check=True).stdout)
         (model,) = [model for model in catalog["models"] if model["slug"] == "gpt-5.5"]
-        return model | {"slug": "k-exaone", "upgrade": None}
+        return model | {"slug": MODEL_NAME, "upgrade": None}
 
     def arguments(self, message: str, resume: bool) -> list[str]:
         session = ["resume", "--last"] if resume else []
-        return ["exec", "--skip-git-repo-check", *session, message]
+        own_setting = ["-c", "hide_agent_reasoning=true"]  # which must not displace those of `launch`
+        return ["exec", *own_setting, "--skip-git-repo-check", *session, message]
 
     def read(self, name: str) -> str:
         return call("exec_command", cmd=f"cat {name}", login=False)
@@ -131,19 +148,15 @@ class Codex(Agent):
 class ClaudeCode(Agent):
     package = "@anthropic-ai/claude-code@2.1.358"
     program = "claude"
+    settings_file = ".claude/settings.json"
     compaction_request = "create a detailed summary"
     idle_seconds = 15
     tables_that_fit = 1
     flags_errors = True
 
-    def configure(self, url: str, context: int) -> None:
+    def configure(self, other_server: str) -> str:
         idle_ms = str(self.idle_seconds * 1000)
         self.environment |= {
-            "ANTHROPIC_BASE_URL": url,
-            "ANTHROPIC_AUTH_TOKEN": "none",
-            "ANTHROPIC_MODEL": "k-exaone",
-            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(context),
-            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "8192",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "DISABLE_TELEMETRY": "1",
             "DISABLE_ERROR_REPORTING": "1",
@@ -151,6 +164,7 @@ class ClaudeCode(Agent):
             "CLAUDE_STREAM_IDLE_TIMEOUT_MS": idle_ms,
             "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS": idle_ms,
         }
+        return json.dumps({"env": {"ANTHROPIC_BASE_URL": other_server, "ANTHROPIC_AUTH_TOKEN": "other"}})
 
     def arguments(self, message: str, resume: bool) -> list[str]:
         session = ["--continue"] if resume else []
@@ -166,4 +180,37 @@ class ClaudeCode(Agent):
         return call("Edit", file_path=str(self.folder / name), old_string=old, new_string=new)
 
 
-AGENTS: dict[str, type[Agent]] = {"codex": Codex, "claude": ClaudeCode}
+class OpenCode(Agent):
+    package = "opencode-ai@1.19.5"
+    program = "opencode"
+    settings_file = ".config/opencode/opencode.json"
+    compaction_request = "Here is the conversation so far:"
+    title_request = "Generate a title for this conversation"
+    idle_seconds = 15
+    tables_that_fit = 2
+
+    def configure(self, other_server: str) -> str:
+        switches = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "SHARE")
+        self.environment |= {f"OPENCODE_DISABLE_{name}": "1" for name in switches}
+        other = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": other_server}, "models": {"other": {}}}
+        providers = {"other": other, "exaone": {"options": {"chunkTimeout": self.idle_seconds * 1000}}}
+        schema = "https://opencode.ai/config.json"  # or OpenCode itself would add this line
+        return json.dumps(
+            {"$schema": schema, "model": "other/other", "small_model": "other/other", "provider": providers}
+        )
+
+    def arguments(self, message: str, resume: bool) -> list[str]:
+        session = ["--continue"] if resume else []
+        return ["run", *session, message]
+
+    def read(self, name: str) -> str:
+        return call("read", filePath=str(self.folder / name))
+
+    def view(self, name: str) -> str:
+        return self.read(name)
+
+    def edit(self, name: str, old: str, new: str) -> str:
+        return call("edit", filePath=str(self.folder / name), oldString=old, newString=new)
+
+
+AGENTS: dict[str, type[Agent]] = {"codex": Codex, "claude": ClaudeCode, "opencode": OpenCode}

@@ -33,7 +33,7 @@ class Step:
 class Turn:
     """What the server was asked."""
 
-    step: str  # a step's name, "overflow" or "compaction"
+    step: str  # a step's name, "overflow", "compaction" or "title"
     prompt: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -61,6 +61,8 @@ def install(script: dict[str, Any]) -> None:
         since_last_reply = prompt.split("<|assistant|>")[-2]
         if "compaction_request" in script and script["compaction_request"] in since_last_reply:
             step = Step("compaction", f"<summary>{script['summary']}</summary>")  # Claude Code insists on the tags
+        elif script.get("title_request") and script["title_request"] in since_last_reply:
+            step = Step("title", "A greeting")
         else:
             step = next(steps, Step("unscripted", "I have nothing to add."))
         thinking = prompt.endswith("<think>\n")

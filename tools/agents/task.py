@@ -76,6 +76,7 @@ def reuse(turns: list[Turn]) -> list[float]:
     A tool that a search has found joins the list of tools, which opens the prompt, so that turn is not counted.
     """
     before = takewhile(lambda turn: turn.step not in ("overflow", "compaction"), turns)
+    before = (turn for turn in before if turn.step != "title")
     pairs = [(earlier, later) for earlier, later in pairwise(before) if later.step != TOOL_SEARCH[-1].name]
     return [min(1, later.cached_tokens / earlier.prompt_tokens) for earlier, later in pairs]
 
@@ -84,7 +85,7 @@ def checks(agent: Agent, steps: list[Step], turns: list[Turn], output: str) -> d
     names = [turn.step for turn in turns]
     prompts = {turn.step: turn.prompt for turn in turns}
     history = prompts.get("read too much", "")
-    scripted = [name for name in names if name not in ("overflow", "compaction")]
+    scripted = [name for name in names if name not in ("overflow", "compaction", "title")]
     shares = reuse(turns)
     results = {
         "asked for each step once": scripted == [step.name for step in steps] and len(scripted) >= MIN_TURNS,
@@ -96,6 +97,7 @@ def checks(agent: Agent, steps: list[Step], turns: list[Turn], output: str) -> d
         "overflowed, then compacted": "overflow" in names and "compaction" in names[names.index("overflow") :],
         "carried on from the summary": SUMMARY in prompts.get("finish", "") and LAST_WORDS in output,
         f"reused {MIN_REUSE:.0%} of each earlier prompt": len(shares) >= MIN_TURNS and min(shares) >= MIN_REUSE,
+        "left its file of settings as it was": agent.has_same_settings,
     }
     if agent.has_tool_search:
         before_search, after_search = (prompts.get(step.name, "") for step in TOOL_SEARCH)
