@@ -25,6 +25,8 @@ OF_THE_MODEL = ("drafter", "adapter_path", "revision", "served_model_name")  # t
 DISPLACES = {
     "ignore_chat_template": ("system_prompt",),
     "load": ("system_prompt", "thinking"),  # a saved chat has its own
+    "resume": ("system_prompt", "thinking"),
+    "model": ("url",),  # or that server's model would answer
     "json_schema": ("regex", "choice"),
     "regex": ("json_schema", "choice"),
     "choice": ("json_schema", "regex"),

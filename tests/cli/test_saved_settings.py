@@ -74,6 +74,12 @@ def test_an_adapter_stays_with_its_model(settings_file, tmp_path):
     assert parse_command("serve", "--model", str(tmp_path)).adapter_path == "/tuned"
 
 
+def test_a_model_that_is_named_wins_over_a_saved_server(settings_file):
+    settings_file.write_text('url = "http://127.0.0.1:8081/v1"')
+    assert parse_command("chat").url == "http://127.0.0.1:8081"
+    assert parse_command("chat", "--model", "other/model").url is None
+
+
 def test_a_model_that_has_gone_does_not_stop_a_command_that_names_another(settings_file):
     settings_file.write_text('model = "/gone"')
     assert parse_command("chat", "--model", "other/model").model == "other/model"
