@@ -29,7 +29,7 @@ install: .venv/installed
 demo: install
 	rm -rf $(DEMO)
 	$(PLAIN_PYTHON) convert.py --mlx-path $(DEMO)
-	$(PLAIN_PYTHON) generate.py --model $(DEMO) --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?" < /dev/null
+	$(PLAIN_PYTHON) generate.py --model $(DEMO) --no-server --num-draft-tokens 3 --prompt "Which one is bigger, 3.9 vs 3.12?" < /dev/null
 
 # The tests start many processes, none of which should have to compile the package again.
 test: install

@@ -208,6 +208,7 @@ def _command_timer(first: Case) -> Iterator[Timer]:
         flags = ["-p", prompt[-1]["content"]] if is_conversation(prompt) else ["-p", prompt, "--ignore-chat-template"]
         flags += [*model_flags(case), "-m", case.max_tokens, "--seed", seed]
         flags += ["--temp", SAMPLING["temperature"], "--top-p", SAMPLING["top_p"]]
+        flags += ["--no-server"] if case.engine == OURS else []  # or the user's own server might answer
         command = [sys.executable, "-m", case.engine.replace("-", "_"), "generate", *map(str, flags)]
         started = time.perf_counter()
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment)

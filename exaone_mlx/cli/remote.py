@@ -151,7 +151,7 @@ def measure(model: Model, prompt: Prompt, options: Json) -> tuple[int, int]:
 
 def open_model(args: argparse.Namespace, **overrides: Any) -> AbstractContextManager[Model]:
     """`overrides` are settings for a model that is loaded in this process."""
-    found = _named_server(args) if args.url else _matching_server(args)
+    found = _named_server(args) if args.url and args.server else _matching_server(args)
     if found is None:
         return flags.load_model(args, **overrides)
     server, status = found
@@ -170,7 +170,7 @@ def _named_server(args: argparse.Namespace) -> tuple[Server, Json]:
 
 
 def _matching_server(args: argparse.Namespace) -> tuple[Server, Json] | None:
-    if launched_rank() is not None:  # the other ranks are loading their shares
+    if not args.server or launched_rank() is not None:  # the other ranks are loading their shares
         return None
     refusals = []
     for server in running_servers():

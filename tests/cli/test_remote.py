@@ -81,6 +81,11 @@ def test_the_result_is_that_of_a_model_in_this_process(generate, demo, prompt, o
     assert comparable(remote) == comparable(demo.chat([{"role": "user", "content": prompt}], **options).as_dict())
 
 
+def test_no_server_loads_the_model_here(generate):
+    with pytest.raises(LoadsItsOwn):
+        generate("-p", QUESTION, "--no-server")
+
+
 def test_an_unloaded_server_loads_and_the_output_is_as_ever(generate, server, demo):
     server.call("/unload", {}, x_api_key="secret")
     out, err = generate("-p", QUESTION, "--temp", 0)

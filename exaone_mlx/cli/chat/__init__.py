@@ -14,6 +14,9 @@ from ..running import add_url_flag
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system-prompt", type=flags.unicode_text, metavar="TEXT")
     add_url_flag(parser, default="your running server, if it has this model and these settings")
+    parser.add_argument(
+        "--no-server", dest="server", action="store_false", help="load the model here, whatever is running"
+    )
     flags.add_verbose_flag(parser, hides="the reasoning, progress and figures")
     add = parser.add_argument_group("the chat").add_argument
     add("--load", type=Path, metavar="FILE", help="continue a saved chat")
