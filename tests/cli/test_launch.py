@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tomllib
 
@@ -10,7 +11,7 @@ import pytest
 from tests.support.processes import run
 from tools.rigs.servers import serving
 
-KEY, NAME = "the-users-own-key", '엑사원/"best" 😀'
+KEY, NAME = "the-users-own-key", '엑사원/"best" $HOME 😀'
 PRINTER = f"""#!{sys.executable}
 import json, os, sys
 print(json.dumps([sys.argv[1:], dict(os.environ)]))
@@ -70,6 +71,20 @@ def test_opencode_with_a_server_that_is_known_only_by_its_address(server, places
     assert settings["model"] == settings["small_model"] == f"exaone/{NAME}"
     assert provider["models"][NAME]["limit"] == {"context": server.context, "output": server.context // 4}
     assert (provider["options"]["baseURL"], environment["EXAONE_MLX_API_KEY"]) == (f"{server.url}/v1", KEY)
+
+
+def test_the_settings_that_the_page_offers_are_those_of_launch(server, places):
+    codex, claude, opencode = (
+        agent["text"] for agent in server.call(f"/agents?url={server.url}", x_api_key=KEY)[1]["agents"]
+    )
+    assert launched("codex", **places)[0] == [f"--config={line}" for line in codex.split("\n")]
+    assert json.loads(launched("opencode", **places)[1]["OPENCODE_CONFIG_CONTENT"]) == json.loads(opencode)
+    pasted = subprocess.run(claude, shell=True, capture_output=True, env=places | {"EXAONE_MLX_API_KEY": KEY})
+    variables = {
+        name: value for name, value in json.loads(pasted.stdout)[1].items() if name.startswith(("ANTH", "CLAUDE"))
+    }
+    assert variables.pop("ANTHROPIC_AUTH_TOKEN") == KEY and KEY not in codex + claude + opencode
+    assert variables["ANTHROPIC_MODEL"] == NAME and variables.items() <= launched("claude", **places)[1].items()
 
 
 def test_what_is_missing_is_named(places, tmp_path):

@@ -1,14 +1,10 @@
-"""The settings that the page offers are those of the manual, and they work."""
+"""The settings that the page offers are for this server, and they work."""
 
-import re
-import shlex
+import json
 import tomllib
 
 from tests.page.driver import ANSWER, KEY, clipboard
 from tests.support.processes import run
-from tools.rigs.servers import ROOT
-
-MANUAL = (ROOT / "docs/serving.md").read_text()
 
 
 def copied(page, client):
@@ -18,18 +14,13 @@ def copied(page, client):
     return clipboard(page)
 
 
-def words(command):
-    return shlex.split(command.replace("\\\n", ""))
-
-
-def test_the_agents_settings_are_those_of_the_manual(page, server):
-    context = server.call("/v1/models")[1]["data"][0]["context_length"]
-    ours = {"8080": server.port, "k-exaone": "demo", "65536": context, "43690": context * 2 // 3}
-    manual = re.sub("|".join(ours), lambda match: str(ours[match[0]]), MANUAL)
-    codex = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]
-    claude_code = re.search(r"```sh\n(ANTHROPIC_BASE_URL.*?)```", manual, re.DOTALL)[1]
-    assert tomllib.loads(copied(page, "Codex")) == tomllib.loads(codex)
-    assert words(copied(page, "Claude Code")) == words(claude_code)
+def test_the_agents_settings_are_for_this_server(page, server):
+    context = server.call("/status")[1]["context_length"]
+    codex = tomllib.loads(copied(page, "Codex"))
+    assert (codex["model"], codex["model_context_window"]) == ("demo", context)
+    assert codex["model_providers"]["exaone"]["base_url"] == f"{server.url}/v1"
+    assert f"ANTHROPIC_BASE_URL={server.url} " in copied(page, "Claude Code")
+    assert json.loads(copied(page, "OpenCode"))["provider"]["exaone"]["options"]["baseURL"] == f"{server.url}/v1"
 
 
 def test_with_a_key_the_settings_name_its_variable_and_the_programs_run(tab, locked_server):
@@ -41,19 +32,3 @@ def test_with_a_key_the_settings_name_its_variable_and_the_programs_run(tab, loc
     for client in ("OpenAI SDK", "Anthropic SDK"):
         assert run("-c", copied(tab, client), EXAONE_MLX_API_KEY=KEY).stdout == f"{ANSWER}\n"
     assert KEY not in tab.content()
-
-
-def test_an_awkward_model_name_is_quoted(tab, server):
-    name = '엑사원\'s "best" $HOME'
-    status = server.call("/status")[1] | {"model": name}
-    tab.route("**/status", lambda route: route.fulfill(json=status))
-    tab.goto(server.url)
-    assert tomllib.loads(copied(tab, "Codex"))["model"] == name
-    assert f"ANTHROPIC_MODEL={name}" in words(copied(tab, "Claude Code"))
-
-
-def test_claude_codes_output_limit_leaves_room_in_a_small_context(tab, server):
-    status = server.call("/status")[1] | {"context_length": 4096}
-    tab.route("**/status", lambda route: route.fulfill(json=status))
-    tab.goto(server.url)
-    assert "CLAUDE_CODE_MAX_OUTPUT_TOKENS=1024" in words(copied(tab, "Claude Code"))

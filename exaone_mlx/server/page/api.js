@@ -28,6 +28,12 @@ export function getHealth() {
   return answer.then((response) => response.status).catch(() => null);
 }
 
+export async function getAgents(url) {
+  const signal = AbortSignal.timeout(TIMEOUT_MILLISECONDS);
+  const response = await request(`agents?${new URLSearchParams({ url })}`, { signal });
+  return (await response.json()).agents;
+}
+
 export async function parseMarkdown(text, state) {
   const options = { method: "POST", body: JSON.stringify({ text, state }) };
   const response = await request("markdown", { ...options, signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });

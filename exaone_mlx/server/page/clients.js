@@ -1,20 +1,15 @@
 // Settings for other clients, filled in for this server. They name the variable that holds the key, never the key.
 
+import { getAgents } from "./api.js";
 import { copyButton } from "./clipboard.js";
 import { byId, element } from "./dom.js";
 
 const KEY_VARIABLE = "EXAONE_MLX_API_KEY";
-const CLIENTS = [
-  { name: "Codex", place: "~/.codex/config.toml", settings: codex },
-  { name: "Claude Code", place: "shell", settings: claudeCode },
-  { name: "OpenAI SDK", place: "python", settings: openaiSdk },
-  { name: "Anthropic SDK", place: "python", settings: anthropicSdk },
-];
 
-const quoted = JSON.stringify; // a JSON string is also one in TOML and in Python
+const quoted = JSON.stringify; // a JSON string is also one in Python
 let shownFor = null;
 
-export function showClients(status) {
+export async function showClients(status) {
   if (!status.context_length) return; // the model's first load decides it
   const server = {
     address: new URL(".", location.href).href.replace(/\/$/, ""),
@@ -24,38 +19,23 @@ export function showClients(status) {
   };
   if (shownFor === JSON.stringify(server)) return;
   shownFor = JSON.stringify(server);
+  const agents = await getAgents(server.address).catch(() => null); // the same that `launch` gives them
+  if (!agents) {
+    shownFor = null; // the next status tries again
+    return;
+  }
+  const sdks = [
+    { name: "OpenAI SDK", place: "python", text: openaiSdk(server) },
+    { name: "Anthropic SDK", place: "python", text: anthropicSdk(server) },
+  ];
   byId("key-note").hidden = !server.needsKey;
-  byId("clients").replaceChildren(...CLIENTS.map((client) => fold(client, client.settings(server))));
+  byId("clients").replaceChildren(...[...agents, ...sdks].map(fold));
 }
 
-function fold({ name, place }, text) {
+function fold({ name, place, text }) {
   const caption = element("figcaption", {}, element("span", {}, place), copyButton(() => text));
   const figure = element("figure", { className: "code" }, caption, element("pre", {}, text));
   return element("details", {}, element("summary", {}, name), figure);
-}
-
-function codex({ address, model, context, needsKey }) {
-  const settings = `model = ${quoted(model)}
-model_provider = "exaone"
-model_context_window = ${context}
-model_auto_compact_token_limit = ${Math.floor((2 * context) / 3)}
-
-[model_providers.exaone]
-name = "exaone-mlx"
-base_url = "${address}/v1"
-wire_api = "responses"`;
-  return needsKey ? `${settings}\nenv_key = "${KEY_VARIABLE}"` : settings;
-}
-
-function claudeCode({ address, model, context, needsKey }) {
-  return [
-    `ANTHROPIC_BASE_URL=${shellWord(address)}`,
-    `ANTHROPIC_AUTH_TOKEN=${needsKey ? `"$${KEY_VARIABLE}"` : "none"}`,
-    `ANTHROPIC_MODEL=${shellWord(model)}`,
-    `CLAUDE_CODE_MAX_CONTEXT_TOKENS=${context}`,
-    `CLAUDE_CODE_MAX_OUTPUT_TOKENS=${Math.min(8192, Math.floor(context / 4))}`,
-    "claude",
-  ].join(" \\\n");
 }
 
 function openaiSdk({ address, model, needsKey }) {
@@ -85,8 +65,4 @@ client = ${className}(
     api_key=${needsKey ? `os.environ["${KEY_VARIABLE}"]` : '"none"'},
 )`;
   return needsKey ? `import os\n${client}` : client;
-}
-
-function shellWord(text) {
-  return /^[\w./:-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
 }
