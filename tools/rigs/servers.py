@@ -51,7 +51,8 @@ class Server:
             response = error
         with response:
             text = response.read().decode()
-            return response.status, json.loads(text) if text.startswith("{") else text
+            is_json = text.startswith("{") and "ndjson" not in response.headers.get_content_type()
+            return response.status, json.loads(text) if is_json else text
 
     def resident_bytes(self) -> int:
         return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))

@@ -96,6 +96,21 @@ VALID = {
         "thinking": {"type": "enabled", "budget_tokens": 1},
         "stop_sequences": ["x"],
     },
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "a", "images": ["b"]},
+            {"role": "assistant", "thinking": "c", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+            {"role": "tool", "tool_name": "f", "content": "d"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "think": "low",
+        "format": SCHEMA,
+        "options": {"seed": 1, "stop": ["x"], "repeat_last_n": 64, "num_ctx": 9},
+        "keep_alive": "1h30m",
+    },
+    "/api/generate": {"prompt": "a", "system": "b", "raw": False, "context": [], "format": "json", "logprobs": True},
+    "/tokenize": {"content": "a", "parse_special": False},
+    "/detokenize": {"tokens": [5, 6]},
 }
 OTHER_FIELDS = [
     *("regex", "choice", "guided_choice", "guided_json", "json_schema", "continue_final_message", "template_args"),
@@ -146,6 +161,8 @@ def outcome_of(server: Server, path: str, body: dict[str, Any]) -> str:
         return f"FAILED: {error!r}"
     if status not in (200, 400) or "server_error" in str(answer) or "api_error" in str(answer):
         return f"FAILED: {status} {str(answer)[-200:]}"
+    if path.startswith("/api/") and status == 200 and '{"error"' in str(answer):
+        return f"FAILED: in the stream, {str(answer)[-200:]}"
     return "answered" if status == 200 else "refused"
 
 
