@@ -39,11 +39,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     flags = ["--model", args.model] if args.model else []
-    commands = {"generate": [*flags, "-p", "Hi", "-m", "1"], "status": [], "unload": []}
+    commands = {"generate": [*flags, "-p", "Hi", "-m", "1"], "status": [], "launch": ["codex"], "unload": []}
     costs: dict[str, list] = {name: [] for name in ("chat", *commands)}
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or `generate` would read a pipe
     with tempfile.TemporaryDirectory() as home:
         os.environ |= dict.fromkeys(("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"), home) | {"TERM": "xterm"}
+        os.symlink("/usr/bin/true", f"{home}/codex")  # so that only `launch` itself is timed
+        os.environ["PATH"] = f"{home}{os.pathsep}{os.environ['PATH']}"
         with serving(*flags) as server:
             for _ in range(args.repeats):
                 server.call("/load", {})
