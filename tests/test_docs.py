@@ -21,4 +21,4 @@ def test_tool_loop():
 
 def test_sdk_set_up():
     with serving("--temp", 0) as server:
-        assert run("-c", example("docs/serving.md").replace("8080", str(server.port))).stdout == f"{ANSWER}\n" * 3
+        assert run("-c", example("docs/clients.md").replace("8080", str(server.port))).stdout == f"{ANSWER}\n" * 3
