@@ -11,10 +11,10 @@ import numpy as np
 from ..model.attention import AddNorm, QKNorm
 from ..model.linear import Linear
 from ..model.moe import Router, StockExperts
-from ..model.runner import MAX_COMPILED_ROWS
+from ..model.runner import MAX_SHORT_ROWS
 from .language import LANES, Kernel, Output, number, threads_for
 
-ROW_COUNTS = tuple(range(1, MAX_COMPILED_ROWS + 1))  # the lengths of pass that a kernel can serve
+ROW_COUNTS = tuple(range(1, MAX_SHORT_ROWS + 1))  # the lengths of pass that a kernel can serve
 
 ADD_NORM, QK_NORM = Kernel("add_norm"), Kernel("qk_norm")
 ROUTER_LOGITS, ROUTER_SELECT = Kernel("router_logits"), Kernel("router_select")
@@ -23,7 +23,7 @@ ADD_NORM_THREADS, ROUTER_THREADS = 512, 256
 GATE_UP_THREADS, DOWN_THREADS = 64, 128
 OUTPUTS = 4  # as in experts.h
 # The experts' kernels are compiled for these row counts. Each costs time at the first load; more rows cost registers.
-ROW_CAPACITIES = (1, 4, 8)
+ROW_CAPACITIES = (1, 2, 4, MAX_SHORT_ROWS)
 NEIGHBOUR_OVERLAP = 0.35  # the share of its experts that a token has in common with the one before
 
 
@@ -265,16 +265,19 @@ def _random_rows(rows: int, width: int, dtype: mx.Dtype, rng: np.random.Generato
 
 
 def _example_routing(experts: int, per_token: int, rows: int, rng: np.random.Generator) -> mx.array:
-    """Each row keeps some experts of the row before, as a token does among its drafts."""
+    """Each row keeps some experts of the row before, as a token does among its drafts.
+
+    Every row keeps the first expert, so that the trial meets one with more sharers than the kernels hold in registers.
+    """
     per_token = min(per_token, experts)  # the smallest pools of streamed experts hold fewer
-    kept_count = round(NEIGHBOUR_OVERLAP * per_token)
+    kept_count = max(1, round(NEIGHBOUR_OVERLAP * per_token))
     chosen = [rng.choice(experts, per_token, replace=False)]
     while len(chosen) < rows:
-        kept = rng.choice(chosen[-1], kept_count, replace=False)
+        kept = [chosen[-1][0], *rng.choice(chosen[-1][1:], kept_count - 1, replace=False)]
         others = np.setdiff1d(np.arange(experts), kept)
         added = rng.choice(others, per_token - kept_count, replace=False)
-        chosen.append(rng.permutation(np.concatenate([kept, added])))
-    return mx.array(np.array(chosen, np.uint32))
+        chosen.append(np.concatenate([kept, added]))
+    return mx.array(rng.permuted(np.array(chosen, np.uint32), axis=1))
 
 
 def _arrays(stack: Linear) -> dict[str, mx.array]:

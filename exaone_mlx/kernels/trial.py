@@ -1,19 +1,25 @@
 """Tries kernels on this device: do they agree with the stock operations, and do they beat them?"""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ..model.moe import StockExperts
-from .fused import ROW_COUNTS, Fused, FusedExperts
+from ..model.runner import MAX_SHORT_ROWS
+from .fused import Fused, FusedExperts
 
 # The largest error allowed in a row of output, over that row's largest value: a few roundings.
 TOLERANCE = {mx.float32: 1e-4, mx.float16: 3e-3, mx.bfloat16: 2e-2}
+# The lengths of pass that are tried. They cover each build of each kernel, so any other length runs tried code.
+TRIED_ROW_COUNTS = (1, 2, 3, 4, 6, 8, 16, MAX_SHORT_ROWS)
+WHOLE_CHAIN_ROWS = 8  # a longer pass is timed on fewer layers, so that it takes no longer
 REPEATS = 5
 MIN_GAIN = 1.01  # a tie goes to the stock operations
 SORTING_CHAIN_LENGTH = 4
@@ -41,22 +47,30 @@ class Outcome:
 
     @property
     def row_counts(self) -> list[int]:
-        """The lengths of pass at which the kernel is used."""
-        return [timing.rows for timing in self.timings if timing.won]
+        """The lengths of pass at which the kernel is used: where it won, and between two neighbouring wins."""
+        lengths = [timing.rows for timing in self.timings if timing.won]
+        for shorter, longer in pairwise(self.timings):
+            if shorter.won and longer.won:
+                lengths += range(shorter.rows + 1, longer.rows)
+        return sorted(lengths)
 
 
 def try_kernel(layers: Sequence[Fused], dtype: mx.Dtype) -> Outcome:
-    """`layers` are a model's modules of one kind. Each variant is checked at every length of pass."""
+    """`layers` are a model's modules of one kind. Each variant is checked at every length of pass that is timed."""
     try:
         for layer in {layer.variant: layer for layer in layers}.values():
-            for rows in ROW_COUNTS:
+            for rows in TRIED_ROW_COUNTS:
                 if fault := check(layer, layer.example(rows, dtype, np.random.default_rng(rows)), dtype):
                     return Outcome(fault=fault)
-        chain = _spread(layers, layers[0].chain_length)
-        stock = [layer.stock for layer in chain]
-        return Outcome([race(stock, chain, _examples(chain, rows, dtype)) for rows in ROW_COUNTS])
+        return Outcome([_time_kernel(layers, rows, dtype) for rows in TRIED_ROW_COUNTS])
     except Exception as error:  # MLX raises several kinds for a kernel that does not compile or launch
         return Outcome(fault=f"it failed to run: {_gist(error)}")
+
+
+def _time_kernel(layers: Sequence[Fused], rows: int, dtype: mx.Dtype) -> Timing:
+    share = min(1.0, WHOLE_CHAIN_ROWS / rows)
+    chain = _spread(layers, math.ceil(share * layers[0].chain_length))
+    return race([layer.stock for layer in chain], chain, _examples(chain, rows, dtype))
 
 
 def try_sorting(layers: Sequence[FusedExperts], dtype: mx.Dtype) -> Outcome:

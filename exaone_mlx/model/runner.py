@@ -17,6 +17,7 @@ from .attention import FULL_KERNEL_ROWS, causal_attention, quantized_attention, 
 from .cache import Arrays, LayerCache, WindowCache, extend_full_windows
 from .network import Block, Model
 
+MAX_SHORT_ROWS = 32  # of a pass that the fused kernels serve: decoding, with a batch or with the longest draft
 # Compiling saves Python the work of rebuilding a graph, but each row count must be traced first.
 # A longer pass keeps the device busy while Python builds it, so tracing it would never pay.
 MAX_COMPILED_ROWS = 8

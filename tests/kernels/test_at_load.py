@@ -121,14 +121,15 @@ def test_a_race_goes_to_the_faster():
     assert not trial.race([mx.abs] * 2, [slow] * 2, examples).won
 
 
-def test_only_the_lengths_of_pass_that_won_use_a_kernel(folder, monkeypatch):
-    device.fix_races(monkeypatch, wins=lambda _, rows: rows == 3)
+@pytest.mark.parametrize(("winners", "used"), [({3}, {3}), ({4, 16, 32}, {4, 16, 17, 32}), ({8, 16}, {9, 16})])
+def test_a_kernel_is_used_where_it_won_and_between_neighbouring_wins(folder, monkeypatch, winners, used):
+    device.fix_races(monkeypatch, wins=lambda _, rows: rows in winners)
     launches = device.count_launches(monkeypatch)
     with load(folder) as llm:
-        for rows in (2, 3, 4, 9):
+        for rows in (2, 3, 4, 5, 9, 16, 17, 32, 33):
             launches.clear()
             llm.logits(tokens(rows))
-            assert bool(launches) == (rows == 3)
+            assert bool(launches) == (rows in used)
 
 
 @pytest.mark.parametrize(("winners", "threshold"), [((), 16), ((2, 4, 8), 2), ((2, 8), 8), ((2, 4), 16)])

@@ -33,7 +33,7 @@ def test_a_sound_machine(capsys):
     assert [each["passed"] for each in report["agreement"]] == [True] * 4
     assert list(report["kernels"]) == [kind.name for kind in selection.KINDS]
     for outcome in report["kernels"].values():
-        assert [timing["rows"] for timing in outcome["timings"]] == list(range(1, 9))
+        assert [timing["rows"] for timing in outcome["timings"]] == [1, 2, 3, 4, 6, 8, 16, 32]
 
 
 def test_it_reports_a_faulty_kernel_and_lets_a_mended_one_back(converted_demo, monkeypatch, tmp_path, capsys):

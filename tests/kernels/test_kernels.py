@@ -53,11 +53,11 @@ def example(fused, rows, dtype=mx.bfloat16):
 
 
 def routed(fused, rows, common, dtype=mx.bfloat16):
-    """Inputs whose rows have `common` experts in common, each in other slots, and no others."""
+    """Inputs whose rows have `common` experts in common, each in other slots, and no others while experts last."""
     config, rng = fused.stock.config, np.random.default_rng(rows)
     own = config.experts_per_token - common
     experts = np.arange(config.experts, dtype=np.uint32)[::-1]
-    chosen = [rng.permutation([*experts[:common], *experts[common + row * own :][:own]]) for row in range(rows)]
+    chosen = [rng.permutation([*experts[:common], *others]) for others in np.resize(experts[common:], (rows, own))]
     x, _, *rest = example(fused, rows, dtype)
     return [x, mx.array(np.array(chosen)), *rest]
 
@@ -91,7 +91,7 @@ def test_experts_in_every_format(bits, group_size):
 )
 def test_experts_with_none_some_and_all_in_common(dtype, gate_up, down, changes):
     fused = experts_of(changes, dtype, gate_up, down, clamp=0.7)
-    for rows in ROW_COUNTS:
+    for rows in (1, 2, 3, 4, 5, 8, 9, 32):
         for common in (0, 1, 3):
             assert_matches(fused, routed(fused, rows, common, dtype))
 
@@ -101,7 +101,7 @@ def real_experts():
     return experts_of({"num_experts": 32}, down=Format(6, 64))
 
 
-@pytest.mark.parametrize(("rows", "common"), [(1, 0), (4, 0), (4, 3), (8, 8)])
+@pytest.mark.parametrize(("rows", "common"), [(1, 0), (2, 3), (4, 0), (4, 3), (9, 8)])
 def test_experts_at_the_real_width(real_experts, rows, common):
     assert_matches(real_experts, routed(real_experts, rows, common))
 
@@ -124,10 +124,26 @@ def test_four_rows_read_each_distinct_expert_once(real_experts):
     assert reads["weights"] == 11 * sum(stack.arrays[0][0].nbytes for stack in stacks)
 
 
-def test_a_rows_output_does_not_depend_on_its_company():
+@emulator_only
+@pytest.mark.parametrize("rows", [2, 16, 32])
+def test_a_pass_reads_each_distinct_expert_once_however_many_rows_chose_it(rows):
+    from tools.emulator import counting_reads
+
+    fused = experts_of(SMALL | {"num_experts": 128, "num_experts_per_tok": 8})
+    inputs = example(fused, rows)
+    _, sharers = np.unique(np.array(inputs[1]), return_counts=True)
+    assert (sharers.min(), sharers.max()) == (1, rows)
+    with counting_reads() as reads:
+        fused(*inputs)
+    stacks = (fused.stock.gate_up, fused.stock.down)
+    assert reads["weights"] == len(sharers) * sum(stack.arrays[0][0].nbytes for stack in stacks)
+
+
+@pytest.mark.parametrize("rows", [2, 4, 19])
+def test_a_rows_output_does_not_depend_on_its_company(rows):
     fused = experts_of(ODD, down=Format(6, 64))
-    inputs = routed(fused, 7, common=2)
-    alone = [fused.launch(*(x[row : row + 1] for x in inputs)) for row in range(7)]
+    inputs = routed(fused, rows, common=2)
+    alone = [fused.launch(*(x[row : row + 1] for x in inputs)) for row in range(rows)]
     assert mx.array_equal(fused.launch(*inputs), mx.concatenate(alone))
 
 
@@ -145,7 +161,7 @@ def test_a_nan_is_not_clamped_away():
 )
 def test_router(changes):
     fused = router_of(changes)
-    for rows in (1, 3, 8):
+    for rows in (1, 3, 9):
         (x,) = example(fused, rows)
         ours, stock = (
             [dict(zip(*row)) for row in zip(chosen.tolist(), scores.tolist())]
@@ -167,7 +183,7 @@ def test_router_with_ties_and_nans(value):
 @pytest.mark.parametrize(("hidden", "dtype"), [(6144, mx.bfloat16), (1000, mx.float16), (40, mx.float32)])
 def test_add_and_norm(hidden, dtype):
     fused = add_norm_of({"hidden_size": hidden}, dtype)
-    for rows in (1, 5, 8):
+    for rows in (1, 5, 32):
         assert_matches(fused, example(fused, rows, dtype))
     stream, update = example(fused, 2, dtype)
     assert_matches(fused, [stream / 500, update / 500])  # where eps counts
@@ -181,7 +197,7 @@ def test_add_and_norm(hidden, dtype):
 )
 def test_qk_norm(changes, dtype, rope):
     fused = qk_norm_of(changes, dtype, rope)
-    for rows in (1, 3, 8):
+    for rows in (1, 3, 32):
         assert_matches(fused, example(fused, rows, dtype))  # at positions all through the context
 
 
@@ -202,7 +218,8 @@ def unsafe(*case):
     ("kind", "file", "right", "wrong", "fault"),
     [
         ("experts", "experts.h", "words[word + 1] << (32 - shift)", "0u", DIFFERS),
-        unsafe("experts", "experts.h", "sharers[row] < pair", "sharers[row] != pair", "failed to run"),
+        ("experts", "experts.h", "from_lane(own_start, HELD + s)", "from_lane(own_start, s)", DIFFERS),
+        unsafe("experts", "experts.h", "!= pair / TOP_K", "!= 0", "failed to run"),
         ("experts", "gate_up.kernel", "if (up < -limit) up = -limit;", "", DIFFERS),
         ("experts", "down.kernel", "scores[pair]", "scores[pair % TOP_K]", DIFFERS),
         ("router", "router_select.kernel", " + bias[expert]", "", DIFFERS),

@@ -17,6 +17,8 @@ FUNCTION float sum_of_lanes(float value) {
   return value;
 }
 FUNCTION int from_lane(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+FUNCTION uint32_t lanes_where(bool condition, int) { return __ballot_sync(0xffffffff, condition); }
+FUNCTION int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 
 FUNCTION float float_from_bits(uint32_t bits) { return __uint_as_float(bits); }
 FUNCTION float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }

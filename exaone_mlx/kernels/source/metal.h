@@ -12,6 +12,8 @@
 FUNCTION void sync_group() { threadgroup_barrier(mem_flags::mem_threadgroup); }
 FUNCTION float sum_of_lanes(float value) { return simd_sum(value); }
 FUNCTION int from_lane(int value, int lane) { return simd_shuffle(value, ushort(lane)); }
+FUNCTION uint32_t lanes_where(bool condition, int lane) { return simd_sum(uint32_t(condition) << lane); }
+FUNCTION int lowest_bit(uint32_t bits) { return int(metal::ctz(bits)); }
 
 FUNCTION float float_from_bits(uint32_t bits) { return as_type<float>(bits); }
 FUNCTION float multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }

@@ -38,6 +38,11 @@ inline void __syncwarp(unsigned mask = emulator::all_lanes, int site = __builtin
   emulator::exchange(0, site);
 }
 
+inline unsigned __ballot_sync(unsigned mask, bool condition, int site = __builtin_LINE()) {
+  emulator::require_all_lanes(mask);
+  return emulator::reduce(unsigned(condition) << emulator::lane(), [](unsigned a, unsigned b) { return a | b; }, site);
+}
+
 // `width` splits the warp into parts that shuffle separately.
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width = emulator::simd_width, int site = __builtin_LINE()) {
