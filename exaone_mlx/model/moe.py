@@ -28,7 +28,11 @@ def _gated(gate: mx.array, up: mx.array, clamp: float) -> mx.array:
 
 def swiglu(gate_up: mx.array, clamp: float) -> mx.array:
     gate, up = mx.split(gate_up, 2, axis=-1)
-    return _gated(gate, up, clamp)
+    gated = _gated(gate, up, clamp)
+    if gated.size == gated.shape[-1]:
+        # One row inherits the strides of `gate_up`, so Metal would copy it for the next product. A view resets them.
+        return gated.flatten().reshape(gated.shape)
+    return gated
 
 
 class MLP(nn.Module):
