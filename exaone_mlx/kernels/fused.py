@@ -99,16 +99,21 @@ class FusedQKNorm(Fused):
     @property
     def variant(self) -> tuple[object, ...]:
         config = self.stock.config
-        return (config.heads, config.kv_heads, config.head_dim, self.stock.rope)
+        return (config.heads, config.kv_heads, config.head_dim, self.stock.rope, self.stock.window)
 
-    def launch(self, projected: mx.array, positions: mx.array) -> list[mx.array]:
+    def launch(self, projected: mx.array, positions: mx.array, *past: mx.array) -> list[mx.array]:
         stock, config = self.stock, self.stock.config
         rows, dtype = projected.shape[0], projected.dtype
-        like_keys = Output((rows, config.kv_heads, 1, config.head_dim), dtype)
+        past_rows = len(past[0]) if past else 0
+        past_keys, past_values = past or (projected, projected)  # unread if there are none
+        like_keys = Output((past_rows + rows, config.kv_heads, 1, config.head_dim), dtype)
         return QK_NORM(
             inputs={
                 "projected": projected,
                 "positions": positions,
+                "past_keys": past_keys,
+                "past_values": past_values,
+                "past_rows": number(past_rows),
                 "gains": stock.gains,
                 "periods": stock.periods,
                 "eps": number(config.norm_eps),
@@ -125,7 +130,7 @@ class FusedQKNorm(Fused):
                 "HEAD_DIM": config.head_dim,
                 "ROPE": stock.rope,
             },
-            groups=(config.heads + 2 * config.kv_heads, rows),
+            groups=(past_rows * config.kv_heads + rows * (config.heads + 2 * config.kv_heads), 1),
             threads=LANES,
         )
 
@@ -133,7 +138,12 @@ class FusedQKNorm(Fused):
         config = self.stock.config
         width = (config.heads + 2 * config.kv_heads) * config.head_dim
         positions = rng.integers(config.context_length, size=rows, dtype=np.int32)
-        return [_random_rows(rows, width, dtype, rng), mx.array(positions)]
+        inputs = [_random_rows(rows, width, dtype, rng), mx.array(positions)]
+        if window := self.stock.window:
+            shape = (2, window - 1, config.kv_heads, 1, config.head_dim)
+            # Made on the device, since numpy would take longer than the whole trial.
+            inputs.extend(mx.random.uniform(-1, 1, shape, dtype, key=mx.random.key(rows)))
+        return inputs
 
 
 class FusedRouter(Fused):

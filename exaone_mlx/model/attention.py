@@ -48,7 +48,7 @@ class QKNorm(nn.Module):
 
     def __init__(self, config: Config, spec: LayerSpec, weights: Weights, path: str) -> None:
         super().__init__()
-        self.config, self.rope = config, spec.rope
+        self.config, self.rope, self.window = config, spec.rope, spec.window
         query_gain = weights.array(f"{path}.q_norm.weight", config.head_dim)
         key_gain = weights.array(f"{path}.k_norm.weight", config.head_dim)
         # One row for each query and key head, so that both are normalised and rotated together.
@@ -64,8 +64,11 @@ class QKNorm(nn.Module):
     def periods(self) -> mx.array:
         return self._periods
 
-    def __call__(self, projected: mx.array, positions: mx.array) -> Arrays:
-        """Queries, keys and values, each [rows, heads, 1, width]: every row has its own position."""
+    def __call__(self, projected: mx.array, positions: mx.array, *past: mx.array) -> Arrays:
+        """Queries, keys and values, each [rows, heads, 1, width]: every row has its own position.
+
+        Any `past` keys and values are put before the new ones, so that the same kernel can extend a window.
+        """
         config = self.config
         heads = projected.reshape(projected.shape[0], -1, 1, config.head_dim)
         qk, values = mx.split(heads, [config.heads + config.kv_heads], axis=1)
@@ -75,6 +78,8 @@ class QKNorm(nn.Module):
                 qk, config.head_dim, traditional=False, base=None, scale=1, offset=positions, freqs=self.periods
             )
         queries, keys = mx.split(qk, [config.heads], axis=1)
+        if past:
+            keys, values = (mx.concatenate([old, new]) for old, new in zip(past, (keys, values), strict=True))
         return [queries, keys, values]
 
 
@@ -91,8 +96,8 @@ class Attention(nn.Module):
         self.out = weights.linear(f"{path}.o_proj", config.hidden_size, query_width)
         self.qk_norm = QKNorm(config, spec, weights, path)
 
-    def project(self, x: mx.array, positions: mx.array) -> Arrays:
-        return self.qk_norm(self.qkv(x), positions)
+    def project(self, x: mx.array, positions: mx.array, *past: mx.array) -> Arrays:
+        return self.qk_norm(self.qkv(x), positions, *past)
 
     def output(self, attended: mx.array) -> mx.array:
         return self.out(attended.flatten(1))
@@ -140,6 +145,19 @@ def _global_piece(rows: int, length: int) -> int:
     if rows <= FULL_KERNEL_TILE and length >= MIN_SPLIT_CONTEXT:
         return SPLIT_KERNEL_ROWS
     return FULL_KERNEL_TILE * max(1, ATTENTION_BUDGET // length // FULL_KERNEL_TILE)
+
+
+def sliding_attention(queries: mx.array, seen: Arrays, window: int) -> mx.array:
+    """All are [rows, heads, 1, width], and `seen` begins with the `window - 1` rows before the queries' own.
+
+    Each row is one item of a batch, whose keys are a view of its own window. That takes one kernel with no mask for
+    any number of rows, and the output needs no copy to be in the order of the rows.
+    """
+    rows = len(queries)
+    _, kv_heads, _, width = seen[0].shape
+    row_size = kv_heads * width
+    shape, strides = (rows, kv_heads, window, width), (row_size, width, row_size, 1)
+    return causal_attention(queries, [mx.as_strided(array, shape, strides) for array in seen], None)
 
 
 def quantized_attention(queries: mx.array, seen: Arrays, format: Format) -> mx.array:

@@ -4,7 +4,7 @@ A pass is a list of rows, each with its own position. The engine, the mlx-lm mod
 calibrator differ only in the `attend` that they bring.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -40,17 +40,26 @@ class Block(nn.Module):
             self.mlp = MLP(config, weights, f"{path}.mlp", config.dense_width, spec.clamp)
         weights.materialize(self)
 
-    def __call__(self, x: Residual, positions: mx.array, attend: Attend, wanted: mx.array | None = None) -> Residual:
+    def __call__(
+        self,
+        x: Residual,
+        positions: mx.array,
+        attend: Attend,
+        wanted: mx.array | None = None,
+        past: Sequence[mx.array] = (),  # keys and values that `attend` wants in front of the new ones
+    ) -> Residual:
         """The output of every row, or only of the `wanted`."""
-        stream, *qkv = self.before_attention(x.stream, x.update, positions)
+        stream, *qkv = self.before_attention(x.stream, x.update, positions, *past)
         attended = attend(qkv)
         return Residual(*self.after_attention(pick(stream, wanted), pick(attended, wanted)))
 
     # The two halves know nothing of sequences or caches, so each can be compiled.
 
-    def before_attention(self, stream: mx.array, update: mx.array | None, positions: mx.array) -> Arrays:
+    def before_attention(
+        self, stream: mx.array, update: mx.array | None, positions: mx.array, *past: mx.array
+    ) -> Arrays:
         stream, normed = self.attention_norm(stream, update)
-        return [stream, *self.attention.project(normed, positions)]
+        return [stream, *self.attention.project(normed, positions, *past)]
 
     def after_attention(self, stream: mx.array, attended: mx.array) -> Arrays:
         stream, normed = self.mlp_norm(stream, self.attention.output(attended))
@@ -105,13 +114,14 @@ class Model(nn.Module):
         positions: mx.array,
         attend: Callable[[int, Arrays], mx.array],  # an `Attend` that is first told the layer
         wanted: mx.array | None = None,
+        past_of: Callable[[int], Arrays] = lambda layer: [],
     ) -> mx.array:
         """The final hidden state of every row, or only of the `wanted`. The head turns it into logits."""
         x = Residual(self.embedding.rows(tokens))
         for layer, block in enumerate(self.blocks):
             # Later layers attend to every row, so only the last can leave some out.
             is_last = block is self.blocks[-1]
-            x = block(x, positions, partial(attend, layer), wanted if is_last else None)
+            x = block(x, positions, partial(attend, layer), wanted if is_last else None, past_of(layer))
         _, normed = self.norm(x.stream, x.update)
         return normed
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 import numpy as np
 
-from .attention import FULL_KERNEL_ROWS, causal_attention, quantized_attention, swap_rows_and_time
+from .attention import FULL_KERNEL_ROWS, causal_attention, quantized_attention, sliding_attention, swap_rows_and_time
 from .cache import Arrays, LayerCache, WindowCache, extend_full_windows
 from .network import Block, Model
 
@@ -61,8 +61,23 @@ def split_rows(arrays: Arrays, counts: Sequence[int]) -> list[Arrays]:
     return [list(parts) for parts in zip(*pieces, strict=True)]
 
 
+def past_rows(spans: Sequence[Span], layer: int) -> Arrays:
+    """The window before the rows, for QK-norm to extend, if they are one sequence's short span. Otherwise nothing.
+
+    A window that is still filling has a new shape at every step, which a compiled block would trace anew.
+    """
+    span = spans[0]
+    cache = span.caches[layer]
+    if len(spans) > 1 or span.rows > MAX_SHORT_ROWS or not _is_full_window(cache, span.position):
+        return []
+    return [swap_rows_and_time(array) for array in cast(WindowCache, cache).before(span.position)]
+
+
 def attend(spans: Sequence[Span], layer: int, qkv: Arrays) -> mx.array:
     """Store each span's keys and values in its cache, and return the attention output of every row."""
+    queries, keys, _ = qkv
+    if len(keys) > len(queries):  # they begin with `past_rows`
+        return _attend_in_extended_window(spans[0], layer, qkv)
     if len(spans) == 1:
         return _attend_alone(spans[0], layer, qkv)
     groups = _groups(spans, layer)
@@ -95,10 +110,22 @@ def _groups(spans: Sequence[Span], layer: int) -> list[list[Span]]:
 
     def shape(span: Span) -> object:
         cache = span.caches[layer]
-        full = isinstance(cache, WindowCache) and span.position >= cache.window
-        return span.rows if full and span.rows < FULL_KERNEL_ROWS else cache
+        return span.rows if _is_full_window(cache, span.position) and span.rows < FULL_KERNEL_ROWS else cache
 
     return [list(group) for _, group in groupby(spans, shape)]
+
+
+def _is_full_window(cache: LayerCache, position: int) -> bool:
+    return isinstance(cache, WindowCache) and position >= cache.window
+
+
+def _attend_in_extended_window(span: Span, layer: int, qkv: Arrays) -> mx.array:
+    queries, *seen = qkv
+    cache = cast(WindowCache, span.caches[layer])
+    cache.hold([swap_rows_and_time(array) for array in seen], span.position + span.rows)
+    if span.rows == 1:
+        return causal_attention(queries, cache.arrays, None)
+    return sliding_attention(queries, seen, cache.window)
 
 
 def _attend_alone(span: Span, layer: int, qkv: Arrays) -> mx.array:
@@ -143,7 +170,7 @@ class Runner:
                 self.submit(qkv, spans)
             return attend(spans, layer, qkv)
 
-        return self._model(tokens, positions_of(spans), submit_and_attend, wanted)
+        return self._model(tokens, positions_of(spans), submit_and_attend, wanted, partial(past_rows, spans))
 
     def mtp(self, next_tokens: mx.array, hidden: mx.array, spans: Sequence[Span]) -> mx.array:
         assert self._model.mtp

@@ -44,8 +44,8 @@ def add_norm_of(changes, dtype=mx.bfloat16):
     return FusedAddNorm(AddNorm(config_of(changes), RandomWeights(dtype), "norm"))
 
 
-def qk_norm_of(changes, dtype=mx.bfloat16, rope=True):
-    return FusedQKNorm(QKNorm(config_of(changes), LayerSpec(None, rope, False), RandomWeights(dtype), "attention"))
+def qk_norm_of(changes, dtype=mx.bfloat16, rope=True, window=None):
+    return FusedQKNorm(QKNorm(config_of(changes), LayerSpec(window, rope, False), RandomWeights(dtype), "attention"))
 
 
 def example(fused, rows, dtype=mx.bfloat16):
@@ -190,13 +190,13 @@ def test_add_and_norm(hidden, dtype):
 
 
 @in_each_language
-@pytest.mark.parametrize("rope", [True, False])
+@pytest.mark.parametrize(("rope", "window"), [(True, None), (False, None), (True, 128)])
 @pytest.mark.parametrize(
     ("changes", "dtype"),
     [({}, mx.bfloat16), ({"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 80}, mx.float32)],
 )
-def test_qk_norm(changes, dtype, rope):
-    fused = qk_norm_of(changes, dtype, rope)
+def test_qk_norm(changes, dtype, rope, window):
+    fused = qk_norm_of(changes, dtype, rope, window)
     for rows in (1, 3, 32):
         assert_matches(fused, example(fused, rows, dtype))  # at positions all through the context
 
@@ -205,7 +205,7 @@ MAKERS = {
     "experts": lambda: experts_of(SMALL, clamp=0.7),
     "router": lambda: router_of(SMALL | {"num_experts": 70}),
     "add_norm": lambda: add_norm_of(SMALL),
-    "qk_norm": lambda: qk_norm_of({"num_attention_heads": 2, "num_key_value_heads": 1}),
+    "qk_norm": lambda: qk_norm_of({"num_attention_heads": 2, "num_key_value_heads": 1}, window=4),
 }
 DIFFERS = "differs from the stock operations"
 
@@ -226,6 +226,7 @@ def unsafe(*case):
         ("add_norm", "add_norm.kernel", " * float(weight[column])", "", DIFFERS),
         ("add_norm", "add_norm.kernel", "constexpr int EACH", "constexpr innt EACH", "failed to run"),
         ("qk_norm", "qk_norm.kernel", "positions[row]", "positions[0]", DIFFERS),
+        ("qk_norm", "qk_norm.kernel", "= past_values[i]", "= past_keys[i]", DIFFERS),
         unsafe("router", "router_select.kernel", "sync_group();", "", "failed to run"),
         unsafe("experts", "down.kernel", "thread_id < rows * OUTPUTS", "thread_id <= rows * OUTPUTS", "failed to run"),
         unsafe("qk_norm", "qk_norm.kernel", "const IN_DEVICE T* source", "const T* source", "failed to run"),
