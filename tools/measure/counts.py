@@ -1,6 +1,7 @@
 """Counts the operations and kernels of one decoding step, beside mlx-lm's: python -m tools.measure.counts
 
-The graphs have K-EXAONE-236B's shapes and are never evaluated, so the counts need no GPU and hold on Metal too.
+The graphs have K-EXAONE-236B's shapes and are never evaluated, so the counts need no GPU. They leave out any copy
+that Metal makes of an input whose layout does not suit a kernel.
 """
 
 import io
@@ -34,6 +35,7 @@ from exaone_mlx.support.units import table
 STOCK, FUSED = "plain, stock operations", "plain, fused kernels"
 CONTEXT = 1024
 WARM_UP_STEPS, TIMED_STEPS = 3, 9
+TWO_KERNEL_KEYS = 1024  # from this many, attention for a few rows is two kernels on Max and Ultra chips
 FORMAT = Format(4, 64)
 VIEWS = {
     "Reshape",
@@ -41,6 +43,7 @@ VIEWS = {
     "Unflatten",
     "Squeeze",
     "ExpandDims",
+    "AsStrided",
     "Broadcast",
     "Transpose",
     "Slice",
@@ -73,17 +76,25 @@ class HollowWeights:
 
 @contextmanager
 def _as_on_metal() -> Iterator[None]:
-    """The CPU backend spells each `mx.fast` kernel out in plain operations; here each is one node, as on a GPU."""
+    """The CPU backend spells some kernels out in plain operations; here each kernel is one node, as on a GPU."""
 
     def one_node(first: mx.array, *rest: Any, **options: Any) -> mx.array:
         return mx.depends(first, [value for value in (*rest, *options.values()) if isinstance(value, mx.array)])
 
+    def attention(queries: mx.array, keys: mx.array, *rest: Any, **options: Any) -> mx.array:
+        output = one_node(queries, keys, *rest, **options)
+        return one_node(output, keys) if keys.shape[2] >= TWO_KERNEL_KEYS else output
+
+    def dequantize(weight: mx.array, scales: mx.array, biases: mx.array, group_size: int, **_: Any) -> mx.array:
+        *leading, groups = scales.shape
+        return one_node(_hollow(mx.zeros((*leading, groups * group_size), scales.dtype)), weight, scales, biases)
+
     def our_kernel(kernel: Kernel, inputs: dict[str, mx.array], outputs: dict[str, Output], **_: Any) -> list[mx.array]:
         return mx.depends([_hollow(mx.zeros(*output)) for output in outputs.values()], list(inputs.values()))
 
-    fast: Json = dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), one_node)
     with (
-        mock.patch.multiple(mx.fast, **fast),
+        mock.patch.multiple(mx.fast, rms_norm=one_node, rope=one_node, scaled_dot_product_attention=attention),
+        mock.patch.object(mx, "dequantize", dequantize),
         mock.patch.object(Kernel, "__call__", our_kernel),
         mock.patch.object(Runner, "submit", lambda *_: None),
         mock.patch.object(Runner, "submit_draft", lambda *_: None),
@@ -92,9 +103,14 @@ def _as_on_metal() -> Iterator[None]:
 
 
 def _operations(arrays: list[mx.array]) -> Counter[str]:
+    """By name. A concatenation counts once for each of its parts, since Metal copies each with a kernel."""
     dot = io.StringIO()
     mx.export_to_dot(dot, *arrays)
-    return Counter(re.findall(r'label ="(\w+)", shape=rectangle', dot.getvalue()))
+    operations: Counter[str] = Counter()
+    # An operation's line is followed by an edge from each of its inputs.
+    for name, edges in re.findall(r'label ="(\w+)", shape=rectangle.*\n((?:".*\n)*)', dot.getvalue()):
+        operations[name] += edges.count("\n") if name == "Concatenate" else 1
+    return operations
 
 
 def _measure(step: Step) -> Json:
