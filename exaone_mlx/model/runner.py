@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from .attention import FULL_KERNEL_ROWS, causal_attention, quantized_attention, sliding_attention, swap_rows_and_time
-from .cache import Arrays, LayerCache, WindowCache, extend_full_windows
+from .cache import Arrays, GlobalCache, LayerCache, WindowCache, extend_full_windows
 from .network import Block, Model
 
 MAX_SHORT_ROWS = 32  # of a pass that the fused kernels serve: decoding, with a batch or with the longest draft
@@ -36,7 +36,7 @@ PREFILL_SUBMISSIONS_IN_FLIGHT = 2
 # A layer has up to 2,700 such units (K-EXAONE 2.0 at 8 bits), and a submission has four layers.
 WIDE_LIMITS = {"MLX_MAX_OPS_PER_BUFFER": 1000, "MLX_MAX_MB_PER_BUFFER": 16384}
 NARROW_LIMIT = 50  # MLX's default for both limits on Max and Ultra chips, which the memory plan assumes
-MAX_WIDE_ROWS = 8
+ALWAYS_WIDE_ROWS = 8
 
 
 class Span(NamedTuple):
@@ -190,7 +190,7 @@ class Runner:
         if rows > MAX_UNPACED_ROWS and len(self._recent) >= PREFILL_SUBMISSIONS_IN_FLIGHT:
             mx.eval(self._recent[-PREFILL_SUBMISSIONS_IN_FLIGHT])
         finished = mx.depends(self._token, arrays)
-        with command_buffers_for(rows):
+        with command_buffers_for(spans):
             mx.async_eval(finished)
         self._recent.append(finished)
         return finished
@@ -199,11 +199,11 @@ class Runner:
         """Each draft of a chain writes to the buffer that the one before it reads."""
         if _is_long(spans):
             mx.synchronize()
-        with command_buffers_for(len(spans)):
+        with command_buffers_for(spans):
             mx.async_eval(tokens)
 
 
-def command_buffers_for(rows: int) -> AbstractContextManager[object]:
+def command_buffers_for(spans: Sequence[Span]) -> AbstractContextManager[object]:
     """Sizes Metal's command buffers for a pass. MLX reads the limits within `eval` and `async_eval`, for this thread.
 
     At MLX's defaults every expert gather ends a command buffer, which slows a short pass. But temporaries last until
@@ -213,9 +213,18 @@ def command_buffers_for(rows: int) -> AbstractContextManager[object]:
         return mx.config.scoped_update()
     # The user's values come first. `mx.config.get` cannot tell them: it makes its fallback the process's value.
     limits = {name: int(os.environ.get(name) or wide) for name, wide in WIDE_LIMITS.items()}
-    if rows > MAX_WIDE_ROWS:
+    if not _has_few_temporaries(spans):
         limits = {name: min(limit, NARROW_LIMIT) for name, limit in limits.items()}
     return mx.config.scoped_update(**limits)
+
+
+def _has_few_temporaries(spans: Sequence[Span]) -> bool:
+    """Attention makes the large ones: partial sums for each sequence, and scores or a whole copy for quantized KV."""
+    rows = sum(span.rows for span in spans)
+    if rows <= ALWAYS_WIDE_ROWS:
+        return True
+    is_quantized = any(isinstance(cache, GlobalCache) and cache.format for cache in spans[0].caches)
+    return rows <= MAX_SHORT_ROWS and len(spans) == 1 and not is_quantized
 
 
 def _is_long(spans: Sequence[Span]) -> bool:

@@ -20,7 +20,7 @@ def limits_now():
 
 
 def limits_by_rows(monkeypatch, folder, **settings):
-    """What MLX would read in each submission, by the rows of its pass: prefill, and batches of 2 and 12."""
+    """What MLX would read in each submission, by its rows: prompts of 20 and 33 tokens, and batches of 2 and 12."""
     seen, read = defaultdict(set), []
     async_eval, submit = mx.async_eval, Runner.submit
 
@@ -39,17 +39,21 @@ def limits_by_rows(monkeypatch, folder, **settings):
         for batch in (2, 12):
             prompts = [checkpoints.tokens(9, seed) for seed in range(batch)]
             llm.generate_batch(prompts, max_tokens=4, num_draft_tokens=0, ignore_eos=True)
-    assert {2, 12} < set(seen) and max(seen) > 64
+        for length in (20, 33):
+            llm.generate(checkpoints.tokens(length, seed=length), max_tokens=1)
+    assert {2, 12, 20, 33} < set(seen) and max(seen) > 64
     return seen
 
 
-@pytest.mark.parametrize("settings", [{}, {"memory_limit": "1GB"}])
-def test_only_short_passes_get_wide_command_buffers(tiny_folder, monkeypatch, settings):
+@pytest.mark.parametrize(
+    ("settings", "wide"), [({}, {1, 2, 20}), ({"memory_limit": "1GB"}, {1, 2, 20}), ({"kv_bits": 8}, {1, 2})]
+)
+def test_only_passes_with_few_temporaries_get_wide_command_buffers(tiny_folder, monkeypatch, settings, wide):
     pretend_mac(monkeypatch, 64)
     # Four layers of K-EXAONE 2.0 at 8 bits: four codes a word, and a scale and a bias for every 64.
     submission = 4 * 256 * 3 * 2048 * 6144 * (1 / 4 + 2 / 64) / 2**20
     for rows, [(operations, elements)] in limits_by_rows(monkeypatch, tiny_folder, **settings).items():
-        if rows <= 8:
+        if rows in wide:
             assert operations > MLX_DEFAULT and elements > submission
         else:
             assert operations == elements == MLX_DEFAULT
