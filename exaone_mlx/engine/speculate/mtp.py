@@ -18,7 +18,7 @@ from ...machine import plan
 from ...model.cache import LayerCache
 from ...model.linear import Matrix
 from ...model.network import pick
-from ...model.runner import MAX_COMPILED_ROWS, MTP_LAYER, Runner, Span, split_rows
+from ...model.runner import ALWAYS_WIDE_ROWS, MTP_LAYER, Runner, Span, split_rows
 from ..sequence import Sequence
 from ..work import NO_DRAFT, Draft, Pass, Samples, Work, join, sample_rows, token_array
 from .costs import Prices
@@ -32,8 +32,8 @@ MAX_AUTO_DEPTH = 6
 CONFIDENCE_BINS = 8
 PROBE_STEPS = 16  # while drafting does not pay, a first draft is made this often, and compared with the sampled token
 UNDRAFTED_STEPS = 64  # a step goes without drafts this often, or a steady depth would never show what a row costs
-# In a full batch, one more row takes the pass off the compiled and fused path. When a row's price is higher than
-# this, drafts could gain too little to pay for that, or for probing.
+# In a full batch, drafts take the pass off wide command buffers. When a row's price is higher than this,
+# drafts could gain too little to pay for that, or for probing.
 MAX_PRICE_IN_FULL_BATCH = 0.7
 LONG_MEMORY, REPLY_MEMORY, SPEED_MEMORY = 0.99, 0.95, 0.9
 PRIOR_WEIGHT = 4  # in expected hits
@@ -68,7 +68,7 @@ class DepthPolicy:
     def wants_first_drafts(self, batch: int, prices: Prices) -> bool:
         """Asked once a step."""
         self._steps += 1
-        if batch >= MAX_COMPILED_ROWS and prices.row >= MAX_PRICE_IN_FULL_BATCH:
+        if batch >= ALWAYS_WIDE_ROWS and prices.row >= MAX_PRICE_IN_FULL_BATCH:
             return False
         return self._tokens > self._cost or self._steps % PROBE_STEPS == 0
 
