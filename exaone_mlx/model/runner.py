@@ -17,10 +17,9 @@ from .attention import FULL_KERNEL_ROWS, causal_attention, quantized_attention, 
 from .cache import Arrays, GlobalCache, LayerCache, WindowCache, extend_full_windows
 from .network import Block, Model
 
-MAX_SHORT_ROWS = 32  # of a pass that the fused kernels serve: decoding, with a batch or with the longest draft
-# Compiling saves Python the work of rebuilding a graph, but each row count must be traced first.
-# A longer pass keeps the device busy while Python builds it, so tracing it would never pay.
-MAX_COMPILED_ROWS = 8
+# A short pass is compiled, and the fused kernels serve it. That covers decoding, with a batch or the longest draft.
+# Each row count must be traced first, which a longer pass would not repay: it keeps the device busy while Python works.
+MAX_SHORT_ROWS = 32
 LAYERS_PER_SUBMISSION = 4
 FIRST_SUBMISSION = 2  # the layer at which the device starts
 MTP_LAYER = -1  # the MTP layer's cache comes last
@@ -261,7 +260,7 @@ def _compiled_when_short(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = mx.compile(function)
 
     def call(x: mx.array, *rest: mx.array | None) -> Any:
-        if x.shape[0] <= MAX_COMPILED_ROWS:
+        if x.shape[0] <= MAX_SHORT_ROWS:
             return compiled(x, *rest)
         return function(x, *rest)
 

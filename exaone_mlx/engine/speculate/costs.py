@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-from ...model.runner import MAX_COMPILED_ROWS
-
 
 class Shape(NamedTuple):
     """What a step has beyond a plain step of one sequence. A step's time is taken to be linear in these counts."""
@@ -30,6 +28,7 @@ NOISE = 0.1  # the standard deviation of the log ratio of two steps' times
 MAX_ERROR = 0.15  # in that log ratio, so that a stall counts for little
 MIN_COST = 0.002
 RETRY = 0.0005  # each step takes this share off a row's cost above the prior: a row that is never tried teaches nothing
+MAX_SLOWED_ROWS = 8  # tracing slows a pass of up to this many rows; a longer one keeps the device busy meanwhile
 DISK_MEMORY = 0.97
 ROWS = Shape._fields.index("rows")
 
@@ -61,7 +60,7 @@ class CostModel:
     def observe(self, shape: Shape, seconds: float, waited: float = 0.0) -> None:
         """`waited` is the part of `seconds` that went to the disk."""
         graph = (shape.rows, shape.drafter_passes > 0)
-        if shape.rows < MAX_COMPILED_ROWS and graph not in self._traced:  # a graph's first run pays for its tracing
+        if shape.rows < MAX_SLOWED_ROWS and graph not in self._traced:  # a graph's first run pays for its tracing
             self._traced.add(graph)
             return
         computing = max(1e-9, seconds - waited)
