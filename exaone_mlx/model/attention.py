@@ -1,6 +1,6 @@
 """Attention: its norms and projections, and causal attention over keys and values in time order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -158,6 +158,14 @@ def sliding_attention(queries: mx.array, seen: Arrays, window: int) -> mx.array:
     row_size = kv_heads * width
     shape, strides = (rows, kv_heads, window, width), (row_size, width, row_size, 1)
     return causal_attention(queries, [mx.as_strided(array, shape, strides) for array in seen], None)
+
+
+def padded_attention(queries: mx.array, seen: Arrays, positions: Sequence[int]) -> mx.array:
+    """One query for each item of a batch, at its position. The keys before position 0 are padding."""
+    keys, values = seen
+    ages = np.arange(keys.shape[2])[::-1]
+    mask = mx.array(ages <= np.reshape(positions, (-1, 1, 1, 1)))
+    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=queries.shape[-1] ** -0.5, mask=mask)
 
 
 def quantized_attention(queries: mx.array, seen: Arrays, format: Format) -> mx.array:

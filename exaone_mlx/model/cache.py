@@ -22,7 +22,7 @@ class WindowCache:
     def __init__(self, window: int) -> None:
         self.window = window
         self.arrays: Arrays = []
-        self.start = 0  # the position of the first entry
+        self.start = 0  # the position of the first entry, which is below 0 if that is padding
         self.stack: Arrays = []  # the windows of a whole batch, if this one is its `row`
         self.row = 0
 
@@ -46,7 +46,10 @@ class WindowCache:
 
 
 def extend_full_windows(caches: Sequence[WindowCache], new: Arrays, positions: Sequence[int]) -> Arrays:
-    """`extend` each cache, where row i of `new` is cache i's. Returns the windows as rows of one array."""
+    """`extend` each cache, where row i of `new` is cache i's. Returns the windows as rows of one array.
+
+    A window that is still filling is made full with zeros, at the positions before 0.
+    """
     past = _stacked_windows(caches, positions)
     stack = [mx.concatenate(list(pair), axis=2) for pair in zip(past, new, strict=True)]
     keys, values = (mx.split(array, len(caches)) for array in stack)
@@ -67,7 +70,13 @@ def _stacked_windows(caches: Sequence[WindowCache], positions: Sequence[int]) ->
     ):
         return [array[:, :, kept - first.window + 1 : kept] for array in first.stack]
     windows = [cache.before(position) for cache, position in zip(caches, positions, strict=True)]
-    return [mx.concatenate(list(arrays)) for arrays in zip(*windows, strict=True)]
+    full = [[_padded(array, first.window - 1) for array in window] for window in windows]
+    return [mx.concatenate(list(arrays)) for arrays in zip(*full, strict=True)]
+
+
+def _padded(array: mx.array, tokens: int) -> mx.array:
+    missing = tokens - array.shape[2]
+    return mx.concatenate([_blank(array, missing), array], axis=2) if missing else array
 
 
 class GlobalCache:

@@ -13,7 +13,14 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 import numpy as np
 
-from .attention import FULL_KERNEL_ROWS, causal_attention, quantized_attention, sliding_attention, swap_rows_and_time
+from .attention import (
+    FULL_KERNEL_ROWS,
+    causal_attention,
+    padded_attention,
+    quantized_attention,
+    sliding_attention,
+    swap_rows_and_time,
+)
 from .cache import Arrays, GlobalCache, LayerCache, WindowCache, extend_full_windows
 from .network import Block, Model
 
@@ -67,9 +74,10 @@ def past_rows(spans: Sequence[Span], layer: int) -> Arrays:
     """
     span = spans[0]
     cache = span.caches[layer]
-    if len(spans) > 1 or span.rows > MAX_SHORT_ROWS or not _is_full_window(cache, span.position):
-        return []
-    return [swap_rows_and_time(array) for array in cast(WindowCache, cache).before(span.position)]
+    is_one_short_span = len(spans) == 1 and span.rows <= MAX_SHORT_ROWS
+    if is_one_short_span and isinstance(cache, WindowCache) and span.position >= cache.window:
+        return [swap_rows_and_time(array) for array in cache.before(span.position)]
+    return []
 
 
 def attend(spans: Sequence[Span], layer: int, qkv: Arrays) -> mx.array:
@@ -105,17 +113,19 @@ def _unpacks_cache(span: Span, layer: int) -> bool:
 
 
 def _groups(spans: Sequence[Span], layer: int) -> list[list[Span]]:
-    """Short spans of one length, each after a full window, all have one shape, so one call can serve them."""
+    """Short spans of one length, each after a full window, all have one shape, so one call can serve them.
+
+    Single rows need no full window, since a simple mask hides the padding.
+    """
 
     def shape(span: Span) -> object:
         cache = span.caches[layer]
-        return span.rows if _is_full_window(cache, span.position) and span.rows < FULL_KERNEL_ROWS else cache
+        if not isinstance(cache, WindowCache) or span.rows >= FULL_KERNEL_ROWS:
+            return cache
+        least_position = 1 if span.rows == 1 else cache.window
+        return span.rows if span.position >= least_position else cache
 
     return [list(group) for _, group in groupby(spans, shape)]
-
-
-def _is_full_window(cache: LayerCache, position: int) -> bool:
-    return isinstance(cache, WindowCache) and position >= cache.window
 
 
 def _attend_in_extended_window(span: Span, layer: int, qkv: Arrays) -> mx.array:
@@ -147,8 +157,11 @@ def _attend_together(spans: Sequence[Span], layer: int, qkv: Arrays) -> mx.array
     if rows > 1:  # to [spans, heads, rows, width], which single rows already are
         qkv = [x.reshape(len(spans), rows, x.shape[1], -1).swapaxes(1, 2) for x in qkv]
     queries, *new = qkv
-    seen = extend_full_windows(caches, new, [span.position for span in spans])
-    output = causal_attention(queries, seen, caches[0].window)
+    positions, window = [span.position for span in spans], caches[0].window
+    seen = extend_full_windows(caches, new, positions)
+    if min(positions) < window - 1:
+        return padded_attention(queries, seen, positions)
+    output = causal_attention(queries, seen, window)
     return output if rows == 1 else output.swapaxes(1, 2).reshape(output_shape)
 
 

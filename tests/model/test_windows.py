@@ -26,8 +26,10 @@ def test_any_mix_of_passes_gives_the_numpy_models_states(tmp_path):
         trunk_layout = replace(engine.model.cache_layout(), specs=llm.config.layers)
         caches = [Cache(trunk_layout, LENGTH) for _ in texts]
 
-        while max(cache.length for cache in caches) < LENGTH - 33:
-            rows, batch = rng.choice([1, 1, 2, 5, 9, 32, 33]), rng.choice([[0], [1], [0, 1]])
+        while (longest := max(cache.length for cache in caches)) < LENGTH - 33:
+            is_filling = longest < 30
+            rows = rng.choice([1, 1, 1, 1, 2] if is_filling else [1, 1, 2, 5, 9, 32, 33])
+            batch = rng.choice([[0], [1], [0, 1], [0, 1]])
             kept = rng.randint(1, min(rows, 12))
             spans = [Span(caches[i].layers, caches[i].length, rows) for i in batch]
             rejected = tokens(rows, seed=99)[kept:]
