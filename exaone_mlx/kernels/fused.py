@@ -24,6 +24,7 @@ GATE_UP_THREADS, DOWN_THREADS = 64, 128
 OUTPUTS = 4  # as in experts.h
 # The experts' kernels are compiled for these row counts. Each costs time at the first load; more rows cost registers.
 ROW_CAPACITIES = (1, 2, 4, MAX_SHORT_ROWS)
+MAX_EXAMPLE_WINDOW = 128  # a longer window runs the same code, and may be as long as the context
 NEIGHBOUR_OVERLAP = 0.35  # the share of its experts that a token has in common with the one before
 
 
@@ -99,7 +100,7 @@ class FusedQKNorm(Fused):
     @property
     def variant(self) -> tuple[object, ...]:
         config = self.stock.config
-        return (config.heads, config.kv_heads, config.head_dim, self.stock.rope, self.stock.window)
+        return (config.heads, config.kv_heads, config.head_dim, self.stock.rope, bool(self.stock.window))
 
     def launch(self, projected: mx.array, positions: mx.array, *past: mx.array) -> list[mx.array]:
         stock, config = self.stock, self.stock.config
@@ -140,7 +141,7 @@ class FusedQKNorm(Fused):
         positions = rng.integers(config.context_length, size=rows, dtype=np.int32)
         inputs = [_random_rows(rows, width, dtype, rng), mx.array(positions)]
         if window := self.stock.window:
-            shape = (2, window - 1, config.kv_heads, 1, config.head_dim)
+            shape = (2, min(window, MAX_EXAMPLE_WINDOW) - 1, config.kv_heads, 1, config.head_dim)
             # Made on the device, since numpy would take longer than the whole trial.
             inputs.extend(mx.random.uniform(-1, 1, shape, dtype, key=mx.random.key(rows)))
         return inputs
