@@ -18,8 +18,8 @@ LAYER_TYPES = ["sliding_attention", "full_attention", "sliding_attention"]
 # Heads of 128 with GQA 8, as in the real model. Every row takes all 8 experts, so that rounding cannot reroute one.
 SMALL = {
     "hidden_size": 128,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 1,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
     "intermediate_size": 128,
     "moe_intermediate_size": 128,
     "num_experts": 8,
