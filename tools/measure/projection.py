@@ -15,7 +15,7 @@ MLX_LM_6_BIT_TOKENS_PER_SECOND = 28.2  # published, in mlx-lm's pull request 719
 ACCEPTANCES = {"plain": 0, "acceptance 0.6": 0.6, "acceptance 0.8": 0.8, "acceptance 0.9": 0.9}
 
 # In milliseconds. Bytes are read at 726 GB/s, which fits mlx-lm's published speeds at 4, 6 and 8 bits.
-FIXED, FIXED_KERNELS = 7.5, 1335  # the fixed time of a step with that many kernels
+FIXED, FIXED_KERNELS = 7.5, 1403  # the fixed time of a step with that many kernels
 DISPATCH = 0.0016
 COMMITS = 1.6  # what wide command buffers save: 5% of a step, the least that others have measured up to the M3
 OTHER_WEIGHTS = 11.0  # all but the routed experts, read once a pass
