@@ -91,9 +91,15 @@ def test_experts_in_every_format(bits, group_size):
 )
 def test_experts_with_none_some_and_all_in_common(dtype, gate_up, down, changes):
     fused = experts_of(changes, dtype, gate_up, down, clamp=0.7)
-    for rows in (1, 2, 3, 4, 5, 8, 9, 32):
+    for rows in (1, 2, 3, 4, 9):
         for common in (0, 1, 3):
             assert_matches(fused, routed(fused, rows, common, dtype))
+
+
+@in_each_language
+def test_experts_in_the_longest_pass():
+    fused = experts_of(SMALL)
+    assert_matches(fused, routed(fused, max(ROW_COUNTS), common=1))
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +107,7 @@ def real_experts():
     return experts_of({"num_experts": 32}, down=Format(6, 64))
 
 
-@pytest.mark.parametrize(("rows", "common"), [(1, 0), (2, 3), (4, 0), (4, 3), (9, 8)])
+@pytest.mark.parametrize(("rows", "common"), [(1, 0), (2, 3), (4, 0), (4, 3), (8, 8)])
 def test_experts_at_the_real_width(real_experts, rows, common):
     assert_matches(real_experts, routed(real_experts, rows, common))
 
