@@ -16,7 +16,7 @@ import mlx.nn as nn
 
 from ..checkpoint.files import Folder
 from ..checkpoint.hub.download import download
-from ..config import Config, LayerSpec
+from ..config import Config
 from ..converter.sizes import advise_on_236b
 from ..errors import ExaoneError
 from ..kernels import language, selection
@@ -81,10 +81,10 @@ class SampleLayers(nn.Module):
         config, weights = Config.parse(raw_config(REAL_WIDTH)), RandomWeights(self.dtype)
         few_experts = replace(config, experts=SAMPLE_EXPERTS)
         self.layers = []
-        for rope in (True, False):
+        for spec in (config.layers[0], config.layers[-1]):  # a sliding layer and a global one
             layer = nn.Module()
             layer.add_norm = AddNorm(config, weights, "norm")
-            layer.qk_norm = QKNorm(config, LayerSpec(None, rope, sparse=True), weights, "self_attn")
+            layer.qk_norm = QKNorm(config, spec, weights, "self_attn")
             layer.router = Router(config, weights, "mlp.gate")
             layer.experts = StockExperts(few_experts, weights, "mlp.switch_mlp", clamp=0)
             weights.materialize(layer)
