@@ -3,6 +3,7 @@
 import mlx.core as mx
 import pytest
 
+from exaone_mlx.bench.projection import EVERY_KERNEL, NO_KERNEL
 from tools.measure import counts, projection
 
 
@@ -17,6 +18,6 @@ def test_a_step_has_fewer_operations_than_mlx_lms():
     theirs, stock, fused, *_ = counts.count().values()
     assert 500 < stock["operations"] < 0.85 * theirs["operations"]
     assert 48 * 10 < fused["kernels"] <= 710 < stock["kernels"]
+    assert (stock["kernels"], fused["kernels"]) == (NO_KERNEL.dispatches, EVERY_KERNEL.dispatches)
     # Without kernels, a step's 17.65 GB at 726 GB/s, and about 5.9 ms more.
-    without_kernels = projection.Setup(stock["kernels"], experts_read_once=False)
-    assert 1000 / without_kernels.tokens_per_second(acceptance=0) == pytest.approx(30.2, abs=0.2)
+    assert 1000 / projection.tokens_per_second(NO_KERNEL, acceptance=0) == pytest.approx(30.2, abs=0.2)
