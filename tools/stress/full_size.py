@@ -28,7 +28,8 @@ from exaone_mlx.machine import memory
 from exaone_mlx.model.linear import PARTS, Linear
 from exaone_mlx.model.network import Model
 from exaone_mlx.model.synthetic import REAL_WIDTH, default_format, raw_config
-from exaone_mlx.streaming.experts import Pool, pool_of
+from exaone_mlx.streaming.experts import pool_of
+from exaone_mlx.streaming.pool import Pool
 from exaone_mlx.support.units import format_bytes
 
 REAL_IDS = 512
