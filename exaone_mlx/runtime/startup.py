@@ -45,9 +45,10 @@ from ..model.network import MTP, Model
 from ..model.runner import Runner
 from ..model.sharding import group_counts, sharded_model
 from ..settings import Settings
-from ..streaming.experts import obstacle, reader_of, stream_experts
+from ..streaming.experts import obstacle, pool_of, reader_of, stream_experts
 from ..streaming.plan import ExpertSizes, PoolPlan, notice
 from ..streaming.reader import Reader, Traffic
+from ..streaming.runner import StreamedRunner
 from ..streaming.slots import SlotWeights
 from ..support.process import launched_rank, raise_open_file_limit
 from ..support.units import format_bytes, parse_bytes
@@ -222,7 +223,8 @@ def start_engine(
 
 
 def make_stepper(model: Model, encode: Callable[[str], list[int]], observers: list[Observer]) -> Stepper:
-    runner = Runner(model)
+    pool = pool_of(model)
+    runner = StreamedRunner(model, pool) if pool else Runner(model)
     drafters: list[Drafter] = [CopyDrafter(encode)]
     if model.mtp:
         mtp = MTPDrafter(runner, model.head)

@@ -1,5 +1,6 @@
 """Which of a layer's experts have slots. Nothing here can change a reply, only how much is read for it."""
 
+import mlx.core as mx
 import numpy as np
 
 # Tuned on a trained MoE's routing, with tools.measure.eviction.
@@ -50,7 +51,9 @@ class Residents:
     def __init__(self, experts: int, slots: int) -> None:
         """At first, expert i is in slot i."""
         self.holds = np.arange(experts) < slots
-        self.slot_of = np.arange(experts, dtype=np.uint32)  # valid only where `holds` is true
+        # An absent expert points to some other expert's slot, so that work which assumes a hit stays in bounds.
+        self.slot_of = np.where(self.holds, np.arange(experts), 0).astype(np.uint32)
+        self.table = mx.array(self.slot_of)  # the device's copy
         self._vacant: list[int] = []
         self._forecast = Forecast(experts)
 
@@ -85,6 +88,7 @@ class Residents:
         for expert, slot in slots.items():
             self._vacant.remove(slot)
             self.holds[expert], self.slot_of[expert] = True, slot
+        self.table = mx.array(self.slot_of)
 
     def best_absent(self, count: int) -> list[int]:
         (absent,) = np.nonzero(~self.holds)

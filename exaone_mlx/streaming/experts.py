@@ -1,10 +1,12 @@
 """`Experts` whose weights are on the disk.
 
-The device runs behind the host, so two rules hold. A slot is written only after all work that reads it has finished.
-Work is queued only after its slots have been written, because Metal kills work that waits for seconds.
+The device runs behind the host, so two rules hold. A slot is written only after all work that reads it has finished,
+unless that work's output is thrown away. Work is queued only after its slots have been written, because Metal kills
+work that waits for seconds.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,7 +14,6 @@ import numpy as np
 
 from ..checkpoint.files import Files
 from ..checkpoint.layout import FP8, Layout
-from ..machine.plan import MAX_SAMPLED_ROWS
 from ..model.linear import Pairs
 from ..model.moe import MoE, weighted_sum
 from ..model.network import Model
@@ -25,6 +26,15 @@ Numbers = list[int] | np.ndarray
 ELSEWHERE = np.iinfo(np.uint32).max  # in place of a slot
 
 
+class Call(NamedTuple):
+    """The arguments of `Experts`."""
+
+    x: mx.array
+    chosen: mx.array
+    scores: mx.array
+    shared: mx.array | None
+
+
 class StreamedExperts(nn.Module):
     def __init__(self, pool: Pool, layer: int) -> None:
         super().__init__()
@@ -32,34 +42,42 @@ class StreamedExperts(nn.Module):
         self.stack: Any = pool.layers[layer].experts  # a child module, so that a fused kernel can take its place
 
     def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None = None) -> mx.array:
-        pool, residents = self.pool, self.pool.residents[self.layer]
+        call, pool = Call(x, chosen, scores, shared), self.pool
+        mx.async_eval(chosen)  # alone, so that the host can read it before the experts have run
+        check = partial(self._check, call, pool.take_unfinished())
+        if pool.deferred_checks is not None:
+            pool.deferred_checks.append(check)
+            return self._from_slots(call)
 
-        # 1. Read the routing back. The shared expert is queued after it, and runs while the host works.
-        mx.async_eval(chosen)
-        mx.async_eval(scores, shared)
-        pool.wait_for_device(chosen)
-        routing = np.array(chosen)
+        mx.async_eval(scores, shared)  # the shared expert runs while the host reads the routing
+        corrected = check()
+        return self._from_slots(call) if corrected is None else corrected
+
+    def _from_slots(self, call: Call) -> mx.array:
+        """The device looks up the slots itself. The output is right only if every chosen expert has one."""
+        slots = mx.take(self.pool.residents[self.layer].table, call.chosen)
+        return self.pool.submit(self.stack(*call, slots))
+
+    def _check(self, call: Call, earlier_work: list[mx.array]) -> mx.array | None:
+        """Reads the routing back. Returns None if `_from_slots` serves the call, and otherwise the right output."""
+        pool, residents = self.pool, self.pool.residents[self.layer]
+        mx.eval(call.chosen, earlier_work)  # within a pass, the routing depends on all the earlier work anyway
+        routing = np.array(call.chosen)
         (used,) = np.nonzero(np.bincount(routing.ravel()))
         absent = used[~residents.holds[used]]
         pool.reader.traffic.hits += len(used) - len(absent)
         pool.reader.traffic.misses += len(absent)
+        if not pool.is_prefill:
+            residents.observe(routing)
+            pool.missed[self.layer] = bool(len(absent))
 
-        # 2. Compute. A pass with more rows than decoding can have is a prefill chunk, and evicts no expert.
-        is_prefill = len(routing) > MAX_SAMPLED_ROWS
-        if len(absent) or (is_prefill and pool.waves):
-            if not is_prefill:
-                residents.observe(routing)
-            outputs = self._as_they_arrive(x, routing, used, absent, is_prefill)
-            return pool.submit(weighted_sum(outputs, scores, shared))
-        slots = mx.array(residents.slot_of[routing])
-        y = pool.submit(self.stack(x, chosen, scores, shared, slots))
-        if not is_prefill:
-            residents.observe(routing)  # last, so that the device has work meanwhile
-        return y
+        has_next_layer_to_prefetch = pool.is_prefill and pool.waves
+        if not len(absent) and not has_next_layer_to_prefetch:
+            return None
+        outputs = self._as_they_arrive(call.x, routing, used, absent)
+        return pool.submit(weighted_sum(outputs, call.scores, call.shared))
 
-    def _as_they_arrive(
-        self, x: mx.array, routing: np.ndarray, used: np.ndarray, absent: np.ndarray, is_prefill: bool
-    ) -> mx.array:
+    def _as_they_arrive(self, x: mx.array, routing: np.ndarray, used: np.ndarray, absent: np.ndarray) -> mx.array:
         """Each (row, expert) pair's output, [rows, experts per token, hidden]."""
         pool, layer = self.pool, self.layer
         own, residents = pool.layers[layer], pool.residents[layer]
@@ -68,15 +86,18 @@ class StreamedExperts(nn.Module):
         parts = Parts(pool, x, routing)
         present = used[residents.holds[used]]
 
-        # 1. Start the reads: into slots that are given up, and for the rest, into waves.
-        admitted = {} if is_prefill else residents.make_room(absent, used)
+        # 1. Start the reads: into slots that are given up, and for the rest, into waves. Prefill evicts no expert.
+        admitted = {} if pool.is_prefill else residents.make_room(absent, used)
         reads = [read for expert, slot in admitted.items() for read in own.fill(reader, slot, expert)]
         try:
             passing = [expert for expert in absent.tolist() if expert not in admitted]
-            waves.start(layer, passing, self._likely_next(len(passing)) if is_prefill else [])
+            waves.start(layer, passing, self._likely_next(len(passing)) if pool.is_prefill else [])
 
             # 2. Compute with the experts that are here, and then with the others as they come.
             parts.submit(own, present, residents.slot_of[present])
+            if not pool.is_prefill:
+                # The next layer may run again, and MLX would copy its KV buffers if its first run still held them.
+                mx.synchronize()
             reader.finish(reads)
             residents.admit(admitted)
             parts.submit(own, list(admitted), list(admitted.values()))

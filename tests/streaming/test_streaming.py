@@ -31,34 +31,13 @@ from exaone_mlx.streaming.slots import Slots
 from exaone_mlx.support.units import GIB
 from tests.support.mac import pretend_mac
 from tests.support.naive import Naive
-from tests.support.pools import limit_for, pool, streamed
+from tests.support.pools import MANY, OPTIONS, limit_for, pool, streamed
 from tests.support.processes import run
 from tools.models import checkpoints
-from tools.models.checkpoints import TINY, tensors_of, tokens
+from tools.models.checkpoints import tensors_of, tokens
 from tools.rigs.servers import serving, wait_for
 
-MANY = TINY | {"num_experts": 32, "num_experts_per_tok": 4}
 CHUNK, SHORT = tokens(90), tokens(7, seed=1)
-OPTIONS = {"max_tokens": 8, "seed": 1, "top_p": 1, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def uncompiled():
-    """Each new graph costs a run of the C++ compiler on a CPU. The tests in other processes do compile."""
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return checkpoints.write(tmp_path_factory.mktemp("many"), MANY, shards=3)
-
-
-@pytest.fixture(scope="module")
-def resident(folder):
-    with load(folder, prompt_cache_bytes=0) as llm:
-        yield llm
 
 
 @pytest.fixture
@@ -190,14 +169,14 @@ def test_a_chunk_reads_an_expert_once_and_leaves_the_pool_as_it_was(folder, fill
 
 def test_the_next_layer_is_being_read_before_its_routing_is_known(folder, fills, monkeypatch):
     with streamed(folder, 10) as llm:
-        wait_for_device, read_ahead = pool(llm).wait_for_device, []
+        take_unfinished, read_ahead = pool(llm).take_unfinished, []
 
-        def note_reads(chosen):
+        def note_reads():
             layer = 1 + len(read_ahead)
             read_ahead.append(sum(path.startswith(f"model.layers.{layer}.") for path, _ in fills))
-            wait_for_device(chosen)
+            return take_unfinished()
 
-        monkeypatch.setattr(pool(llm), "wait_for_device", note_reads)
+        monkeypatch.setattr(pool(llm), "take_unfinished", note_reads)
         fills.clear()
         llm.logits(CHUNK)
     assert read_ahead == [0, 12, 12]

@@ -8,6 +8,10 @@ from exaone_mlx.machine import memory
 from exaone_mlx.runtime.startup import Settings, outline_model
 from exaone_mlx.streaming.experts import pool_of
 from exaone_mlx.streaming.plan import CACHE_SHARE
+from tools.models.checkpoints import TINY
+
+MANY = TINY | {"num_experts": 32, "num_experts_per_tok": 4}
+OPTIONS = {"max_tokens": 8, "seed": 1, "top_p": 1, "ignore_eos": True}
 
 
 def limit_for(folder, slots, **settings):
