@@ -31,7 +31,7 @@ class Place(NamedTuple):
 class Scheduler:
     def __init__(self, plan: MemoryPlan, attention_budget: int, caches: CacheManager) -> None:
         self.slots, self.chunk, self.attention_budget = plan.concurrency, plan.prefill_rows, attention_budget
-        self.attention_is_fused = plan.attention_is_fused
+        self.shared_chunk, self.attention_is_fused = plan.shared_chunk, plan.attention_is_fused
         self.caches = caches
         self.waiting: dict[int, list[Sequence]] = {}  # by client, in the order of arrival
         self.running: list[Sequence] = []
@@ -210,7 +210,7 @@ class Scheduler:
         if long:
             self._steps_since_chunk = 0
 
-        rows = min(self.chunk, SHARED_CHUNK) if beside_replies else self.chunk
+        rows = min(self.chunk, self.shared_chunk) if beside_replies else self.chunk
         # A pass over a long context takes seconds, so it is cut short if a reply or a short prompt waits for its end.
         # Otherwise whole chunks are faster: each reads every expert once.
         others_wait = beside_replies or (short and len(sequences) > 1)

@@ -35,6 +35,8 @@ class MemoryPlan:
     on_gpu: bool = True
     uses_disk: bool = False
     adapted_experts: bool = False
+    shared_chunk: int = SHARED_CHUNK
+    layers_in_flight: int = LAYERS_IN_FLIGHT
 
     def needed(self, context: int) -> int:
         """The least limit at which one sequence can reach `context` tokens."""
@@ -67,7 +69,7 @@ class MemoryPlan:
         sampled_rows = max(MAX_SAMPLED_ROWS, self.concurrency)
         logits = sampled_rows * config.vocab_size * mx.float32.size * SAMPLING_COPIES
         windows = self.concurrency * WINDOW_COPIES * self.layout.window_bytes
-        shared_rows = min(self.prefill_rows, SHARED_CHUNK) + sampled_rows
+        shared_rows = min(self.prefill_rows, self.shared_chunk) + sampled_rows
         return max(self._pass_bytes(self.prefill_rows), self._pass_bytes(shared_rows) + logits + windows)
 
     @property
@@ -90,7 +92,7 @@ class MemoryPlan:
     def _pass_bytes(self, rows: int) -> int:
         """The activations of the layers in flight, and the rows' keys and values in every window."""
         config = self.layout.config
-        return LAYERS_IN_FLIGHT * self.layer_activations(rows) + rows * self._entry_bytes * len(config.layers)
+        return self.layers_in_flight * self.layer_activations(rows) + rows * self._entry_bytes * len(config.layers)
 
     @property
     def _fixed_bytes(self) -> int:
