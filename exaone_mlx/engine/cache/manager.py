@@ -1,6 +1,7 @@
 """Owns the memory for keys and values: the running sequences' caches, and the prefixes that are kept."""
 
 import bisect
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
@@ -40,12 +41,14 @@ class CacheManager:
         prefix_capacity: int,
         boundaries: frozenset[int],  # the tokens that begin a message or its reasoning
         disk: DiskTier | None = None,
+        on_use: Callable[[int], None] = lambda _: None,  # is told the bytes of all caches, before they are allocated
     ) -> None:
         self.layout, self.budget = plan.layout, plan.cache_bytes(limit)
         self.tree = PrefixTree(plan.layout, plan.snapshot_spacing)
         self.prefix_capacity, self.boundaries, self.disk = prefix_capacity, boundaries, disk
         self.reserved = 0  # bytes, by running sequences
         self._handles: dict[Sequence, Handle] = {}
+        self._on_use = on_use
 
     def look_up(self, sequence: Sequence) -> None:
         """Ask the disk what it has for a sequence that has begun to wait."""
@@ -156,6 +159,7 @@ class CacheManager:
         while self.tree.size > room or self.tree.buffers > MAX_PREFIX_BUFFERS:
             if not self.tree.evict():
                 break
+        self._on_use(self.reserved + self.tree.size + extra)
 
     def _has_room_for(self, capacity: int) -> bool:
         return self.reserved + self.layout.bytes_for(capacity) <= self.budget
