@@ -118,6 +118,14 @@ def wire_loaded_model(owner: object) -> None:
         _fit_wired_limit()
 
 
+def rewire() -> None:
+    """As `wire_loaded_model`, after some of a model's arrays have been replaced by others."""
+    mx.synchronize()
+    mx.clear_cache()
+    if _wired_owners:
+        _fit_wired_limit()
+
+
 def unwire(owner: object) -> None:
     """Once a model is freed, its part of the limit would have every temporary wired."""
     if owner in _wired_owners:
