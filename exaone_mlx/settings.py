@@ -9,7 +9,7 @@ from .checkpoint.adapter import drafter_file
 from .config import Config
 from .errors import check_number, require
 from .machine import memory
-from .machine.plan import CONCURRENCY, PREFILL_ROWS
+from .machine.plan import CONCURRENCY
 from .support.units import parse_bytes
 
 KV_BITS = (4, 8)
@@ -22,7 +22,7 @@ class Settings:
 
     dtype: Annotated[str | None, "float32, bfloat16 or float16 (default: as stored)"] = None
     kv_bits: Annotated[int | None, "quantize the global layers' keys and values"] = None
-    prefill_step_size: Annotated[int, "the most prompt tokens in one pass"] = PREFILL_ROWS
+    prefill_step_size: Annotated[int | None, "the most prompt tokens in a pass (default: 2048; streamed, 8192)"] = None
     decode_concurrency: Annotated[int, "the most replies generated at once"] = CONCURRENCY
     prompt_cache_bytes: Annotated[int | str, "memory for cached prompts, if it is free"] = "16GB"
     prompt_cache_dir: Annotated[str | Path | None, "also cache prompts in this folder, across restarts"] = None
@@ -54,7 +54,8 @@ class Settings:
             require(path is None or (isinstance(path, str | Path) and path), f"{name} must be a path, not {path!r}")
         is_a_name = self.revision is None or (isinstance(self.revision, str) and self.revision)
         require(is_a_name, f"revision must name a branch, tag or commit, not {self.revision!r}")
-        check_number("prefill_step_size", self.prefill_step_size, 1, 8192, whole=True)
+        if self.prefill_step_size is not None:
+            check_number("prefill_step_size", self.prefill_step_size, 1, 8192, whole=True)
         check_number("decode_concurrency", self.decode_concurrency, 1, 256, whole=True)
         check_number("mtp_window", self.mtp_window or 0, 0, whole=True)
         for size in (self.prompt_cache_bytes, self.prompt_cache_dir_bytes, self.memory_limit or 0):

@@ -83,27 +83,27 @@ def _row(name: str, rounds: list[Json], target: float, overlaps: bool = False) -
     return figures | {"name": name, "ratio": statistics.median(ratios), "ratios": ratios, "target": target}
 
 
-def _warm_up(llm: LLM) -> None:
-    for seed, prompt in _prompts(llm, llm.settings.prefill_step_size, 1):
+def _warm_up(llm: LLM, rows: int) -> None:
+    for seed, prompt in _prompts(llm, rows, 1):
         _time_passes(llm, prompt, WARM_UP_TOKENS, seed)
 
 
 def measure(folder: Folder, tokens: int, repeats: int, prefill_rows: int = PREFILL_ROWS) -> Json:
     settings: Json = {"prefill_step_size": prefill_rows, "prompt_cache_bytes": 0}
     outline = outline_model(folder, Settings(**settings))
-    smallest = PoolPlan.with_slots(outline.plan, outline.experts, 1).memory
+    smallest = PoolPlan.within(outline.plan, outline.experts, limit=0).memory
     limit = max(int(LIMIT_SHARE * outline.plan.weights), memory.least_needed(smallest))
 
     streamed = load(folder.path, memory_limit=limit, stream_experts=True, **settings)
-    _warm_up(streamed)
+    _warm_up(streamed, prefill_rows)
     peak = memory.peak_resident_memory()  # before another model is in this process
     with streamed, load(folder.path, stream_experts=False, **settings) as resident:
-        _warm_up(resident)
+        _warm_up(resident, prefill_rows)
         steps = _compare(streamed, resident, folder, 1, tokens, repeats)
         chunks = _compare(streamed, resident, folder, prefill_rows, 1, repeats)
         streamed.close()
         with load(folder.path, stream_experts=True, **settings) as whole:
-            _warm_up(whole)
+            _warm_up(whole, prefill_rows)
             whole_steps = _compare(whole, resident, folder, 1, tokens, repeats)
     rows = [
         _row("a step", steps, STEP_TARGET),

@@ -40,7 +40,7 @@ from ..kernels import language, selection
 from ..kernels.selection import machine
 from ..machine import memory
 from ..machine.holders import Claim
-from ..machine.plan import MemoryPlan, draft_head_bytes
+from ..machine.plan import PREFILL_ROWS, MemoryPlan, draft_head_bytes
 from ..model.network import MTP, Model
 from ..model.runner import Runner
 from ..model.sharding import group_counts, sharded_model
@@ -94,7 +94,7 @@ def outline_model(files: Files, settings: Settings, ranks: Ranks | None = None) 
     plan = MemoryPlan(
         model.cache_layout(settings.kv_bits),
         weight_bytes(model) + draft_head,
-        settings.prefill_step_size,
+        settings.prefill_step_size or PREFILL_ROWS,
         settings.decode_concurrency,
         on_gpu=language.backend() is not None,
         uses_disk=bool(settings.prompt_cache_dir),
@@ -205,8 +205,8 @@ def start_engine(
     plan = pool.memory if pool else outline.plan
 
     # 2. Load.
-    progress.begin(plan.weights)
-    memory.limit_freed_buffers(plan.working_bytes)
+    progress.begin((pool.memory_at_start if pool else plan).weights)
+    memory.limit_freed_buffers(outline.plan.working_bytes)
     model = _load_model(folder, outline, pool)
     memory.wire_loaded_model(claim)  # before the trials, which unwired weights would slow
     if settings.kernels == "auto" and language.backend():
@@ -216,7 +216,9 @@ def start_engine(
     # 3. Give the rest of the memory to the caches.
     plan = replace(plan, layout=model.cache_layout(settings.kv_bits))  # a blank MTP layer has been dropped
     disk = _open_disk(folder, settings, plan, outline)
-    caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk)
+    experts = pool_of(model)
+    on_use = experts.leave_room_for_caches if experts else lambda _: None
+    caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk, on_use)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
     stepper = make_stepper(model, tokenizer.encode_text, [Scorer(model.head, caches.tree)])
     return Engine(stepper, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)
@@ -251,6 +253,7 @@ def _plan_memory(
     """The pool, if experts are to be streamed, and the model's memory limit. Raises if the model does not fit."""
     resident, is_given = outline.plan, bool(settings.memory_limit)
     cannot_stream = obstacle(folder, is_sharded=ranks is not None)
+    pool_within = partial(PoolPlan.within, resident, outline.experts, may_lengthen=not settings.prefill_step_size)
 
     # 1. Plan for the whole machine. Only its size, and never another program, decides whether experts are streamed.
     if settings.stream_experts is True:
@@ -261,17 +264,18 @@ def _plan_memory(
         is_streamed = settings.stream_experts == "auto" and not cannot_stream and not memory.fits(resident, limit)
     if is_streamed:
         limit = settings.given_limit or memory.device_memory()
-        alone = PoolPlan.within(resident, outline.experts, limit).memory
+        largest = pool_within(limit)
+        alone, claimed = largest.memory, largest.memory_at_start
         hint = "That is with its experts left on the disk"
     else:
-        alone = resident
+        alone = claimed = resident
         hint = "" if cannot_stream else "Or leave --stream-experts at auto"
     memory.require_room(alone, limit, is_given, hint)
 
     # 2. Shrink the pool and the context to what other programs leave now.
-    room = claim.take(folder.name, alone, limit, is_given)
+    room = claim.take(folder.name, claimed, limit, is_given)
     left = min(ranks.gather(room.limit)) if ranks else room.limit
-    pool = PoolPlan.within(resident, outline.experts, left) if is_streamed else None
+    pool = pool_within(left) if is_streamed else None
     plan = pool.memory if pool else resident
     needed = memory.least_needed(plan)
     if pool and settings.stream_experts == "auto":  # or a second copy would crawl along in the last few gigabytes

@@ -1,5 +1,7 @@
 """Which of a layer's experts have slots. Nothing here can change a reply, only how much is read for it."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 import numpy as np
 
@@ -48,14 +50,24 @@ class Forecast:
 class Residents:
     """The experts of one layer that have slots."""
 
-    def __init__(self, experts: int, slots: int) -> None:
-        """At first, expert i is in slot i."""
-        self.holds = np.arange(experts) < slots
-        # An absent expert points to some other expert's slot, so that work which assumes a hit stays in bounds.
-        self.slot_of = np.where(self.holds, np.arange(experts), 0).astype(np.uint32)
-        self.table = mx.array(self.slot_of)  # the device's copy
-        self._vacant: list[int] = []
+    def __init__(self, experts: int, first: Sequence[int]) -> None:
+        """There is a slot for each of the `first` experts, which come best first."""
+        self._experts = experts
         self._forecast = Forecast(experts)
+        self.place(first, len(first))
+
+    def place(self, held: Sequence[int], slots: int) -> None:
+        """There are now `slots` slots, and the first of them have the `held` experts."""
+        self.holds = np.isin(np.arange(self._experts), held)
+        # An absent expert points to some other expert's slot, so that work which assumes a hit stays in bounds.
+        self.slot_of = np.zeros(self._experts, np.uint32)
+        self.slot_of[list(held)] = np.arange(len(held))
+        self.table = mx.array(self.slot_of)  # the device's copy
+        self._vacant = list(range(len(held), slots))
+
+    def ranked(self) -> list[int]:
+        """Every expert: those that have slots and then the others, each best first."""
+        return np.lexsort((self.slot_of, -self._forecast.merit(), ~self.holds)).tolist()
 
     def observe(self, routing: np.ndarray) -> None:
         self._forecast.observe(routing)
@@ -71,7 +83,8 @@ class Residents:
         is_evictable = self.holds.copy()
         is_evictable[used] = False
         (evictable,) = np.nonzero(is_evictable)
-        victims = evictable[np.argsort(-merit[evictable])].tolist()  # the worst is last
+        # The worst is last. Of experts that have not been used, the better were placed in the earlier slots.
+        victims = evictable[np.lexsort((self.slot_of[evictable], -merit[evictable]))].tolist()
         slots: dict[int, int] = {}
         for expert in absent[np.argsort(-merit[absent])].tolist():
             if len(slots) == len(self._vacant):
@@ -91,5 +104,4 @@ class Residents:
         self.table = mx.array(self.slot_of)
 
     def best_absent(self, count: int) -> list[int]:
-        (absent,) = np.nonzero(~self.holds)
-        return absent[np.argsort(-self._forecast.merit()[absent], kind="stable")[:count]].tolist()
+        return self.ranked()[self.holds.sum() :][:count]

@@ -1,17 +1,19 @@
 """Plans the pool of a model with streamed experts, and projects its speed.
 
 Each layer has slots, which keep some of its experts in memory. A pass that needs more experts than that reads the
-others in waves, through buffers that all layers share.
+others in waves, through buffers that all layers share. Some of the slots are borrowed, from the memory that is
+planned for the longest context and the longest pass.
 """
 
 import math
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from ..machine import memory
-from ..machine.plan import MemoryPlan
+from ..machine.plan import PREFILL_ROWS, MemoryPlan
 from ..model.linear import MAX_ELEMENTS
 from ..model.moe import StockExperts
 from ..model.network import Model
@@ -20,6 +22,9 @@ from .slots import BUFFERS, buffer_bytes, matrices_of
 
 # The share of spare memory that goes to KV caches. The rest goes to slots.
 CACHE_SHARE = 0.1
+# A prefill chunk reads nearly every absent expert, so chunks are as long as this share of spare memory allows.
+LONG_CHUNKS, CHUNK_SHARE = (8192, 4096), 0.25
+LAYERS_IN_FLIGHT = 2  # the host waits for each layer's routing, so only the end of the layer before is still held
 WAVES_A_LAYER = 8
 
 SSD_RATE = 5e9  # bytes a second: assumed of a Mac's own disk, where none is measured
@@ -70,24 +75,58 @@ class ExpertSizes:
 @dataclass(frozen=True)
 class PoolPlan:
     sizes: ExpertSizes
-    slots: int  # in each layer
-    memory: MemoryPlan  # whose weights have the pool in place of the experts
+    memory: MemoryPlan  # whose weights have the pool, with no borrowed slots, in place of the experts
+    limit: int
+    own_slots: int  # in each layer, whatever the contexts and the pass need
+    slots: int  # in a layer that has its borrowed slots too, as each has at the start
 
     @classmethod
-    def with_slots(cls, resident: MemoryPlan, sizes: ExpertSizes, slots: int) -> "PoolPlan":
-        return cls(sizes, slots, replace(resident, weights=resident.weights - sizes.total + sizes.pool_bytes(slots)))
+    def within(cls, resident: MemoryPlan, sizes: ExpertSizes, limit: int, may_lengthen: bool = True) -> "PoolPlan":
+        """The largest pool that fits. If none does, the smallest, which `require_room` then refuses.
 
-    @classmethod
-    def within(cls, resident: MemoryPlan, sizes: ExpertSizes, limit: int) -> "PoolPlan":
-        """The largest pool that fits. If none does, the smallest, which `require_room` then refuses."""
-        spare = limit - (memory.least_needed(resident) - sizes.total)
+        With `may_lengthen`, prefill chunks may be longer than those of `resident`.
+        """
+        plan = replace(resident, weights=resident.weights - sizes.total, layers_in_flight=LAYERS_IN_FLIGHT)
+        spare = limit - memory.least_needed(plan)
         room = spare * (1 - CACHE_SHARE)
-        fitting = [slots for slots in range(1, sizes.most_slots + 1) if sizes.pool_bytes(slots) <= room]
-        return cls.with_slots(resident, sizes, max(fitting, default=1))
+
+        # 1. The chunk. It is whole beside replies too, since a short one would read as much from the disk.
+        if sizes.pool_bytes(sizes.count) > room:
+            # Attention that is not fused holds every score, which keeps chunks short anyway.
+            long_chunks = LONG_CHUNKS if may_lengthen and plan.attention_is_fused else ()
+            for rows in (*long_chunks, plan.prefill_rows):
+                longer = replace(plan, prefill_rows=rows, shared_chunk=rows)
+                added = longer.working_bytes - plan.working_bytes
+                if added <= CHUNK_SHARE * spare and sizes.pool_bytes(1) <= room - added:
+                    plan, room = longer, room - added
+                    break
+
+        # 2. The slots that are never given back.
+        own = max((slots for slots in range(1, sizes.most_slots + 1) if sizes.pool_bytes(slots) <= room), default=1)
+        plan = replace(plan, weights=plan.weights + sizes.pool_bytes(own))
+
+        # 3. The slots that every layer can borrow beside a short conversation.
+        short_context = plan.cache_bytes(memory.least_needed(plan))
+        for slots in range(sizes.most_slots, own, -1):
+            pool = cls(sizes, plan, limit, own, slots)
+            if pool.borrowing_layers(short_context) == len(sizes.layers):
+                return pool
+        return cls(sizes, plan, limit, own, own)
+
+    def borrowing_layers(self, cache_bytes: int, rows: int = 1) -> int:
+        """How many layers, from the first, can have their borrowed slots beside these KV caches and a pass."""
+        plan = self.memory
+        # An ordinary chunk always has room, since taking slots back would cost more time than they save.
+        this_pass = replace(plan, prefill_rows=min(plan.prefill_rows, max(rows, PREFILL_ROWS))).working_bytes
+        layer_copy = self.slots * max(self.sizes.layers)  # is made between passes, when a layer changes its size
+        unused = plan.cache_bytes(self.limit) - cache_bytes + plan.working_bytes - max(this_pass, layer_copy)
+        borrowed = accumulate((self.slots - self.own_slots) * expert for expert in self.sizes.layers)
+        return sum(nbytes <= max(0, unused) for nbytes in borrowed)
 
     @property
-    def share(self) -> float:
-        return self.slots / self.sizes.count
+    def memory_at_start(self) -> MemoryPlan:
+        borrowed = (self.slots - self.own_slots) * sum(self.sizes.layers)
+        return replace(self.memory, weights=self.memory.weights + borrowed)
 
 
 def notice(pool: PoolPlan, resident: MemoryPlan, limit: int, is_limit_given: bool) -> str:
@@ -95,8 +134,8 @@ def notice(pool: PoolPlan, resident: MemoryPlan, limit: int, is_limit_given: boo
     sizes = pool.sizes
     held = format_bytes(pool.slots * sum(sizes.layers))
     state = (
-        f"Streaming experts from the disk: {pool.slots} of each layer's {sizes.count} are in memory "
-        f"({held} of {format_bytes(sizes.total)}), beside a context of {pool.memory.context(limit)} tokens."
+        f"Streaming experts from the disk: up to {pool.slots} of each layer's {sizes.count} are in memory "
+        f"({held} of {format_bytes(sizes.total)}), and a context can have {pool.memory.context(limit)} tokens."
     )
     needed = memory.least_needed(resident)
     command = memory.command_to_raise_limit()
@@ -124,10 +163,11 @@ def project(pool: PoolPlan, disk_rate: float = SSD_RATE) -> Projection:
     """The decoding speed of one reply with no drafts, on a Max chip."""
     sizes = pool.sizes
     routed = pool.memory.layout.config.experts_per_token * sum(sizes.layers)
-    others = pool.memory.weights - sizes.pool_bytes(pool.slots)
+    others = pool.memory.weights - sizes.pool_bytes(pool.own_slots)
     computing = FIXED_SECONDS + (others + routed) / MEMORY_RATE + len(sizes.layers) * SYNCHRONISATION_SECONDS
-    read = routed * float(np.interp(pool.share, RESIDENT_SHARES, MISS_RATES))
-    read_at_most = routed * (1 - pool.share)
+    share = pool.slots / sizes.count
+    read = routed * float(np.interp(share, RESIDENT_SHARES, MISS_RATES))
+    read_at_most = routed * (1 - share)
     return Projection(
         read_per_token=read,
         tokens_per_second=1 / (computing + read / disk_rate),

@@ -31,7 +31,7 @@ class Speed(NamedTuple):
 
     low: float  # if the model routes like GLM-5.2, whose router is like K-EXAONE's
     high: float  # if it routes like Qwen3-235B
-    slots: int  # how many of each layer's experts are in memory at that context
+    slots: int  # how many of a layer's experts are in memory at that context, on average
     is_streamed: bool
     longest_context: int
 
@@ -59,26 +59,33 @@ def project_speed(
     expert_bytes = expert_size // max(1, sparse_layers * config.experts)
     sizes = ExpertSizes(config.experts, (expert_bytes,) * sparse_layers, config.experts)
 
-    is_streamed = not memory.fits(resident, limit)
-    plan, slots = resident, config.experts
-    if is_streamed and sparse_layers:
-        pool = PoolPlan.within(resident, sizes, limit)
-        plan, slots = pool.memory, pool.slots
+    is_streamed = bool(sparse_layers) and not memory.fits(resident, limit)
+    pool = PoolPlan.within(resident, sizes, limit) if is_streamed else None
+    plan = pool.memory if pool else resident
     if not memory.fits(plan, limit):
         return None
     longest_context = plan.context(limit)
+    cache_bytes = caches.bytes_for(min(context, longest_context))
+    slots = [config.experts] * sparse_layers  # by layer
+    if pool:
+        borrowing = pool.borrowing_layers(cache_bytes)
+        slots = [pool.slots] * borrowing + [pool.own_slots] * (sparse_layers - borrowing)
 
     # A token reads its experts, its context, and all other weights but the embedding.
-    routed = config.experts_per_token * sum(sizes.layers)
+    routed = config.experts_per_token * expert_bytes  # in a layer
     others = size - expert_size - (0 if config.tied_head else _table_bytes(config))
-    computing = FIXED_SECONDS + (others + routed + caches.bytes_for(min(context, longest_context))) / memory_rate
+    computing = FIXED_SECONDS + (others + sparse_layers * routed + cache_bytes) / memory_rate
 
     def tokens_per_second(hit_rates: tuple[float, ...]) -> float:
-        misses = miss_rate(hit_rates, slots / config.experts) if is_streamed else 0.0
-        layers_that_miss = sparse_layers * (1 - (1 - misses) ** config.experts_per_token)
-        return 1 / (computing + layers_that_miss * WAKE_SECONDS + misses * routed / disk_rate)
+        seconds = computing
+        for held in slots:
+            misses = miss_rate(hit_rates, held / config.experts)
+            chance_of_a_miss = 1 - (1 - misses) ** config.experts_per_token
+            seconds += chance_of_a_miss * WAKE_SECONDS + misses * routed / disk_rate
+        return 1 / seconds
 
-    return Speed(tokens_per_second(GLM_5_2), tokens_per_second(QWEN3_235B), slots, is_streamed, longest_context)
+    mean_slots = sum(slots) // max(1, sparse_layers)
+    return Speed(tokens_per_second(GLM_5_2), tokens_per_second(QWEN3_235B), mean_slots, is_streamed, longest_context)
 
 
 def miss_rate(hit_rates: tuple[float, ...], share: float) -> float:

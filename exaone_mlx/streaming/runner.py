@@ -21,6 +21,7 @@ class StreamedRunner(Runner):
 
     def trunk(self, tokens: mx.array, spans: Sequence[Span], wanted: mx.array | None = None) -> mx.array:
         pool, rows = self._pool, len(tokens)
+        pool.leave_room_for_pass(rows)
         # Drafts never take a pass beyond MAX_SAMPLED_ROWS, but a large batch has a row for each of its replies.
         pool.is_prefill = rows > max(MAX_SAMPLED_ROWS, len(spans))
         mostly_missed = sum(pool.missed) > MOST_MISSING_LAYERS * len(pool.missed)

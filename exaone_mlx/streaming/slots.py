@@ -53,13 +53,26 @@ class Slots:
 
     def __init__(self, experts: StockExperts, layout: Layout, path: str) -> None:
         self.experts, self._layout, self._path = experts, layout, path
-        gate_up = matrices_of(experts.gate_up)
+        self._find_destinations()
+
+    def resize(self, sources: list[int]) -> None:
+        """Replaces the stacks by new ones, whose slot i is a copy of the old slot `sources[i]`."""
+        stacks = matrices_of(self.experts.gate_up) + matrices_of(self.experts.down)
+        resized = [[array[mx.array(sources)] for array in stack.arrays] for stack in stacks]
+        mx.eval(resized)  # before any stack is replaced, so that a failure leaves the layer as it was
+        for stack, arrays in zip(stacks, resized, strict=True):
+            stack.arrays = arrays
+        self.experts.held = len(sources)
+        self._find_destinations()
+
+    def _find_destinations(self) -> None:
+        gate_up = matrices_of(self.experts.gate_up)
         if len(gate_up) == 1:  # fused: an expert's gate rows are above its up rows
             gate = self._destinations("gate_proj", gate_up[0], piece=0, pieces=2)
             up = self._destinations("up_proj", gate_up[0], piece=1, pieces=2)
         else:
             gate, up = self._destinations("gate_proj", gate_up[0]), self._destinations("up_proj", gate_up[1])
-        self._projections = [gate, up, self._destinations("down_proj", *matrices_of(experts.down))]
+        self._projections = [gate, up, self._destinations("down_proj", *matrices_of(self.experts.down))]
 
     def _destinations(self, projection: str, stack: Linear, piece: int = 0, pieces: int = 1) -> list[Destination]:
         destinations = []

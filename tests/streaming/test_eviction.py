@@ -6,7 +6,7 @@ from exaone_mlx.streaming.eviction import Forecast, Residents
 
 
 def test_experts_in_steady_use_outlast_a_burst_of_others():
-    residents = Residents(experts=16, slots=4)
+    residents = Residents(experts=16, first=range(4))
 
     def misses(*experts):
         used = np.array(experts)

@@ -137,7 +137,7 @@ def test_tokens_are_the_resident_models_in_quantized_bfloat16(folder, tmp_path):
 
 
 def test_no_layer_runs_twice_while_most_layers_miss(folder, blocks_run):
-    with streamed(folder, 1) as llm:
+    with streamed(folder, 2) as llm:
         llm.logits(tokens(1))
         blocks_run.clear()
         llm.logits(tokens(1))

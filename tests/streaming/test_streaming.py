@@ -255,7 +255,7 @@ def test_the_pool_is_as_planned_is_wired_and_is_freed(folder, monkeypatch):
     gc.collect()
     before = mx.get_active_memory()
     with streamed(folder, 10) as llm:
-        planned = PoolPlan.with_slots(outline.plan, outline.experts, 10).memory.weights
+        planned = PoolPlan.within(outline.plan, outline.experts, limit_for(folder, 10)).memory_at_start.weights
         assert mx.get_active_memory() - before == pytest.approx(planned, rel=0.02)
         assert mac.wired == [pytest.approx(before + planned + memory.WIRING_SLACK, abs=planned / 50)]
         llm.generate(CHUNK, **OPTIONS)

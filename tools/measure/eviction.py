@@ -15,7 +15,7 @@ SHARES = (0.25, 0.5, 0.75)
 
 def ours(routing: np.ndarray, experts: int, slots: int) -> int:
     """`routing` is one layer's, [tokens, experts per token]."""
-    residents, misses = Residents(experts, slots), 0
+    residents, misses = Residents(experts, range(slots)), 0
     for used in routing:
         absent = used[~residents.holds[used]]
         misses += len(absent)

@@ -1,0 +1,111 @@
+"""The pool borrows the memory that contexts and passes leave."""
+
+import gc
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+
+from exaone_mlx.config import Config
+from exaone_mlx.engine.cache.manager import CacheManager
+from exaone_mlx.engine.request import Request
+from exaone_mlx.engine.scheduler import Scheduler
+from exaone_mlx.engine.sequence import Sequence
+from exaone_mlx.machine import memory
+from exaone_mlx.machine.plan import MemoryPlan
+from exaone_mlx.model.cache import CacheLayout
+from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
+from exaone_mlx.streaming import plan
+from exaone_mlx.streaming.plan import ExpertSizes, PoolPlan
+from exaone_mlx.support.units import GIB
+from tests.support.mac import pretend_mac
+from tests.support.pools import OPTIONS, pool, streamed
+from tools.models.checkpoints import tokens
+
+CONFIG = Config.parse(raw_config(REAL_WIDTH))
+RESIDENT = MemoryPlan(CacheLayout(CONFIG, (*CONFIG.layers, CONFIG.mtp), itemsize=2), 153 * GIB)
+SIZES = ExpertSizes(128, (25_952_256,) * 47, 128)
+
+
+def slots_of(llm):
+    return [layer.experts.held for layer in pool(llm).layers]
+
+
+@pytest.mark.parametrize("wired_gb", [48, 56])
+def test_a_64_gb_mac_prefills_20k_tokens_in_three_chunks(wired_gb):
+    """A chunk reads an expert at most once, which test_streaming.py shows."""
+    limit = memory.usable(wired_gb * GIB)
+    planned = PoolPlan.within(RESIDENT, SIZES, limit).memory
+    scheduler = Scheduler(planned, planned.attention_budget(limit), CacheManager(planned, limit, 0, frozenset()))
+    sequence = Sequence(1, Request([200] * 20480, max_tokens=1), lambda _: None)
+    scheduler.add(sequence)
+    scheduler.admit(sequence, reusable=0)
+    chunks = []
+    while sequence.uncomputed:
+        (work,) = scheduler.plan({})
+        chunks.append(work.span.rows)
+        sequence.cache.length = work.end
+    assert chunks == [8192, 8192, 4096]
+    assert PoolPlan.within(RESIDENT, SIZES, limit, may_lengthen=False).memory.prefill_rows == 2048
+
+
+@pytest.mark.parametrize("installed_gb", [24, 64, 96, 128])
+def test_what_is_borrowed_fits_beside_any_context_and_pass(installed_gb):
+    limit = memory.usable_on_mac(installed_gb * GIB)
+    planned = PoolPlan.within(RESIDENT, SIZES, limit)
+    own, layout = planned.memory, RESIDENT.layout
+    per_layer = (planned.slots - planned.own_slots) * SIZES.layers[0]
+    longest = layout.bytes_for(own.context(limit))
+    for caches in (0, longest // 3, longest):
+        borrowed = per_layer * planned.borrowing_layers(caches, own.prefill_rows)
+        assert own.weights + borrowed + caches + own.working_bytes <= limit
+        unused = limit - (own.weights + per_layer * planned.borrowing_layers(caches) + caches)
+        assert 3 * GIB < unused < 5.5 * GIB  # an ordinary pass, and less than one more slot in each layer
+
+
+@pytest.fixture
+def lending(folder, monkeypatch):
+    """A model whose longest context takes most of its memory for experts, on a Mac."""
+    mac = pretend_mac(monkeypatch, 128)
+    monkeypatch.setattr(plan, "CACHE_SHARE", 0.6)
+    monkeypatch.setattr(MemoryPlan, "attention_is_fused", True)
+    monkeypatch.setattr(memory, "WIRING_SLACK", 2**16)
+    gc.collect()
+    before = mx.get_active_memory()
+    with streamed(folder, 20, prefill_step_size=256, prompt_cache_bytes=0) as llm:
+        yield SimpleNamespace(llm=llm, mac=mac, before=before)
+
+
+def test_slots_go_to_a_growing_context_and_come_back(lending, resident):
+    llm, planned = lending.llm, pool(lending.llm).plan
+    prompt, seen = tokens(llm.context_length - 60), []
+    options = OPTIONS | {"num_draft_tokens": 0}
+
+    def note(update):  # on the engine's thread
+        mx.synchronize()
+        seen.append((sum(slots_of(llm)), mx.get_active_memory() - lending.before))
+
+    assert llm.generate(prompt, **options).tokens == resident.generate(prompt, **options).tokens
+    llm.worker.submit(Request(prompt, max_tokens=4, depth=0), note)
+    llm.wait_until_idle()
+    fewest, held = min(seen)
+    assert fewest <= 2 * planned.own_slots + planned.slots < 3 * planned.slots
+    assert held <= planned.limit - planned.memory.working_bytes
+
+    assert llm.generate(prompt[:5], **options).tokens == resident.generate(prompt[:5], **options).tokens
+    assert slots_of(llm)[:2] == [20, 20] and pool(llm).residents[1].holds.sum() > planned.own_slots
+    assert lending.mac.wired[-1] == pytest.approx(mx.get_active_memory(), abs=2**20)
+
+
+def test_a_long_chunk_takes_slots_and_a_layer_keeps_its_best_experts(folder, resident, monkeypatch):
+    monkeypatch.setattr(plan, "PREFILL_ROWS", 64)
+    settings = {"prefill_step_size": 200, "prompt_cache_bytes": 0}
+    with streamed(folder, 24, **settings) as llm:
+        for _ in range(3):
+            llm.logits([200])
+        assert slots_of(llm) == [24] * 3
+        assert mx.allclose(llm.logits(tokens(200)), resident.logits(tokens(200)), atol=1e-4)
+        assert slots_of(llm)[-1] == pool(llm).plan.own_slots < 24
+        misses = llm.expert_traffic.misses
+        assert mx.allclose(llm.logits([200]), resident.logits([200]), atol=1e-4)
+        assert llm.expert_traffic.misses == misses
