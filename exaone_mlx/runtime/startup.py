@@ -308,7 +308,7 @@ def _load_model(folder: Folder, outline: Outline, pool: PoolPlan | None) -> Mode
     if pool:
         reader = Reader(folder.path, folder.shards)  # before the load, to notice a file that changes during it
         model = build_model(outline.config, SlotWeights(layout, outline.dtype, pool.slots), outline.build)
-        stream_experts(model, layout, reader, pool)
+        stream_experts(model, layout, reader, pool, folder.path)
     else:
         model = build_model(outline.config, StoredWeights(layout, outline.dtype), outline.build)
     mx.synchronize()  # the last module is still being fused, and `clear_cache` must find its parts freed

@@ -6,6 +6,7 @@ work that waits for seconds.
 """
 
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -21,6 +22,7 @@ from .plan import PoolPlan
 from .pool import Pool
 from .reader import Reader
 from .slots import Slots
+from .warm_start import record_of
 
 Numbers = list[int] | np.ndarray
 ELSEWHERE = np.iinfo(np.uint32).max  # in place of a slot
@@ -164,11 +166,11 @@ def obstacle(files: Files, is_sharded: bool) -> str | None:
     return None
 
 
-def stream_experts(model: Model, layout: Layout, reader: Reader, plan: PoolPlan) -> None:
-    """`model` was built from `SlotWeights`."""
+def stream_experts(model: Model, layout: Layout, reader: Reader, plan: PoolPlan, folder: Path) -> None:
+    """`model` was built from `SlotWeights`, of the checkpoint in `folder`."""
     sparse = {index: block for index, block in enumerate(model.blocks) if isinstance(block.mlp, MoE)}
     layers = [Slots(block["mlp"].experts, layout, f"model.layers.{i}.mlp.switch_mlp") for i, block in sparse.items()]
-    pool = Pool(plan, layers, reader)
+    pool = Pool(plan, layers, reader, record_of(folder))
     for layer, block in enumerate(sparse.values()):
         block["mlp"].experts = StreamedExperts(pool, layer)
         block.reads_back = True

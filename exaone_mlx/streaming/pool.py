@@ -1,7 +1,9 @@
 """The memory that holds a model's streamed experts."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -10,6 +12,7 @@ from .eviction import Residents
 from .plan import PoolPlan
 from .reader import Reader, Traffic
 from .slots import Slots, Waves
+from .warm_start import read_rankings, write_rankings
 
 # Reads a layer's routing back. Returns None if the output that was queued is right, and otherwise the right output.
 Check = Callable[[], mx.array | None]
@@ -18,10 +21,11 @@ Check = Callable[[], mx.array | None]
 class Pool:
     """What a model's streamed layers share. Layers are numbered among the sparse ones."""
 
-    def __init__(self, plan: PoolPlan, layers: list[Slots], reader: Reader) -> None:
-        """At first, expert i is in slot i."""
+    def __init__(self, plan: PoolPlan, layers: list[Slots], reader: Reader, record: Path) -> None:
+        """`record` is the file that remembers the best experts between runs."""
         self.plan, self.layers, self.reader = plan, layers, reader
-        self.residents = [Residents(plan.sizes.count, range(plan.slots)) for _ in layers]
+        first = [ranking[: plan.slots] for ranking in read_rankings(record, len(layers), plan.sizes.count)]
+        self.residents = [Residents(plan.sizes.count, experts) for experts in first]
         wave_size = plan.sizes.wave_size(plan.own_slots)
         self.waves = Waves(layers, wave_size, max(plan.sizes.layers), reader) if wave_size else None
         self.is_prefill = False  # of the pass that is running
@@ -32,10 +36,10 @@ class Pool:
         self._cache_bytes, self._rows = 0, 1  # of the KV caches, and of the latest pass
         self._wired_bytes = 0  # MLX's active memory when the pool last fitted the wired limit
 
-        # Any experts are better than none, and the kernels' trials would prove nothing on zeros.
-        for slots in layers:
-            reader.finish([read for expert in range(plan.slots) for read in slots.fill(reader, expert, expert)])
+        for slots, experts in zip(layers, first, strict=True):
+            reader.finish([read for slot, expert in enumerate(experts) for read in slots.fill(reader, slot, expert)])
         reader.traffic = Traffic()
+        weakref.finalize(self, write_rankings, record, self.residents)  # when the model is closed, or else at exit
 
     def leave_room_for_caches(self, nbytes: int) -> None:
         """The KV caches are about to take `nbytes` in all. No pass may be half built."""

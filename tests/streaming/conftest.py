@@ -14,6 +14,11 @@ def uncompiled():
     mx.enable_compile()
 
 
+@pytest.fixture(autouse=True)
+def cold_start(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return checkpoints.write(tmp_path_factory.mktemp("many"), MANY, shards=3)

@@ -1,4 +1,4 @@
-"""The pool borrows the memory that contexts and passes leave."""
+"""The pool borrows the memory that contexts and passes leave, and starts from the experts of the last run."""
 
 import gc
 from types import SimpleNamespace
@@ -17,9 +17,11 @@ from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import REAL_WIDTH, raw_config
 from exaone_mlx.streaming import plan
 from exaone_mlx.streaming.plan import ExpertSizes, PoolPlan
+from exaone_mlx.streaming.warm_start import record_of
 from exaone_mlx.support.units import GIB
 from tests.support.mac import pretend_mac
-from tests.support.pools import OPTIONS, pool, streamed
+from tests.support.pools import OPTIONS, limit_for, pool, streamed
+from tests.support.processes import run
 from tools.models.checkpoints import tokens
 
 CONFIG = Config.parse(raw_config(REAL_WIDTH))
@@ -109,3 +111,26 @@ def test_a_long_chunk_takes_slots_and_a_layer_keeps_its_best_experts(folder, res
         misses = llm.expert_traffic.misses
         assert mx.allclose(llm.logits([200]), resident.logits([200]), atol=1e-4)
         assert llm.expert_traffic.misses == misses
+
+
+def misses_of_a_token(folder, resident, slots):
+    with streamed(folder, slots) as llm:
+        assert mx.allclose(llm.logits([200]), resident.logits([200]), atol=1e-4)
+        return llm.expert_traffic.misses
+
+
+def test_the_next_pool_starts_with_the_experts_in_use_even_if_it_is_smaller(folder, resident):
+    assert misses_of_a_token(folder, resident, 10) > 0 == misses_of_a_token(folder, resident, 5)
+
+
+def test_a_program_that_never_closes_its_model_leaves_a_record_too(folder, resident):
+    load = f"exaone_mlx.load({str(folder)!r}, stream_experts=True, memory_limit={limit_for(folder, 10)})"
+    assert run("-c", f"import exaone_mlx; llm = {load}; llm.logits([200])").returncode == 0
+    assert misses_of_a_token(folder, resident, 10) == 0
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"layers": 3}', str({"layers": [[0] * 32] * 3}).replace("'", '"')])
+def test_a_damaged_record_is_a_cold_start(folder, resident, content):
+    cold = misses_of_a_token(folder, resident, 10)
+    record_of(folder).write_text(content)
+    assert misses_of_a_token(folder, resident, 10) == cold > 0
