@@ -1,10 +1,12 @@
 """Writes mlx-lm's layout. A file appears under its name only once it is whole."""
 
+import fcntl
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,10 +18,12 @@ from ..errors import CapacityError, require
 from ..model.linear import Format
 from ..support.units import format_bytes
 from ..support.volumes import available_bytes
-from .files import INDEX, LENGTH_BYTES, MTP_PREFIX, TYPE_NAMES, Files
+from .files import DTYPES, INDEX, LENGTH_BYTES, MTP_PREFIX, TYPE_NAMES, Files
 
 PRIVATE, SHARED = 0o600, 0o666  # a new file's mode, before the umask
-HEADER_BYTES = 16384  # kept free at the start of a shard, whose header is known only at the end
+PAGE_BYTES = 16384  # on Apple Silicon
+SMALL_TENSOR_BYTES = 2**20
+HEADER_BYTES = PAGE_BYTES  # kept free at the start of a shard, whose header is known only at the end
 DROPPED_SETTINGS = ("quantization_config", "torch_dtype", "model_file")
 SKIP_DISK_CHECK = "EXAONE_MLX_SKIP_DISK_CHECK"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -60,10 +64,17 @@ def atomic(path: Path, mode: int = SHARED) -> Iterator[BinaryIO]:
         with errors_naming(path), open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            _make_durable(file)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _make_durable(file: BinaryIO) -> None:
+    os.fsync(file.fileno())
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves the data in the drive's cache, which a power cut empties
+        with suppress(OSError):  # a network volume may have only fsync
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
 
 
 def write_file(path: Path, content: bytes | str | Json, mode: int = SHARED) -> None:
@@ -74,32 +85,50 @@ def write_file(path: Path, content: bytes | str | Json, mode: int = SHARED) -> N
 
 
 class Shard:
-    """A safetensors file that takes its tensors piece by piece, so that a stack of experts is never held."""
+    """A safetensors file that takes its tensors piece by piece, so that a stack of experts is never held.
+
+    macOS reads an expert straight into its slot only if the expert is aligned in the file. The format allows no
+    padding between tensors, so the small tensors that are not whole pages go last.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._header: Json = {"__metadata__": {"format": "mlx"}}
         self._cursors: dict[str, int] = {}
         self._end = 0
+        self._last: dict[str, bytearray] = {}
 
     def append(self, name: str, piece: mx.array, length: int | None = None) -> None:
         """`length` is that of the whole tensor's first axis."""
         if name not in self._header:
             rows, *row_shape = piece.shape
             length = length or rows
-            start = self._end
-            self._end += length * (piece.nbytes // rows)
-            self._header[name] = {
-                "dtype": TYPE_NAMES[str(piece.dtype)],
-                "shape": [length, *row_shape],
-                "data_offsets": [start, self._end],
-            }
-            self._cursors[name] = start
+            self._header[name] = {"dtype": TYPE_NAMES[str(piece.dtype)], "shape": [length, *row_shape]}
+            nbytes = length * (piece.nbytes // rows)
+            if nbytes % PAGE_BYTES and nbytes < SMALL_TENSOR_BYTES:
+                self._last[name] = bytearray()
+            else:
+                self._place(name, nbytes)
+        content = np.ascontiguousarray(piece.view(mx.uint8)).reshape(-1).data
+        if name in self._last:
+            self._last[name] += content
+        else:
+            self._write(name, content)
+
+    def _place(self, name: str, nbytes: int) -> None:
+        self._header[name]["data_offsets"] = [self._end, self._end + nbytes]
+        self._cursors[name] = self._end
+        self._end += nbytes
+
+    def _write(self, name: str, content: memoryview | bytearray) -> None:
         self._file.seek(HEADER_BYTES + self._cursors[name])
-        self._file.write(np.ascontiguousarray(piece.view(mx.uint8)).data)
-        self._cursors[name] += piece.nbytes
+        self._cursors[name] += self._file.write(content)
 
     def close(self) -> None:
+        for name, content in self._last.items():
+            entry = self._header[name]
+            self._place(name, math.prod(entry["shape"]) * DTYPES[entry["dtype"]].size)
+            self._write(name, content)
         header = json.dumps(self._header).encode().ljust(HEADER_BYTES - LENGTH_BYTES)
         assert len(header) == HEADER_BYTES - LENGTH_BYTES
         assert all(self._header[name]["data_offsets"][1] == end for name, end in self._cursors.items())
