@@ -72,6 +72,7 @@ SYNTAX: dict[str, Json] = {
     "drafter": {"metavar": "SOURCE"},
     "adapter_path": {"metavar": "PATH"},
     "stream_experts": {"type": auto_on_or_off, "nargs": "?", "const": True, "metavar": "auto|on|off"},
+    "approximate_experts": {"action": "store_true", "default": None},
     "max_tokens": {"type": token_limit},
     "num_draft_tokens": {"type": draft_depth},
     "thinking": {"action": "store_false", "default": None},
