@@ -35,6 +35,7 @@ class Settings:
     drafter: Annotated[str | Path | None, "take the MTP layer from this file, folder or Hugging Face id"] = None
     adapter_path: Annotated[str | Path | None, "a LoRA adapter: the folder of mlx_lm.lora, or a checkpoint"] = None
     stream_experts: Annotated[bool | str, "leave experts on the disk; auto does if the model does not fit"] = "auto"
+    approximate_experts: Annotated[bool, "let an expert in memory stand in for a streamed one: faster, inexact"] = False
     revision: Annotated[str | None, "the Hub id's branch, tag or commit; main updates it (default: as cached)"] = None
 
     @classmethod
@@ -49,6 +50,8 @@ class Settings:
         require(self.kernels in KERNELS, f'kernels must be "auto" or "off", not {self.kernels!r}')
         is_a_choice = isinstance(self.stream_experts, bool) or self.stream_experts == "auto"
         require(is_a_choice, f'stream_experts must be "auto", True or False, not {self.stream_experts!r}')
+        is_a_switch = isinstance(self.approximate_experts, bool)
+        require(is_a_switch, f"approximate_experts must be True or False, not {self.approximate_experts!r}")
         for name in ("drafter", "adapter_path"):
             path = getattr(self, name)
             require(path is None or (isinstance(path, str | Path) and path), f"{name} must be a path, not {path!r}")

@@ -45,7 +45,7 @@ from ..model.network import MTP, Model
 from ..model.runner import Runner
 from ..model.sharding import group_counts, sharded_model
 from ..settings import Settings
-from ..streaming.experts import obstacle, pool_of, reader_of, stream_experts
+from ..streaming.experts import allow_stand_ins, obstacle, pool_of, reader_of, stream_experts
 from ..streaming.plan import ExpertSizes, PoolPlan, notice
 from ..streaming.reader import Reader, Traffic
 from ..streaming.runner import StreamedRunner
@@ -208,6 +208,8 @@ def start_engine(
     progress.begin((pool.memory_at_start if pool else plan).weights)
     memory.limit_freed_buffers(outline.plan.working_bytes)
     model = _load_model(folder, outline, pool)
+    if pool and settings.approximate_experts:
+        allow_stand_ins(model)
     memory.wire_loaded_model(claim)  # before the trials, which unwired weights would slow
     if settings.kernels == "auto" and language.backend():
         selection.apply(model, selection.judge(model), ranks.gather if ranks else None)
@@ -336,6 +338,8 @@ def _open_disk(folder: Folder, settings: Settings, plan: MemoryPlan, outline: Ou
     identity = f"{folder.version()}/{outline.dtype}"
     if outline.adapter:
         identity += f"/{outline.adapter.fingerprint}"
+    if settings.approximate_experts:
+        identity += "/approximate experts"
     try:
         return DiskTier(DiskTree(directory, plan.layout, capacity, identity), plan)
     except OSError as error:

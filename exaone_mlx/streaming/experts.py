@@ -22,6 +22,7 @@ from .plan import PoolPlan
 from .pool import Pool
 from .reader import Reader
 from .slots import Slots
+from .stand_ins import StandIns
 from .warm_start import record_of
 
 Numbers = list[int] | np.ndarray
@@ -42,11 +43,13 @@ class StreamedExperts(nn.Module):
         super().__init__()
         self.pool, self.layer = pool, layer
         self.stack: Any = pool.layers[layer].experts  # a child module, so that a fused kernel can take its place
+        self.stand_ins: StandIns | None = None
 
     def __call__(self, x: mx.array, chosen: mx.array, scores: mx.array, shared: mx.array | None = None) -> mx.array:
         call, pool = Call(x, chosen, scores, shared), self.pool
-        mx.async_eval(chosen)  # alone, so that the host can read it before the experts have run
-        check = partial(self._check, call, pool.take_unfinished())
+        affinities = self.stand_ins.affinities(x) if self.stand_ins and not pool.is_prefill else None
+        mx.async_eval(chosen, affinities)  # on their own, so that the host can read them before the experts have run
+        check = partial(self._check, call, affinities, pool.take_unfinished())
         if pool.deferred_checks is not None:
             pool.deferred_checks.append(check)
             return self._from_slots(call)
@@ -60,21 +63,24 @@ class StreamedExperts(nn.Module):
         slots = mx.take(self.pool.residents[self.layer].table, call.chosen)
         return self.pool.submit(self.stack(*call, slots))
 
-    def _check(self, call: Call, earlier_work: list[mx.array]) -> mx.array | None:
+    def _check(self, call: Call, affinities: mx.array | None, earlier_work: list[mx.array]) -> mx.array | None:
         """Reads the routing back. Returns None if `_from_slots` serves the call, and otherwise the right output."""
         pool, residents = self.pool, self.pool.residents[self.layer]
         mx.eval(call.chosen, earlier_work)  # within a pass, the routing depends on all the earlier work anyway
         routing = np.array(call.chosen)
+        has_missed = not residents.holds[routing].all()
+        if not pool.is_prefill:
+            residents.observe(routing)
+            pool.missed[self.layer] = has_missed
+        if has_missed and self.stand_ins and affinities is not None:
+            routing = self.stand_ins.reroute(routing, np.array(affinities), residents.holds)
+
         (used,) = np.nonzero(np.bincount(routing.ravel()))
         absent = used[~residents.holds[used]]
         pool.reader.traffic.hits += len(used) - len(absent)
         pool.reader.traffic.misses += len(absent)
-        if not pool.is_prefill:
-            residents.observe(routing)
-            pool.missed[self.layer] = bool(len(absent))
-
         has_next_layer_to_prefetch = pool.is_prefill and pool.waves
-        if not len(absent) and not has_next_layer_to_prefetch:
+        if not has_missed and not has_next_layer_to_prefetch:
             return None
         outputs = self._as_they_arrive(call.x, routing, used, absent)
         return pool.submit(weighted_sum(outputs, call.scores, call.shared))
@@ -174,6 +180,13 @@ def stream_experts(model: Model, layout: Layout, reader: Reader, plan: PoolPlan,
     for layer, block in enumerate(sparse.values()):
         block["mlp"].experts = StreamedExperts(pool, layer)
         block.reads_back = True
+
+
+def allow_stand_ins(model: Model) -> None:
+    """`model` has streamed experts."""
+    for block in model.blocks:
+        if isinstance(block.mlp, MoE):
+            block["mlp"].experts.stand_ins = StandIns(block.mlp.router)
 
 
 def pool_of(model: Model) -> Pool | None:
