@@ -23,7 +23,7 @@ from .requests import Requests, digest
 from .runner import LineOutcome, LineRunner
 
 # The settings and files that change what the model answers. The others may differ when a job is resumed.
-ANSWER_SETTINGS = ("system_prompt", "dtype", "kv_bits")
+ANSWER_SETTINGS = ("system_prompt", "dtype", "kv_bits", "approximate_experts")
 ANSWER_FILES = ("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 PART_DIGITS = 8  # every result repeats the set-up's parts
 LOG_SECONDS = 30  # between lines of progress, where no terminal shows a bar
