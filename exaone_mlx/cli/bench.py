@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ..bench import agent, agent_task, scale, suite, workloads
+from ..bench import agent, agent_task, scale, stand_ins, suite, workloads
 from ..bench.workloads import DEMO_VARIANT, OURS, THEIRS, Case, Workload, without_mlx_lm
 from ..checkpoint.files import DEMO, Folder
 from ..checkpoint.hub.download import download
@@ -18,6 +18,8 @@ from ..settings import Settings
 from ..support.process import kept_awake
 from . import flags
 from .display import note
+
+STAND_INS = "approximate experts"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +59,10 @@ def run(args: argparse.Namespace) -> None:
     times_streaming = wanted("streaming") and not args.model
     task = agent_task.conversation(args.repository, args.turns) if "agent" in (args.only or []) else None
     names = [workload.name for workload in every] + ["agent"] + ([] if args.model else ["streaming"])
-    require(chosen or times_streaming or task, f"--only matches none of: {'; '.join(names)}")
+    is_streamed = bool(folder and _must_stream(args, folder))
+    measures_stand_ins = is_streamed and wanted(STAND_INS)
+    names += [STAND_INS] if is_streamed else []
+    require(chosen or times_streaming or task or measures_stand_ins, f"--only matches none of: {'; '.join(names)}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.scale_dir or Path(scratch)) / f"{'real' if args.real_width else 'scale'}-{args.layers}"
         if chosen and not folder:
@@ -81,7 +86,18 @@ def run(args: argparse.Namespace) -> None:
         "streamed": streamed,
         "agent": replays,
     }
-    print(json.dumps(figures, indent=1) if args.json else suite.markdown(figures))
+    sections = [suite.markdown(figures)]
+    if folder and measures_stand_ins:
+        note("Comparing approximate experts with exact ones")
+        job = {"model": str(folder.path), "tokens": args.max_tokens}
+        job |= {"adapter_path": args.adapter_path, "drafter": args.drafter}
+        figures["approximate_experts"] = suite.in_own_process("stand_ins", job, STAND_INS)
+        sections.append(stand_ins.markdown(figures["approximate_experts"]))
+    print(json.dumps(figures, indent=1) if args.json else "\n\n".join(filter(None, sections)))
+
+
+def _must_stream(args: argparse.Namespace, folder: Folder) -> bool:
+    return must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter).with_adapters_drafter())
 
 
 def _measure_streaming(args: argparse.Namespace, root: Path) -> list[Json]:
@@ -113,7 +129,7 @@ def _workloads(args: argparse.Namespace, folder: Folder | None) -> tuple[str, li
     """What is measured, in words, and every workload for it."""
     if folder:
         every = workloads.real(args.model, args.max_tokens, args.mtp_variants, folder.config.context_length)
-        if must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter).with_adapters_drafter()):
+        if _must_stream(args, folder):
             subject = f"{Path(args.model).name}, with streamed experts (mlx-lm cannot load it here)"
             return subject, [without_mlx_lm(workload) for workload in every]
         if args.adapter_path and Path(args.adapter_path).is_file():
