@@ -35,3 +35,10 @@ def test_more_memory_and_a_faster_disk_are_faster():
     assert small.low < small.high < medium.low < medium.high < large.low < large.high
     assert projected(64, Options(bpw=4.5), disk_rate=10e9).low > 1.7 * small.low
     assert str(small) == f"{small.low:.1f}-{small.high:.1f}" and projected(16, Options()) is None
+
+
+def test_four_and_a_half_bits_reach_15_tokens_a_second_on_128_gb_unless_the_context_is_long():
+    speed = projected(128, Options(bpw=4.5))
+    assert speed.is_streamed and speed.low >= 15
+    long = projected(128, Options(bpw=4.5), context=speed.longest_context)
+    assert long.slots < speed.slots and long.low < 15
