@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+NO_SLOT = 2**16  # more than any model has experts
+
 # Tuned on a trained MoE's routing, with tools.measure.eviction.
 PASSES_KEPT = 1024
 RECENCY_WEIGHT, RECENCY_DECAY = 0.07, 0.93  # the latest pass's weight, and what is left of it after each pass
@@ -58,12 +60,14 @@ class Residents:
 
     def place(self, held: Sequence[int], slots: int) -> None:
         """There are now `slots` slots, and the first of them have the `held` experts."""
-        self.holds = np.isin(np.arange(self._experts), held)
-        # An absent expert points to some other expert's slot, so that work which assumes a hit stays in bounds.
-        self.slot_of = np.zeros(self._experts, np.uint32)
+        self.slot_of = np.full(self._experts, NO_SLOT, np.uint32)
         self.slot_of[list(held)] = np.arange(len(held))
         self.table = mx.array(self.slot_of)  # the device's copy
         self._vacant = list(range(len(held), slots))
+
+    @property
+    def holds(self) -> np.ndarray:
+        return self.slot_of != NO_SLOT
 
     def ranked(self) -> list[int]:
         """Every expert: those that have slots and then the others, each best first."""
@@ -80,7 +84,7 @@ class Residents:
         if not len(absent):
             return {}
         merit = self._forecast.merit()
-        is_evictable = self.holds.copy()
+        is_evictable = self.holds
         is_evictable[used] = False
         (evictable,) = np.nonzero(is_evictable)
         # The worst is last. Of experts that have not been used, the better were placed in the earlier slots.
@@ -91,16 +95,17 @@ class Residents:
                 if not victims or merit[victims[-1]] >= merit[expert]:
                     break
                 victim = victims.pop()
-                self.holds[victim] = False
                 self._vacant.append(int(self.slot_of[victim]))
+                self.slot_of[victim] = NO_SLOT
             slots[expert] = self._vacant[len(slots)]
+        self.table = mx.array(self.slot_of)
         return slots
 
     def admit(self, slots: dict[int, int]) -> None:
         """The experts have been read into the slots that `make_room` gave them."""
         for expert, slot in slots.items():
             self._vacant.remove(slot)
-            self.holds[expert], self.slot_of[expert] = True, slot
+            self.slot_of[expert] = slot
         self.table = mx.array(self.slot_of)
 
     def best_absent(self, count: int) -> list[int]:

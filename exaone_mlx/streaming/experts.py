@@ -18,6 +18,7 @@ from ..checkpoint.layout import FP8, Layout
 from ..model.linear import Pairs
 from ..model.moe import MoE, weighted_sum
 from ..model.network import Model
+from .eviction import NO_SLOT
 from .plan import PoolPlan
 from .pool import Pool
 from .reader import Reader
@@ -26,7 +27,6 @@ from .stand_ins import StandIns
 from .warm_start import record_of
 
 Numbers = list[int] | np.ndarray
-ELSEWHERE = np.iinfo(np.uint32).max  # in place of a slot
 
 
 class Call(NamedTuple):
@@ -61,6 +61,9 @@ class StreamedExperts(nn.Module):
     def _from_slots(self, call: Call) -> mx.array:
         """The device looks up the slots itself. The output is right only if every chosen expert has one."""
         slots = mx.take(self.pool.residents[self.layer].table, call.chosen)
+        # A row that misses takes the first slots instead: kernels need a row's slots to exist, and to differ.
+        first_slots = np.arange(slots.shape[1], dtype=np.uint32) % self.pool.layers[self.layer].experts.held
+        slots = mx.where(slots.max(axis=1, keepdims=True) == NO_SLOT, mx.array(first_slots), slots)
         return self.pool.submit(self.stack(*call, slots))
 
     def _check(self, call: Call, affinities: mx.array | None, earlier_work: list[mx.array]) -> mx.array | None:
@@ -138,10 +141,10 @@ class Parts:
         if not len(experts):
             return None
         chosen = self._routing.ravel()
-        slot_of = np.full(self._pool.plan.sizes.count, ELSEWHERE, np.uint32)
+        slot_of = np.full(self._pool.plan.sizes.count, NO_SLOT, np.uint32)
         slot_of[experts] = slots
         # A prefetched wave can hold experts that were not chosen, or that have since been given a slot.
-        (pairs,) = np.nonzero((slot_of[chosen] != ELSEWHERE) & ~self._is_done)
+        (pairs,) = np.nonzero((slot_of[chosen] != NO_SLOT) & ~self._is_done)
         if not len(pairs):
             return None
         by_slot = slot_of[chosen[pairs]].argsort(kind="stable")

@@ -29,7 +29,7 @@ class Pool:
         wave_size = plan.sizes.wave_size(plan.own_slots)
         self.waves = Waves(layers, wave_size, max(plan.sizes.layers), reader) if wave_size else None
         self.is_prefill = False  # of the pass that is running
-        self.missed = [False] * len(layers)  # by layer, in the latest decoding pass
+        self.missed = [True] * len(layers)  # by layer, in the latest decoding pass
         self.deferred_checks: list[Check] | None = None
         self._unfinished: list[mx.array] = []
         self._borrowing = len(layers)  # this many layers, from the first, have their borrowed slots
