@@ -1,4 +1,4 @@
-"""Plans the pool of a model with streamed experts, and projects its speed.
+"""Plans the pool of a model with streamed experts.
 
 Each layer has slots, which keep some of its experts in memory. A pass that needs more experts than that reads the
 others in waves, through buffers that all layers share. Some of the slots are borrowed, from the memory that is
@@ -8,9 +8,6 @@ planned for the longest context and the longest pass.
 import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
-
-import numpy as np
 
 from ..machine import memory
 from ..machine.plan import PREFILL_ROWS, MemoryPlan
@@ -26,16 +23,6 @@ CACHE_SHARE = 0.1
 LONG_CHUNKS, CHUNK_SHARE = (8192, 4096), 0.25
 LAYERS_IN_FLIGHT = 2  # the host waits for each layer's routing, so only the end of the layer before is still held
 WAVES_A_LAYER = 8
-
-SSD_RATE = 5e9  # bytes a second: assumed of a Mac's own disk, where none is measured
-# mlx-lm's published speeds on an M3 Ultra fit 9.3 ms + bytes / 726 GB/s. A Max chip has two thirds of its bandwidth.
-FIXED_SECONDS = 9.3e-3
-MEMORY_RATE = 726e9 * 2 / 3
-SYNCHRONISATION_SECONDS = 0.25e-3  # assumed, for each layer
-
-# The share of a token's experts that must be read, by the share that is in memory. Measured on a trained 1.3B MoE.
-RESIDENT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
-MISS_RATES = (1.0, 0.435, 0.18, 0.054, 0.0)
 
 
 @dataclass(frozen=True)
@@ -151,25 +138,3 @@ def notice(pool: PoolPlan, resident: MemoryPlan, limit: int, is_limit_given: boo
     else:
         faster = f"A faster disk or more memory would be faster; the whole model needs {format_bytes(needed)}."
     return f"{state} {faster}"
-
-
-class Projection(NamedTuple):
-    read_per_token: float  # bytes
-    tokens_per_second: float
-    least_tokens_per_second: float  # if routing had no pattern at all
-
-
-def project(pool: PoolPlan, disk_rate: float = SSD_RATE) -> Projection:
-    """The decoding speed of one reply with no drafts, on a Max chip."""
-    sizes = pool.sizes
-    routed = pool.memory.layout.config.experts_per_token * sum(sizes.layers)
-    others = pool.memory.weights - sizes.pool_bytes(pool.own_slots)
-    computing = FIXED_SECONDS + (others + routed) / MEMORY_RATE + len(sizes.layers) * SYNCHRONISATION_SECONDS
-    share = pool.slots / sizes.count
-    read = routed * float(np.interp(share, RESIDENT_SHARES, MISS_RATES))
-    read_at_most = routed * (1 - share)
-    return Projection(
-        read_per_token=read,
-        tokens_per_second=1 / (computing + read / disk_rate),
-        least_tokens_per_second=1 / (computing + read_at_most / disk_rate),
-    )
