@@ -304,7 +304,7 @@ def test_the_plan_of_a_conversion_projects_its_speed():
 
 
 def test_the_benchmark(folder):
-    report = {"measured": [], "counted": {}, "projected": []}
+    report = {"measured": [], "agent": []}
     report["streamed"] = [benchmark.measure(Folder(folder), tokens=2, repeats=1, prefill_rows=70)]
     step, prefill, whole = report["streamed"][0]["rows"]
     assert prefill["bytes_read"] > step["bytes_read"] > 0 == whole["bytes_read"]
