@@ -51,8 +51,10 @@ def _replay(llm: LLM, texts: list[Text]) -> Replay:
 def measure(model: str, tokens: int, **settings: Any) -> Json:
     """Both kinds of load replay the exact model's replies, one token a pass as in decoding, and one after the other."""
     settings |= {"stream_experts": True, "prefill_step_size": 1}
+    # A load of its own, or the exact replay's pool would have learned these very replies, and miss less.
     with load(model, **settings) as llm:
         texts = [_answer(llm, question, tokens) for question in QUESTIONS]
+    with load(model, **settings) as llm:
         exact = _replay(llm, texts)
     with load(model, approximate_experts=True, **settings) as llm:
         approximate = _replay(llm, texts)
