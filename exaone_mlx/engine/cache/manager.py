@@ -4,11 +4,13 @@ import bisect
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 
 import mlx.core as mx
 
 from ...machine.plan import MemoryPlan
 from ...model.cache import Arrays, Cache
+from ...model.runner import LONG_CONTEXT
 from ..sequence import Phase, Sequence
 from .disk import DiskTier
 from .prefixes import Match, PrefixTree
@@ -84,15 +86,16 @@ class CacheManager:
         handle.on_disk = handle.disk_lookup.result() if handle.disk_lookup else 0
         cache = sequence.cache = Cache(self.layout, self._first_capacity(sequence, match))
         self.reserved += self.layout.bytes_for(cache.capacity)
+        make_room = partial(self._make_room_for, cache.capacity)
         if self.disk and handle.on_disk > match.resumes_at:
-            self.evict()
+            make_room()
             handle.loading = self.disk.restore(tokens, cache)
             sequence.phase = Phase.LOADING
             return
         if match.resumes_at:
-            self.tree.resume(match, cache, make_room=self.evict)
+            self.tree.resume(match, cache, make_room)
         else:
-            self.evict()
+            make_room()
         self.begin_prefill(sequence)
 
     def begin_prefill(self, sequence: Sequence) -> None:
@@ -114,7 +117,7 @@ class CacheManager:
         if self.reserved + added > self.budget:
             return False
         self.reserved += added
-        self.evict()
+        self._make_room_for(_roomy(sequence))
         cache.resize(_roomy(sequence))
         return True
 
@@ -160,6 +163,14 @@ class CacheManager:
             if not self.tree.evict():
                 break
         self._on_use(self.reserved + self.tree.size + extra)
+
+    def _make_room_for(self, capacity: int) -> None:
+        """Before buffers are allocated for a cache whose bytes have been reserved."""
+        self.evict()
+        if capacity >= LONG_CONTEXT:
+            # MLX would reuse the freed buffers of a slightly larger cache. It cannot write in place to a buffer that is
+            # over 16 KB too large, and so would copy the whole cache, at worst at every step.
+            mx.clear_cache()
 
     def _has_room_for(self, capacity: int) -> bool:
         return self.reserved + self.layout.bytes_for(capacity) <= self.budget
