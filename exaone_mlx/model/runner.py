@@ -221,12 +221,12 @@ def command_buffers_for(spans: Sequence[Span]) -> AbstractContextManager[object]
     At MLX's defaults every expert gather ends a command buffer, which slows a short pass. But temporaries last until
     their command buffer is done, so wide buffers would take a long pass gigabytes beyond the memory plan.
     """
-    if sys.platform != "darwin":  # CUDA reads the same names, for its graphs
-        return mx.config.scoped_update()
     # The user's values come first. `mx.config.get` cannot tell them: it makes its fallback the process's value.
     limits = {name: int(os.environ.get(name) or wide) for name, wide in WIDE_LIMITS.items()}
     if not _has_few_temporaries(spans):
         limits = {name: min(limit, NARROW_LIMIT) for name, limit in limits.items()}
+    if sys.platform != "darwin":  # CUDA reads the same names, for its graphs
+        limits = {}
     return mx.config.scoped_update(**limits)
 
 

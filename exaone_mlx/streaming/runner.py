@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from ..machine.plan import MAX_SAMPLED_ROWS
 from ..model.network import Model, Residual
-from ..model.runner import Runner, Span, attend, command_buffers_for, positions_of
+from ..model.runner import Runner, Span, attend, command_buffers_for, past_rows, positions_of
 from .pool import Check, Pool
 
 # A miss wastes the layer that was queued after it. Above this share of layers that miss, the host does not run ahead.
@@ -25,7 +25,7 @@ class StreamedRunner(Runner):
         # Drafts never take a pass beyond MAX_SAMPLED_ROWS, but a large batch has a row for each of its replies.
         pool.is_prefill = rows > max(MAX_SAMPLED_ROWS, len(spans))
         mostly_missed = sum(pool.missed) > MOST_MISSING_LAYERS * len(pool.missed)
-        with command_buffers_for(rows):
+        with command_buffers_for(spans):
             if pool.is_prefill or mostly_missed:
                 return super().trunk(tokens, spans, wanted)
             return self._trunk_running_ahead(tokens, spans, wanted)
@@ -36,8 +36,9 @@ class StreamedRunner(Runner):
 
         def queue(layer: int, x: Residual) -> tuple[Residual, Check]:
             kept_rows = wanted if layer == len(model.blocks) - 1 else None
+            past = past_rows(spans, layer)
             with self._pool.deferring_checks() as checks:
-                output = model.blocks[layer](x, positions, partial(attend, spans, layer), kept_rows)
+                output = model.blocks[layer](x, positions, partial(attend, spans, layer), kept_rows, past)
             return output, checks[0] if checks else lambda: None  # a dense layer has nothing to check
 
         x, check = queue(0, Residual(model.embedding.rows(tokens)))
