@@ -112,12 +112,13 @@ def _result(given: Json) -> Result:
 class RemoteModel:
     """What the commands need of an `LLM`, from a server."""
 
-    def __init__(self, server: Server, status: Json, verbose: bool) -> None:
-        self._server, self._verbose = server, verbose
+    def __init__(self, server: Server, status: Json, verbose: bool, private: bool) -> None:
+        self._server, self._verbose, self._private = server, verbose, private
         self.name, self.is_demo = status["model"], status["is_demo"]
 
     def stream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> RemoteStream:
-        return RemoteStream(self._current_server(), {"prompt": prompt, "options": options}, self._verbose)
+        body = {"prompt": prompt, "options": options, "private": self._private}
+        return RemoteStream(self._current_server(), body, self._verbose)
 
     def measure(self, prompt: Prompt, options: Json) -> tuple[int, int]:
         answer = self._current_server().call("/events/check", {"prompt": prompt, "options": options})
@@ -157,7 +158,8 @@ def open_model(args: argparse.Namespace, **overrides: Any) -> AbstractContextMan
     server, status = found
     if args.verbose:
         note(f"Using {status['model']} on the server at {server.url}.")
-    return nullcontext(RemoteModel(server, status, args.verbose))
+    private = not args.history and not args.prompt_cache_dir
+    return nullcontext(RemoteModel(server, status, args.verbose, private))
 
 
 def _named_server(args: argparse.Namespace) -> tuple[Server, Json]:
@@ -189,8 +191,6 @@ def _status_if_alike(server: Server, args: argparse.Namespace) -> Json:
     compared = ours.keys() | (theirs.keys() - TUNING)
     differing = [name for name in compared if ours.get(name) != theirs.get(name)]
     require(not differing, f"it differs in {_as_flags(differing)}")
-    caches_unasked = "prompt_cache_dir" in theirs and "prompt_cache_dir" not in ours
-    require(args.history or not caches_unasked, "it caches prompts on disk, which --no-history rules out")
     status = server.status()
     on_disk = files_digest(theirs.get("model"), theirs.get("adapter_path"), theirs.get("drafter"))
     require(status["files"] == on_disk, "its files have changed since it loaded them; `exaone-mlx unload` renews them")

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ExaoneError, InputError, require
 from ..server.access import KEY_VARIABLE
+from ..support.process import launched_rank
 from ..support.textfile import read_text
 
 # The keys above the first table are for these commands. To `convert`, `bench` and `doctor`, --model means other things.
@@ -112,6 +113,10 @@ def parse_over_saved(
     saved = _left_by(over_shared, shared, shared.get("model")) | _left_by(given, own, (shared | own).get("model"))
     if os.environ.get(KEY_VARIABLE):
         saved.pop("api_key", None)
+    # The cache on disk would keep the words of a chat that has no history, and several ranks cannot use it.
+    keeps_history = ({name: entry.value for name, entry in saved.items()} | given).get("history", True)
+    if not keeps_history or launched_rank() is not None:
+        saved.pop("prompt_cache_dir", None)
     for name in (shared | own).keys() - given.keys():
         setattr(args, name, _checked(file, name, saved[name]) if name in saved else parser.get_default(name))
     return args

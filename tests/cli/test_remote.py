@@ -102,14 +102,30 @@ def test_an_unloaded_server_loads_and_the_output_is_as_ever(generate, server, de
     [
         (["--model", DEMO], "differs in --model."),
         (["--kv-bits", 8, "--prefill-step-size", 64], "differs in --kv-bits, --prefill-step-size."),
-        (["--no-history"], "caches prompts on disk"),
     ],
 )
 def test_another_setup_is_used_only_by_its_url(generate, server, arguments, reason):
     with pytest.raises(LoadsItsOwn, match=reason):
         generate("-p", QUESTION, *arguments)
     out, err = generate("-p", QUESTION, "--temp", 0, "--url", server.url, *arguments)
-    assert out == f"{ANSWER}\n" and ("have no effect" in err) == ("differs" in reason)
+    assert out == f"{ANSWER}\n" and "have no effect" in err
+
+
+@pytest.mark.parametrize("where", ["server", "url", "here"])
+def test_no_history_leaves_nothing_in_the_saved_cache_on_disk(server, folder, settings_file, monkeypatch, where):
+    def cached_after(*arguments):
+        with open(os.devnull) as nothing:
+            monkeypatch.setattr("sys.stdin", nothing)
+            main(["generate", "-p", f"{where}: {QUESTION}", "--temp", "0", "-m", "60", *route, *arguments])
+        wait_for(lambda: "exaone_engine_sequences 0.0" in server.call("/metrics", x_api_key="secret")[1])
+        server.call("/unload", {}, x_api_key="secret")  # which finishes its writing
+        return set((folder / "cache").glob("*.safetensors"))
+
+    settings_file.write_text(f'model = "{folder}"\nprompt-cache-dir = "{folder}/cache"')
+    route = {"server": [], "url": ["--url", server.url], "here": ["--no-server"]}[where]
+    server.call("/unload", {}, x_api_key="secret")
+    before = set((folder / "cache").glob("*.safetensors"))
+    assert cached_after("--no-history") == before < cached_after()
 
 
 def test_a_server_whose_files_are_out_of_date_is_not_used(generate, server, folder):

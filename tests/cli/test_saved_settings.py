@@ -80,6 +80,15 @@ def test_a_model_that_is_named_wins_over_a_saved_server(settings_file):
     assert parse_command("chat", "--model", "other/model").url is None
 
 
+def test_the_saved_cache_on_disk_gives_way_to_no_history_and_to_several_ranks(settings_file, monkeypatch):
+    settings_file.write_text('prompt-cache-dir = "/prompts"\n[chat]\nno-history = true')
+    assert parse_command("chat").prompt_cache_dir is parse_command("generate", "--no-history").prompt_cache_dir is None
+    assert parse_command("chat", "--history").prompt_cache_dir == parse_command("serve").prompt_cache_dir == "/prompts"
+    assert parse_command("chat", "--prompt-cache-dir", "/named").prompt_cache_dir == "/named"
+    monkeypatch.setenv("MLX_RANK", "0")
+    assert parse_command("serve").prompt_cache_dir is None
+
+
 def test_a_model_that_has_gone_does_not_stop_a_command_that_names_another(settings_file):
     settings_file.write_text('model = "/gone"')
     assert parse_command("chat", "--model", "other/model").model == "other/model"
