@@ -28,6 +28,9 @@ DISPLACES = {
     "load": ("system_prompt", "thinking"),  # a saved chat has its own
     "resume": ("system_prompt", "thinking"),
     "model": ("url",),  # or that server's model would answer
+    "url": ("server",),
+    "prompt": ("load", "resume"),
+    "prompt_file": ("load", "resume"),
     "json_schema": ("regex", "choice"),
     "regex": ("json_schema", "choice"),
     "choice": ("json_schema", "regex"),

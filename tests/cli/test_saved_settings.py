@@ -80,6 +80,19 @@ def test_a_model_that_is_named_wins_over_a_saved_server(settings_file):
     assert parse_command("chat", "--model", "other/model").url is None
 
 
+@pytest.mark.parametrize(
+    "saved, flags",
+    [
+        ("no-server = true", ["--url", "http://127.0.0.1:8081"]),
+        ("resume = true", ["--prompt", "Hello"]),
+        ('load = "/chat.json"', ["--prompt-file", "question.txt"]),
+    ],
+)
+def test_a_saved_value_gives_way_to_a_flag_that_it_contradicts(settings_file, saved, flags):
+    assert changed_by_file(settings_file, saved.encode(), "generate")
+    assert not changed_by_file(settings_file, saved.encode(), "generate", *flags)
+
+
 def test_the_saved_cache_on_disk_gives_way_to_no_history_and_to_several_ranks(settings_file, monkeypatch):
     settings_file.write_text('prompt-cache-dir = "/prompts"\n[chat]\nno-history = true')
     assert parse_command("chat").prompt_cache_dir is parse_command("generate", "--no-history").prompt_cache_dir is None
