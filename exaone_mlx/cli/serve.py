@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from ..config import Json
-from ..errors import InputError, check_number
+from ..errors import InputError
 from ..llm import LLM
 from ..server.access import Access, parse_origins
 from ..settings import Settings
@@ -31,11 +31,18 @@ class Serving(NamedTuple):
     listener: socket.socket
 
 
+def number_of_minutes(text: str) -> float:
+    minutes = float(text)
+    if not 0 <= minutes <= MAX_IDLE_MINUTES:
+        raise argparse.ArgumentTypeError(f"expected up to {MAX_IDLE_MINUTES} minutes, or 0 for never")
+    return minutes
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
     parser.add_argument(
         "--idle-unload",
-        type=float,
+        type=number_of_minutes,
         default=IDLE_MINUTES,
         metavar="MINUTES",
         help="give the memory back after this long with no request; 0 never does (default: %(default)s)",
@@ -66,7 +73,7 @@ def _stop_once(number: int, frame: FrameType | None) -> None:
     sys.exit(0)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=512)
@@ -92,7 +99,7 @@ def listening(args: argparse.Namespace) -> Iterator[Serving]:
     if args.seed is not None:
         defaults["seed"] = args.seed
     flags.follow_rank_zero(args)
-    with _listen(args.host, args.port) as listener:
+    with listen(args.host, args.port) as listener:
         signal.signal(signal.SIGTERM, _stop_once)
         with LLM(args.model, Settings.from_keywords(flags.settings(args)), start=False) as llm:
             llm.name = args.served_model_name or llm.name
@@ -114,7 +121,6 @@ def run(args: argparse.Namespace) -> None:
     from ..server.app import answering
     from ..server.service import Service
 
-    check_number("--idle-unload", args.idle_unload, 0, MAX_IDLE_MINUTES)
     with listening(args) as serving:
         llm, defaults, access, listener = serving
         service = Service(llm, defaults, idle_seconds=60 * args.idle_unload or None)

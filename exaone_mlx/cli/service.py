@@ -17,6 +17,7 @@ from .display import note
 from .main import parse_command
 from .running import running_servers
 from .saved_settings import settings_path
+from .serve import listen
 
 LABEL = "local.exaone-mlx.serve"
 # launchd gives an agent none of the shell's variables, and these say where the user's files are.
@@ -49,6 +50,7 @@ def _install(plist: Path, log: Path) -> None:
     _stop()
     for server in running_servers():
         require(not server.url.endswith(f":{serve.port}"), f"stop your server at {server.url} first (pid {server.pid})")
+    listen(serve.host, serve.port).close()  # another program, such as Ollama or Open WebUI, may have the port
     write_file(plist, plistlib.dumps(_property_list(log)), mode=0o644)  # launchd refuses one that others can write
     started = _launchctl("bootstrap", f"gui/{os.getuid()}", str(plist))
     failure = f"the server will start at your next login, but launchd would not start it now: {started.stderr.strip()}"

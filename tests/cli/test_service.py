@@ -2,6 +2,7 @@
 
 import os
 import plistlib
+import socket
 import subprocess
 from pathlib import Path
 
@@ -38,6 +39,7 @@ def home(tmp_path, monkeypatch, settings_file):
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    settings_file.write_text("[serve]\nport = 0")  # 8080 may be taken
     return tmp_path
 
 
@@ -46,7 +48,7 @@ def agents(home):
 
 
 def test_the_property_list_has_only_documented_keys(home, settings_file, monkeypatch):
-    settings_file.write_text('[serve]\napi-key = "secret"')
+    settings_file.write_text('[serve]\nport = 0\napi-key = "secret"')
     monkeypatch.setenv("HF_TOKEN", "secret")
     main(["service", "install"])
     (path,) = agents(home)
@@ -96,6 +98,7 @@ def test_installing_again_restarts_it_and_removing_keeps_the_log(home, capsys):
     [
         ('model = "/gone"', "", "line 1: model"),
         ('[serve]\nhost = "0.0.0.0"', "", "needs --api-key"),
+        ("[serve]\nidle-unload = -1", "", "line 2: idle-unload: .* 0 for never"),
         ("", "in the shell", "cannot see EXAONE_MLX_API_KEY"),
     ],
 )
@@ -105,6 +108,15 @@ def test_a_mistake_is_found_before_anything_is_installed(home, settings_file, mo
     with pytest.raises(SystemExit, match=said):
         main(["service", "install"])
     assert not agents(home) and not (home / "calls").exists()
+
+
+def test_a_port_that_the_server_could_not_have_is_found_before_anything_is_installed(home, settings_file):
+    with socket.create_server(("127.0.0.1", 0)) as other_program:
+        for port in (other_program.getsockname()[1], 99999):
+            settings_file.write_text(f"[serve]\nport = {port}")
+            with pytest.raises(SystemExit, match=f"cannot listen on 127.0.0.1:{port}"):
+                main(["service", "install"])
+    assert not agents(home)
 
 
 def test_launchds_refusal_is_reported(home):
