@@ -3,7 +3,7 @@
 import argparse
 import sys
 from dataclasses import replace
-from os.path import expanduser
+from os.path import expanduser, realpath
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,11 @@ from ..support.folders import cache_folder
 from ..support.units import format_bytes, format_duration
 from .convert import conversion_progress
 from .display import Printer, show
+from .running import running_servers
 from .saved_settings import OF_THE_MODEL, SettingsFile, save_settings
 
 MODELS_FOLDER = "~/Models"
+NAME_PREFIX = f"{Path(ORIGINAL).name}-MLX-"  # of the folders that setup makes
 ASSUMED_MEGABITS = 250
 QUESTION = "Which one is bigger, 3.9 vs 3.12?"
 ANSWER_TOKENS = 200  # on a 64 GB Mac, a projected minute or two
@@ -33,19 +35,22 @@ ANSWER_TOKENS = 200  # on a 64 GB Mac, a projected minute or two
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--folder", metavar="DIR", help=f"where to put the model (default: {MODELS_FOLDER}); or a model that you have")
+    folder_help = f"where to put the model (default: as last time, or {MODELS_FOLDER}); or a model that you have"
+    add("--folder", metavar="DIR", help=folder_help)
     add("--yes", "-y", action="store_true", help="ask nothing, and take what is recommended")
 
 
 def run(args: argparse.Namespace) -> None:
-    folder = Path(expanduser(args.folder or MODELS_FOLDER)).absolute()
+    saved = _saved_paths()
+    saved_model = Path(expanduser(saved.get("model", "")))
+    is_from_setup = saved_model.name.startswith(NAME_PREFIX) and _is_finished(saved_model)
+    folder = Path(expanduser(args.folder or (saved_model.parent if is_from_setup else MODELS_FOLDER))).absolute()
     require(not folder.is_file(), f"--folder {folder} is a file")
     is_unfinished = (folder / UNFINISHED).exists()
     require(not is_unfinished, f"{folder} is an unfinished conversion; repeat the command that began it")
-    saved = _saved_paths()
 
     # 1. Choose, say what will happen, and ask. Nothing is asked once the hours of work have begun.
-    choice = None if _is_finished(folder) else _choose_size(folder, args)
+    choice = None if _is_finished(folder) else _choose_size(folder, saved_model, args)
     path = _place_of(choice, folder) if choice else folder
     _announce(choice, path)
     prompt_cache = saved.get("prompt_cache_dir") or _offer_prompt_cache(args.yes)
@@ -72,6 +77,9 @@ def run(args: argparse.Namespace) -> None:
         show(llm.stream(question, thinking=False, temperature=0, max_tokens=ANSWER_TOKENS), Printer(sys.stdout))
         if llm.expert_traffic or llm.context_length < llm.config.context_length:
             _advise_sysctl()
+    for server in running_servers():
+        if server.setup.get("model") not in (model, realpath(model)):
+            print(f"\nYour server at {server.url} keeps its own model until you start it again.")
     print("\nNext: `exaone-mlx chat`, or `exaone-mlx serve` for the web page and the APIs.")
 
 
@@ -80,7 +88,7 @@ def _saved_paths() -> dict[str, str]:
     return {key.replace("-", "_"): value for key, value in SettingsFile().content.items() if isinstance(value, str)}
 
 
-def _choose_size(folder: Path, args: argparse.Namespace) -> Choice:
+def _choose_size(folder: Path, saved_model: Path, args: argparse.Namespace) -> Choice:
     advice = advise_on_236b()
     require(advice.choices, advice.lines()[0], CapacityError)
     if args.folder:  # a ready-made model would go to the Hub's cache instead
@@ -88,8 +96,12 @@ def _choose_size(folder: Path, args: argparse.Namespace) -> Choice:
     print(*advice.lines(), "", sep="\n")
 
     numbered = {str(number): choice for number, choice in enumerate(advice.choices, 1)}
-    begun = [number for number, choice in numbered.items() if _place_of(choice, folder).exists()]
-    default = begun[0] if begun else "1"
+    places = {number: _place_of(choice, folder) for number, choice in numbered.items()}
+    begun = [number for number, place in places.items() if place.exists()]
+    saved_place = cache_of(READY_MADE) if saved_model == Path(READY_MADE) else saved_model
+    stopped = [number for number in begun if (places[number] / UNFINISHED).exists()]
+    in_use = [number for number in begun if places[number] == saved_place]
+    default = [*stopped, *in_use, *begun, "1"][0]
     if begun:
         print(f"Size {default} is on this Mac already, in whole or in part.")
     return numbered[_ask(f"Which size? [{default}]", list(numbered), default, args.yes)]
@@ -99,7 +111,7 @@ def _place_of(choice: Choice, folder: Path) -> Path:
     """The same on every run, so that a stopped one is found again."""
     if choice.keywords is None:
         return cache_of(READY_MADE)
-    return folder / f"{Path(ORIGINAL).name}-MLX-{choice.summary.bits_per_weight:.1f}bit"
+    return folder / f"{NAME_PREFIX}{choice.summary.bits_per_weight:.1f}bit"
 
 
 def _is_finished(path: Path) -> bool:

@@ -12,9 +12,10 @@ import pytest
 
 from exaone_mlx import convert
 from exaone_mlx.checkpoint.drafter import ORIGINALS
-from exaone_mlx.checkpoint.files import DEMO, MTP_FILE, Folder
+from exaone_mlx.checkpoint.files import DEMO, MTP_FILE, UNFINISHED, Folder
 from exaone_mlx.cli.flags import DEMO_NOTICE
 from exaone_mlx.cli.main import main
+from exaone_mlx.cli.running import Server
 from exaone_mlx.converter.sizes import ORIGINAL, READY_MADE
 from tests.support.conversions import little_bundled_text
 from tests.support.hub_mock import NEXT_REVISION, REVISION, hub_here
@@ -127,6 +128,26 @@ def test_a_ready_made_model_gets_the_originals_drafter_and_is_found_again(setup,
     hub.down = False
     elsewhere = setup(256, "--folder", "disk", typed="\nn\n")
     assert "ready-made" not in elsewhere and f"into {home}/disk/K-EXAONE" in elsewhere
+
+
+def test_a_later_run_keeps_the_folder_and_the_size_unless_another_was_stopped(setup, home, monkeypatch, capsys):
+    smaller, chosen = (home / f"disk/K-EXAONE-236B-A23B-MLX-{bits}bit" for bits in (4.5, 5.5))
+    for folder in (smaller, chosen):
+        shutil.copytree(DEMO, folder)
+    setup(128, "--folder", "disk", typed="2\nn\ny\n")
+    servers = [
+        Server(f"http://127.0.0.1:{port}", setup={"model": str(model)}) for port, model in [(1, smaller), (2, chosen)]
+    ]
+    monkeypatch.setattr("exaone_mlx.cli.setup.running_servers", lambda: servers)
+    shown = setup(128, "--yes")
+    assert "downloads nothing" in shown and saved(home)["model"] == str(chosen) and not (home / "Models").exists()
+    assert [f"{server.url} keeps its own model" in shown for server in servers] == [True, False]
+
+    setup(128, "--folder", smaller, "--yes")
+    (chosen / UNFINISHED).touch()
+    with pytest.raises(SystemExit, match="give --yes"):
+        setup(128)
+    assert "Which size? [2]" in capsys.readouterr().out
 
 
 def test_a_model_that_the_user_has_replaces_the_saved_one_and_other_settings_stay(
