@@ -122,7 +122,21 @@ def parse_over_saved(
         saved.pop("prompt_cache_dir", None)
     for name in (shared | own).keys() - given.keys():
         setattr(args, name, _checked(file, name, saved[name]) if name in saved else parser.get_default(name))
+    if "drafter" in saved and "drafter" not in given and _has_a_better_drafter(args):
+        args.drafter = None
     return args
+
+
+def _has_a_better_drafter(args: argparse.Namespace) -> bool:
+    """`setup` saves LG's drafter for a model that has none. One that was trained later must win over it."""
+    from ..checkpoint.adapter import drafter_file
+    from ..checkpoint.drafter import ORIGINALS
+    from ..checkpoint.files import DRAFTER_FILE
+
+    trained = [Path(args.model, DRAFTER_FILE)] if args.model else []
+    if adapter := getattr(args, "adapter_path", None):
+        trained.append(drafter_file(adapter))
+    return args.drafter in ORIGINALS.values() and any(os.path.isfile(os.path.expanduser(path)) for path in trained)
 
 
 def add_opposite_switches(parser: argparse.ArgumentParser) -> None:

@@ -74,6 +74,21 @@ def test_an_adapter_stays_with_its_model(settings_file, tmp_path):
     assert parse_command("serve", "--model", str(tmp_path)).adapter_path == "/tuned"
 
 
+@pytest.mark.parametrize("trained", ["drafter.safetensors", "lora/adapters.drafter.safetensors"])
+def test_lgs_saved_drafter_gives_way_to_a_trained_one(settings_file, tmp_path, trained):
+    original = "LGAI-EXAONE/K-EXAONE-236B-A23B"
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora/adapters.safetensors").touch()
+    settings = f'model = "{tmp_path}"\nadapter-path = "{tmp_path}/lora"\n'
+    settings_file.write_text(f'{settings}drafter = "{original}"')
+    assert parse_command("chat").drafter == original
+    (tmp_path / trained).touch()
+    assert parse_command("chat").drafter is parse_command("train-drafter").drafter is None
+    assert parse_command("chat", "--drafter", original).drafter == original
+    settings_file.write_text(f'{settings}drafter = "/own.safetensors"')
+    assert parse_command("chat").drafter == "/own.safetensors"
+
+
 def test_a_model_that_is_named_wins_over_a_saved_server(settings_file):
     settings_file.write_text('url = "http://127.0.0.1:8081/v1"')
     assert parse_command("chat").url == "http://127.0.0.1:8081"
