@@ -70,8 +70,10 @@ def run(args: argparse.Namespace) -> None:
     # 3. Only a model that loads becomes the default.
     with load(model, drafter=drafter, prompt_cache_dir=prompt_cache) as llm:
         settings: dict[str, Any] = {"model": model, "prompt_cache_dir": prompt_cache}
-        if expanduser(saved.get("model", "")) != model:
+        if "model" not in saved or realpath(saved_model) != realpath(model):
             settings |= dict.fromkeys(OF_THE_MODEL) | {"drafter": drafter}
+        elif "drafter" not in saved:
+            settings["drafter"] = drafter
         print(f"\nSaved as the default in {save_settings(settings)}.\n\n> {QUESTION}")
         question = [{"role": "user", "content": QUESTION}]
         show(llm.stream(question, thinking=False, temperature=0, max_tokens=ANSWER_TOKENS), Printer(sys.stdout))

@@ -167,6 +167,11 @@ def test_a_model_that_the_user_has_replaces_the_saved_one_and_other_settings_sta
     setup(128, "--folder", "my model", "--yes")
     assert saved(home) == expected | {"served-model-name": "mine"}
 
+    (home / "link").symlink_to("my model")
+    file.write_text('model = "~/link/"\nserved-model-name = "mine"\n')  # the same model, with no drafter
+    setup(128, "--folder", "my model", typed="n\n\n")
+    assert saved(home) == {"model": str(home / "my model"), "drafter": ORIGINAL, "served-model-name": "mine"}
+
 
 def test_refusals_name_their_cause_and_save_nothing(setup, hub, home, monkeypatch):
     (home / "file").touch()
