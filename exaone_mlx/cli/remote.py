@@ -135,7 +135,8 @@ class RemoteModel:
         """A chat goes on after its server has been restarted."""
         if self._server.pid and not self._server.is_running:
             successors = [server for server in running_servers() if server.setup == self._server.setup]
-            require(successors, f"the server at {self._server.url} has stopped; start it again to go on", ExaoneError)
+            stopped = f"the server at {self._server.url} has stopped; start it again, with the same settings, to go on"
+            require(successors, stopped, ExaoneError)
             self._server = successors[0]
         return self._server
 
