@@ -82,6 +82,9 @@ class SettingsFile:
             example = 'a line is like temp = 0.7 or model = "~/K-EXAONE-mlx", with straight quotes'
             raise InputError(f"{self.path}, line {number}: {reason}; {example}") from None
 
+    def table(self, command: str) -> list[Saved]:
+        return [Saved((command, key), value) for key, value in self.content.get(command, {}).items()]
+
     def mistake(self, keys: tuple[str, ...], problem: object) -> InputError:
         return InputError(f"{self.path}, line {self._line_of(keys)}: {keys[-1]}: {problem}")
 
@@ -105,9 +108,10 @@ def parse_over_saved(
     """A command's arguments: its flags, over its table, over the keys above the first table, over its defaults."""
     file, parser = SettingsFile(), parsers(command)
     shared = _converted(file, _shared_keys(file, command, _flags_of(parser), commands, parsers), parser)
-    own = _converted(
-        file, [Saved((command, key), value) for key, value in file.content.get(command, {}).items()], parser
-    )
+    own = _converted(file, file.table(command), parser)
+    if command == "generate":  # with no prompt it is a chat, which must not keep a history that the user turned off
+        of_history = [entry for entry in file.table("chat") if entry.keys[-1].endswith("history")]
+        shared |= _converted(file, of_history, parser)
 
     # argparse gives no default to a name that is there already, so a name that is still None had no flag.
     args = parser.parse_args(arguments, argparse.Namespace(**dict.fromkeys(shared | own)))

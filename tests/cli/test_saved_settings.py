@@ -113,6 +113,7 @@ def test_the_saved_cache_on_disk_gives_way_to_no_history_and_to_several_ranks(se
     assert parse_command("chat").prompt_cache_dir is parse_command("generate", "--no-history").prompt_cache_dir is None
     assert parse_command("chat", "--history").prompt_cache_dir == parse_command("serve").prompt_cache_dir == "/prompts"
     assert parse_command("chat", "--prompt-cache-dir", "/named").prompt_cache_dir == "/named"
+    assert not parse_command("generate").history and parse_command("generate", "--history").history
     monkeypatch.setenv("MLX_RANK", "0")
     assert parse_command("serve").prompt_cache_dir is None
 
