@@ -14,6 +14,7 @@ from ..streaming.projection import SSD_RATE, Speed, project_speed
 from ..support.units import GIB, format_bytes, parse_bytes
 from .options import Options
 from .plan import (
+    BITS,
     Formats,
     Plan,
     Unit,
@@ -34,8 +35,9 @@ RISK = (
 CHECK_THE_REPORT = "Calibration should help, and the quality report at its end gives a verdict."
 NO_REPORT = "Without calibration nothing lessens that, and no report measures it."
 SMALLEST_SAFE_BPW = 4.5  # calibrated, it matched the KL of mlx-lm's 5 bits, at which this model ends its reasoning
+SMALLEST_SAFE_BPW_FROM_6_BITS = 4.9  # projected: such a source's KL, a third of that, adds to ours
 SHOULD_END = (
-    "Reasoning should still end at this size, which matched mlx-lm's 5 bits on a smaller model. "
+    "Reasoning should still end at this size, which should match mlx-lm's 5 bits, going by a smaller model. "
     "Nobody has tried that on K-EXAONE, so read the verdict in the quality report."
 )
 DEFAULT_CONTEXT = 65536  # a coding agent's first prompt alone is about 20K tokens
@@ -244,13 +246,23 @@ class Recipe:
             risk=self._risk(formats),
         )
 
+    @property
+    def has_coarse_source(self) -> bool:
+        """Whether the source is a conversion whose own error matters. At 8 bits that is too small to."""
+        formats = (self.stored.get(unit.name) for unit in self.units if unit.role != "mtp")
+        return any(format and format.bits < max(BITS) for format in formats)
+
+    @property
+    def smallest_safe_bpw(self) -> float:
+        return SMALLEST_SAFE_BPW_FROM_6_BITS if self.has_coarse_source else SMALLEST_SAFE_BPW
+
     def _risk(self, formats: Formats) -> str:
         """The warning for a plan that takes part of the trunk under the default's bits."""
         trunk = [formats[unit.name] for unit in self.units if unit.role != "mtp"]
         fewest = min((format.bits for format in trunk if format), default=DEFAULT_EXPERT_BITS)
         if fewest >= DEFAULT_EXPERT_BITS:
             return ""
-        is_large_enough = round(self._bits_per_weight(self.plan.nbytes(formats)), 1) >= SMALLEST_SAFE_BPW
+        is_large_enough = round(self._bits_per_weight(self.plan.nbytes(formats)), 1) >= self.smallest_safe_bpw
         if is_large_enough and self.options.calibrated and not self.options.q_bits:
             return SHOULD_END
         check = CHECK_THE_REPORT if self.options.calibrated else NO_REPORT

@@ -15,7 +15,7 @@ from ..model.synthetic import REAL_WIDTH, raw_config
 from ..streaming.projection import MAX_RATE, SSD_RATE, ULTRA_RATE, Speed, project_speed
 from ..support.units import GIB, format_bytes, table
 from .options import Options
-from .recipe import SMALLEST_SAFE_BPW, Recipe, Summary
+from .recipe import Recipe, Summary
 
 Keywords = dict[str, Any]
 ORIGINAL = ORIGINALS[48, 128]
@@ -145,17 +145,18 @@ def _candidates(
     def plan(**keywords: Any) -> Summary:
         return Recipe(source.config, source.mtp, source.itemsize, Options(**keywords), stored=source.stored).summary()
 
-    default, safe = plan(), {"bpw": SMALLEST_SAFE_BPW}
+    default, safe = plan(), {"bpw": source.smallest_safe_bpw}
+    default_quality = LIKE_5_BITS if source.has_coarse_source else LIKE_6_BITS
     default_fits = default.memory <= limit
     if default_fits:
-        yield {}, default, LIKE_6_BITS
+        yield {}, default, default_quality
     with suppress(InputError):  # a toy's tables alone may be larger than that
         yield safe, plan(**safe), LIKE_5_BITS
     if not default_fits:
-        yield {}, default, LIKE_6_BITS
+        yield {}, default, default_quality
         fit = {"fit": f"{installed / GIB:g}GB"}
         with suppress(CapacityError):
-            if (in_memory := plan(**fit)).bits_per_weight < SMALLEST_SAFE_BPW:
+            if (in_memory := plan(**fit)).bits_per_weight < source.smallest_safe_bpw:
                 yield fit, in_memory, AT_RISK
     elif name == ORIGINAL and (ready_made := plan(q_bits=READY_MADE_BITS)).memory <= limit:
         yield None, ready_made, "mlx-lm's 6 bits"

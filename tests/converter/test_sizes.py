@@ -8,7 +8,12 @@ import pytest
 
 from exaone_mlx import convert
 from exaone_mlx.cli.main import main
-from exaone_mlx.converter.sizes import advise_on_236b
+from exaone_mlx.config import Config
+from exaone_mlx.converter.options import Options
+from exaone_mlx.converter.plan import all_units
+from exaone_mlx.converter.recipe import Recipe
+from exaone_mlx.converter.sizes import advise, advise_on_236b
+from exaone_mlx.model.linear import Format
 from tests.support.hub_mock import REPO, hub_here
 from tests.support.mac import pretend_mac
 from tests.support.real_models import CONFIG_2_0, CONFIG_236B, FIRST_GENERATION
@@ -102,3 +107,15 @@ def readme_rows(monkeypatch):
 def test_the_readme_has_the_same_sizes(monkeypatch):
     rows = readme_rows(monkeypatch)
     assert f"---|\n{rows}\n\n" in (ROOT / "README.md").read_text(), f"the table should be:\n{rows}"
+
+
+@pytest.mark.parametrize("bits, safe, default_quality", [(8, 4.5, "6 bits"), (6, 4.9, "5 bits")])
+def test_the_error_of_a_6_bit_source_counts_against_each_size(monkeypatch, bits, safe, default_quality):
+    pretend_mac(monkeypatch, 128)
+    config = Config.parse(CONFIG_236B)
+    stored = {path: Format(bits, 64) for unit in all_units(config, mtp=False) for path in unit.paths}
+    source = Recipe(config, True, 2, Options(bpw=4.5), stored=stored)
+    assert ("at risk" in source.summary().risk) == (bits == 6)
+    recommended, default, _ = advise("conversion", source, download=0, working_room=0).choices
+    assert recommended.keywords == {"bpw": safe} and "at risk" not in recommended.summary.risk
+    assert default.quality.endswith(default_quality)

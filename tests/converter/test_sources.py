@@ -129,6 +129,14 @@ def test_the_mtp_layer_comes_from_the_original_also_after_a_stop(tiny_folder, tm
     assert weights(tmp_path / "out")["model-mtp.safetensors"] == weights(direct)["model-mtp.safetensors"]
 
 
+def test_a_conversion_on_the_hub_is_read_once(tiny_folder, tmp_path, calibration_text):
+    eight = convert(tiny_folder, tmp_path / "eight", q_bits=8, calibration=False).path
+    with hub_here(eight, tmp_path / "home") as hub:
+        remote = convert(REPO, tmp_path / "remote", bpw=6).path
+    assert weights(remote) == weights(convert(eight, tmp_path / "local", bpw=6).path)
+    assert hub.counts["bytes"] == pytest.approx(sum(map(len, contents(eight).values())), rel=0.1)
+
+
 @pytest.mark.parametrize("cause", ["cannot read", "was not converted from"])
 def test_without_its_original_a_conversion_goes_on_and_says_so(tiny_folder, tmp_path, original_on_hub, caplog, cause):
     original_on_hub.down = cause == "cannot read"
