@@ -57,6 +57,7 @@ from .ranks import Ranks
 from .worker import Worker
 
 log = logging.getLogger(__name__)
+OLDER_PREFIX_BYTES = 2**28
 
 
 class Outline(NamedTuple):
@@ -220,7 +221,10 @@ def start_engine(
     disk = _open_disk(folder, settings, plan, outline)
     experts = pool_of(model)
     on_use = experts.leave_room_for_caches if experts else lambda _: None
-    caches = CacheManager(plan, limit, parse_bytes(settings.prompt_cache_bytes), tokenizer.boundaries, disk, on_use)
+    # A prefix in memory displaces streamed experts, which slows every token. Reading it back from the disk is quick.
+    older_capacity = OLDER_PREFIX_BYTES if experts and disk else None
+    prefix_capacity = parse_bytes(settings.prompt_cache_bytes)
+    caches = CacheManager(plan, limit, prefix_capacity, tokenizer.boundaries, disk, on_use, older_capacity)
     scheduler = Scheduler(plan, plan.attention_budget(limit), caches)
     stepper = make_stepper(model, tokenizer.encode_text, [Scorer(model.head, caches.tree)])
     return Engine(stepper, scheduler, plan.context(limit), lambda: tokenizer.grammar_vocabulary)

@@ -155,6 +155,20 @@ def test_a_damaged_cache_file_is_skipped_with_a_notice(tiny_folder, tmp_path, ca
     assert ask().stats.cached_tokens == 59
 
 
+@pytest.mark.parametrize(("is_streamed", "in_memory"), [(True, [0, 0, 39, 39]), (False, [39] * 4)])
+def test_older_prefixes_give_way_to_streamed_experts_if_the_disk_has_them(
+    tiny_folder, tmp_path, monkeypatch, is_streamed, in_memory
+):
+    monkeypatch.setattr("exaone_mlx.runtime.startup.OLDER_PREFIX_BYTES", 0)
+    prompts, options = [tokens(40, seed) for seed in range(4)], {"max_tokens": 1, "seed": 1}
+    with load(tiny_folder, prompt_cache_dir=tmp_path, stream_experts=is_streamed) as llm:
+        first = [llm.generate(prompt, **options) for prompt in prompts]
+        llm.wait_until_idle()
+        assert [llm.worker.engine.caches.tree.match(prompt).resumes_at for prompt in prompts] == in_memory
+        again = llm.generate(prompts[0], **options)
+    assert (again.tokens, again.stats.cached_tokens) == (first[0].tokens, 39)
+
+
 def on_disk_only(model, folder, **settings):
     return load(model, prompt_cache_dir=folder, prompt_cache_bytes=0, **settings)
 

@@ -44,13 +44,14 @@ class CacheManager:
         boundaries: frozenset[int],  # the tokens that begin a message or its reasoning
         disk: DiskTier | None = None,
         on_use: Callable[[int], None] = lambda _: None,  # is told the bytes of all caches, before they are allocated
+        older_capacity: int | None = None,  # for prefixes other than the latest conversations', if that is limited
     ) -> None:
         self.layout, self.budget = plan.layout, plan.cache_bytes(limit)
         self.tree = PrefixTree(plan.layout, plan.snapshot_spacing)
         self.prefix_capacity, self.boundaries, self.disk = prefix_capacity, boundaries, disk
         self.reserved = 0  # bytes, by running sequences
         self._handles: dict[Sequence, Handle] = {}
-        self._on_use = on_use
+        self._on_use, self._older_capacity = on_use, older_capacity
 
     def look_up(self, sequence: Sequence) -> None:
         """Ask the disk what it has for a sequence that has begun to wait."""
@@ -158,6 +159,8 @@ class CacheManager:
 
     def evict(self, extra: int = 0) -> None:
         """Drop prefixes until they fit beside the running sequences, and `extra` bytes."""
+        if self._older_capacity is not None:
+            self.tree.trim_older(self._older_capacity)
         room = min(self.prefix_capacity, self.budget - self.reserved - extra)
         while self.tree.size > room or self.tree.buffers > MAX_PREFIX_BUFFERS:
             if not self.tree.evict():

@@ -138,6 +138,11 @@ class PrefixTree:
         self._count(node)
         return True
 
+    def trim_older(self, nbytes: int) -> None:
+        """Keep at most `nbytes` of the prefixes that no running or idle cache holds."""
+        while sum(node.nbytes for node in self._by_use if not node.holders) > nbytes:
+            self._remove(next(node for node in self._by_use if not node.holders))
+
     def _follow(self, tokens: np.ndarray) -> Iterator[tuple[Node, int]]:
         """The nodes that `tokens` enters, each with the last position that they have in common."""
         node = self.root
