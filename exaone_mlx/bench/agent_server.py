@@ -94,7 +94,7 @@ def dictate_to_ours(job: Json) -> None:
 
 
 def dictate_to_mlx_lm(job: Json) -> None:
-    from mlx_lm import server
+    from mlx_lm import server, tokenizer_utils
 
     replies, make_sampler = iter(job["replies"]), server._make_sampler
 
@@ -104,6 +104,9 @@ def dictate_to_mlx_lm(job: Json) -> None:
         return lambda logprobs: mx.depends(mx.array([next(tokens, reply[-1])], mx.uint32), [sample(logprobs)])
 
     server._make_sampler = make_dictating_sampler
+    # mlx-lm infers this parser from the real chat template, but not from the demo's.
+    infer_parser = tokenizer_utils._infer_tool_parser
+    tokenizer_utils._infer_tool_parser = lambda tokenizer: infer_parser(tokenizer) or "json_tools"
 
 
 if __name__ == "__main__":

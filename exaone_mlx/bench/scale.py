@@ -141,9 +141,6 @@ def build_narrow(root: Path) -> Path:
     folder = root / "0.6"
     build(root, NARROW_LAYERS, {folder.name}, NARROW_WIDTH)
     retrain_tokenizer(folder, NARROW_WIDTH["vocab_size"])
-    # mlx-lm infers this parser from the real chat template, but not from the demo's.
-    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
-    write_file(folder / "tokenizer_config.json", settings | {"tool_parser_type": "json_tools"})
     return folder
 
 
