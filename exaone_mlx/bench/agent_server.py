@@ -28,6 +28,7 @@ from ..engine.speculate import mtp
 from ..engine.work import Pass, Samples, Work
 from ..llm import LLM
 from .projection import ACCEPTANCE, EVERY_KERNEL, Computed
+from .timing import SERVE
 from .workloads import OURS
 
 WRONG_DRAFT = 0  # the padding token, which no reply has
@@ -113,5 +114,6 @@ if __name__ == "__main__":
     _, engine, job_file, *flags = sys.argv
     dictate = dictate_to_ours if engine == OURS else dictate_to_mlx_lm
     dictate(json.loads(Path(job_file).read_bytes()))
-    sys.argv = [engine, "serve" if engine == OURS else "server", *flags]
+    command = SERVE if engine == OURS else ["server"]
+    sys.argv = [engine, *command, *flags]
     runpy.run_module(engine.replace("-", "_"), run_name="__main__")

@@ -29,6 +29,7 @@ from .workloads import OURS, Case
 SAMPLING: Json = {"temperature": 1.0, "top_p": 0.95}
 WARM_UP_TOKENS = 4
 LEARNING_TOKENS = 48  # of a warm-up in which the speculator learns what drafts cost
+SERVE = ["serve", "--api-key="]  # or our server would ask for a key that the user's shell has set
 Timer = Callable[[Case, int], Json]  # from a case and a seed to its figures
 open_url = urllib.request.build_opener(urllib.request.ProxyHandler({})).open  # loopback needs no proxy
 
@@ -193,7 +194,7 @@ def _http_timer(first: Case) -> Iterator[Timer]:
             total=time.perf_counter() - started,
         )
 
-    module = ["exaone_mlx", "serve", "--prompt-cache-bytes", "0"] if first.engine == OURS else ["mlx_lm", "server"]
+    module = ["exaone_mlx", *SERVE, "--prompt-cache-bytes", "0"] if first.engine == OURS else ["mlx_lm", "server"]
     with server(["-m", *module, *model_flags(first)]) as url:
         yield timer
 

@@ -8,6 +8,7 @@ from exaone_mlx import InputError
 from exaone_mlx.bench import agent_task, projection, scale, suite
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli.main import main
+from exaone_mlx.server.access import KEY_VARIABLE
 from tests.support.processes import run
 
 
@@ -44,6 +45,7 @@ def test_an_agents_task_is_replayed_for_both_servers(tmp_path, monkeypatch, caps
         monkeypatch.setattr(agent_task, name, 40)
     monkeypatch.setitem(scale.NARROW_WIDTH, "vocab_size", 2048)
     monkeypatch.setattr(scale, "retrain_tokenizer", lambda *_: None)  # which takes seconds
+    monkeypatch.setenv(KEY_VARIABLE, "the key of the user's own server")
 
     main(["bench", "--only", "agent", "--repository", str(tmp_path), "--json"])
     report = json.loads(capsys.readouterr().out)
