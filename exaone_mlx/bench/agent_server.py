@@ -10,6 +10,7 @@ import runpy
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,7 @@ def dictate_to_ours(job: Json) -> None:
             print(json.dumps({"paused": time.perf_counter() - started}), file=log)
         return prepare(llm, prompt, **options)
 
+    patch("exaone_mlx.cli.serve.recorded", nullcontext).start()  # or the user's chat would find it, and get dictation
     patch.object(LLM, "prepare", pause_and_prepare).start()
     sample_rows = Dictation(job["replies"]).sample_rows
     patch.object(step, "sample_rows", sample_rows).start()

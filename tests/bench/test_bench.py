@@ -5,9 +5,10 @@ import json
 import pytest
 
 from exaone_mlx import InputError
-from exaone_mlx.bench import agent_task, projection, scale, suite
+from exaone_mlx.bench import agent, agent_task, projection, scale, suite
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli.main import main
+from exaone_mlx.cli.running import running_servers
 from exaone_mlx.server.access import KEY_VARIABLE
 from tests.support.processes import run
 
@@ -46,6 +47,13 @@ def test_an_agents_task_is_replayed_for_both_servers(tmp_path, monkeypatch, caps
     monkeypatch.setitem(scale.NARROW_WIDTH, "vocab_size", 2048)
     monkeypatch.setattr(scale, "retrain_tokenizer", lambda *_: None)  # which takes seconds
     monkeypatch.setenv(KEY_VARIABLE, "the key of the user's own server")
+    ask = agent._ask
+
+    def ask_a_server_that_no_chat_finds(url, *arguments):
+        assert url not in [server.url for server in running_servers()]
+        return ask(url, *arguments)
+
+    monkeypatch.setattr(agent, "_ask", ask_a_server_that_no_chat_finds)
 
     main(["bench", "--only", "agent", "--repository", str(tmp_path), "--json"])
     report = json.loads(capsys.readouterr().out)
