@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     subject, every = _workloads(args, folder)
     chosen = [workload for workload in every if wanted(workload.name)]
     times_streaming = wanted("streaming") and not args.model
-    task = agent_task.conversation(args.repository, args.turns) if "agent" in (args.only or []) else None
+    task = _agent_task(args, folder) if "agent" in (args.only or []) else None
     names = [workload.name for workload in every] + ["agent"] + ([] if args.model else ["streaming"])
     is_streamed = bool(folder and _must_stream(args, folder))
     measures_stand_ins = is_streamed and wanted(STAND_INS)
@@ -100,6 +100,21 @@ def _must_stream(args: argparse.Namespace, folder: Folder) -> bool:
     return must_stream(folder, Settings(adapter_path=args.adapter_path, drafter=args.drafter).with_adapters_drafter())
 
 
+def _beyond_mlx_lm(args: argparse.Namespace, folder: Folder) -> str | None:
+    """What the model has that keeps mlx-lm from loading it, if anything."""
+    if _must_stream(args, folder):
+        return "streamed experts (mlx-lm cannot load it here)"
+    if args.adapter_path and Path(args.adapter_path).is_file():
+        return "an adapter's checkpoint (mlx-lm cannot load one)"
+    return None
+
+
+def _agent_task(args: argparse.Namespace, folder: Folder | None) -> list[Json]:
+    obstacle = folder and _beyond_mlx_lm(args, folder)
+    require(not obstacle, f"--only agent compares with mlx-lm, so it cannot run a model with {obstacle}")
+    return agent_task.conversation(args.repository, args.turns)
+
+
 def _measure_streaming(args: argparse.Namespace, root: Path) -> list[Json]:
     if args.real_width:
         variant, shapes = f"0.6{scale.QUANTIZED}", [(root, args.layers, REAL_WIDTH)]
@@ -129,12 +144,8 @@ def _workloads(args: argparse.Namespace, folder: Folder | None) -> tuple[str, li
     """What is measured, in words, and every workload for it."""
     if folder:
         every = workloads.real(args.model, args.max_tokens, args.mtp_variants, folder.config.context_length)
-        if _must_stream(args, folder):
-            subject = f"{Path(args.model).name}, with streamed experts (mlx-lm cannot load it here)"
-            return subject, [without_mlx_lm(workload) for workload in every]
-        if args.adapter_path and Path(args.adapter_path).is_file():
-            subject = f"{Path(args.model).name}, with an adapter's checkpoint (mlx-lm cannot load one)"
-            return subject, [without_mlx_lm(workload) for workload in every]
+        if obstacle := _beyond_mlx_lm(args, folder):
+            return f"{Path(args.model).name}, with {obstacle}", [without_mlx_lm(workload) for workload in every]
         return Path(args.model).name, every
     quantized = workloads.quantized(args.max_tokens, args.seed, targets=args.real_width)
     if args.real_width:

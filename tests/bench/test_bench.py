@@ -9,6 +9,7 @@ from exaone_mlx.bench import agent, agent_task, projection, scale, suite
 from exaone_mlx.checkpoint.files import DEMO
 from exaone_mlx.cli.main import main
 from exaone_mlx.cli.running import running_servers
+from exaone_mlx.machine import memory
 from exaone_mlx.server.access import KEY_VARIABLE
 from tests.support.processes import run
 
@@ -68,6 +69,12 @@ def test_an_agents_task_is_replayed_for_both_servers(tmp_path, monkeypatch, caps
 def test_an_agents_task_needs_a_repository(tmp_path):
     with pytest.raises(InputError, match="git cannot read"):
         agent_task.conversation(tmp_path, 1)
+
+
+def test_an_agents_task_is_refused_if_mlx_lm_could_not_hold_the_model(monkeypatch):
+    monkeypatch.setattr(memory, "device_memory", lambda: 2**20)
+    with pytest.raises(SystemExit, match="compares with mlx-lm.*streamed experts"):
+        main(["bench", "--only", "agent", "--model", str(DEMO)])
 
 
 def test_the_projection_gives_mlx_lms_published_speeds():
