@@ -55,7 +55,7 @@ class Change(NamedTuple):
 
 def git(repository: Path, *arguments: str) -> str:
     done = subprocess.run(["git", "-C", repository, *arguments], capture_output=True, text=True, errors="replace")
-    require(done.returncode == 0, f"git cannot read {repository}: {done.stderr.strip()}")
+    require(done.returncode == 0, f"git cannot read --repository {repository.absolute()}: {done.stderr.strip()}")
     return done.stdout
 
 

@@ -67,7 +67,7 @@ def test_an_agents_task_is_replayed_for_both_servers(tmp_path, monkeypatch, caps
 
 
 def test_an_agents_task_needs_a_repository(tmp_path):
-    with pytest.raises(InputError, match="git cannot read"):
+    with pytest.raises(InputError, match="git cannot read --repository"):
         agent_task.conversation(tmp_path, 1)
 
 
