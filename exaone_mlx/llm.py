@@ -17,8 +17,8 @@ from .config import Json
 from .errors import InputError, require
 from .runtime import perplexity
 from .runtime.events import Stream
+from .runtime.loaded import LoadedModel
 from .runtime.perplexity import Score
-from .runtime.startup import LoadedModel
 from .settings import Settings
 
 SettingsKeywords = ParamSpec("SettingsKeywords")

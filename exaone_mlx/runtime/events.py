@@ -16,7 +16,7 @@ from ..chat.parser import Reply
 from ..chat.prompter import Prepared
 from ..engine.request import Update
 from ..engine.scoring import share_prefixes
-from .startup import LoadedModel
+from .loaded import LoadedModel
 from .worker import NextTurn
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import ExaoneError, check_number, require
 from .events import Stream
-from .startup import LoadedModel
+from .loaded import LoadedModel
 
 TOKENS_AT_ONCE = 2**14  # short windows are submitted together, so that they share passes
 

@@ -1,22 +1,18 @@
 """From a checkpoint and settings to a running engine. A model of placeholders finds any problem first."""
 
 import logging
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from os.path import expanduser
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..chat.prompter import Prompter
 from ..chat.tokenizer import Tokenizer
 from ..checkpoint.adapter import Adapter
-from ..checkpoint.drafter import DrafterFile
-from ..checkpoint.files import DEMO, Files, Folder
-from ..checkpoint.hub.download import download, local_path
+from ..checkpoint.files import Files, Folder
 from ..checkpoint.loader import (
     StoredWeights,
     build_model,
@@ -47,14 +43,12 @@ from ..model.sharding import group_counts, sharded_model
 from ..settings import Settings
 from ..streaming.experts import allow_stand_ins, obstacle, pool_of, reader_of, stream_experts
 from ..streaming.plan import ExpertSizes, PoolPlan, notice
-from ..streaming.reader import Reader, Traffic
+from ..streaming.reader import Reader
 from ..streaming.runner import StreamedRunner
 from ..streaming.slots import SlotWeights
-from ..support.process import launched_rank, raise_open_file_limit
 from ..support.units import format_bytes, parse_bytes
-from .drafter import attach_drafter, how_to_get_one, locate_drafter
+from .drafter import attach_drafter, how_to_get_one
 from .ranks import Ranks
-from .worker import Worker
 
 log = logging.getLogger(__name__)
 OLDER_PREFIX_BYTES = 2**28
@@ -116,80 +110,6 @@ class LoadProgress:
     @property
     def loaded(self) -> int:
         return max(0, min(mx.get_active_memory() - self._held_before, self.total))
-
-
-class LoadedModel:
-    """A checkpoint whose engine is running. The engine stops when the model is closed, or else at exit."""
-
-    def __init__(self, model: str | Path | None, settings: Settings, start: bool = True) -> None:
-        """Without `start`, the caller calls `open` and `start` itself, and may do so again after `close`."""
-        raise_open_file_limit()
-        path = local_path(model)
-        self.source, self.settings = model, settings
-        self.is_demo = path == DEMO
-        self.name = _name_of(path) if path else str(model)  # a Hugging Face id
-        self.expert_traffic: Traffic | None = None
-        self.progress = LoadProgress()
-        self._stop_engine: weakref.finalize | None = None
-        if start:
-            self.open()
-            self.start()
-
-    def open(self) -> None:
-        """Download the checkpoint if need be, and read all of it but the weights."""
-        must_fit = launched_rank() is None  # several Macs may hold what one cannot
-        folder = download(self.source, self.settings.revision, must_fit, partial(_check_additions, self.settings))
-        self.prompter = Prompter(folder)
-        self.folder, self.config, self.tokenizer = folder, folder.config, self.prompter.tokenizer
-
-    def start(self) -> None:
-        """Load the weights, and run the engine."""
-        settings = self.settings.with_adapters_drafter()
-        self.worker = Worker(partial(start_engine, self.folder, self.tokenizer, settings, self.progress))
-        if self.worker.ranks and self.worker.ranks.rank:
-            # Only rank 0 runs the caller's program; the others serve it until it ends.
-            self.worker.thread.join()
-            raise SystemExit(0)
-        # What this machine can hold: the model's context, or less if memory is short.
-        self.context_length = self.worker.engine.context_length
-        self.prompter.context = self.context_length
-        reader = reader_of(self.worker.engine.model)  # None unless experts are streamed
-        self.expert_traffic = reader.traffic if reader else None
-        self._stop_engine = weakref.finalize(self, self.worker.close)
-
-    def close(self) -> None:
-        if self._stop_engine:
-            self._stop_engine()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self._stop_engine and self._stop_engine.alive)
-
-    @property
-    def running_sequences(self) -> int:
-        return len(self.worker.engine.running)
-
-    def wait_until_idle(self) -> None:
-        """Block until every request, and all prefetching, has finished."""
-        self.worker.wait_until_idle()
-
-
-def _name_of(path: Path) -> str:
-    return "demo" if path == DEMO else Folder(path).title
-
-
-def _check_additions(settings: Settings, model: Files) -> None:
-    """A mistyped drafter or adapter is reported before the model's download, and not hours later."""
-    if settings.adapter_path:
-        Adapter(settings.adapter_path)
-    if settings.drafter:
-        DrafterFile(locate_drafter(settings.drafter, model)).record.check_fits(str(settings.drafter), model)
 
 
 def start_engine(
