@@ -200,7 +200,8 @@ class Prompter:
 
     def _quotable(self, conversation: Conversation | None, prediction: Any) -> Quotable:
         if isinstance(prediction, dict):  # as OpenAI's API has it
-            prediction = prediction.get("content")
+            require("content" in prediction, 'prediction must be text, or have its text under "content"')
+            prediction = prediction["content"]
         predicted = flatten(prediction, "prediction")
         if conversation is None:
             return Quotable(prediction=predicted)

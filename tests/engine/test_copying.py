@@ -56,5 +56,6 @@ def test_a_prediction_is_drafted_from_and_changes_no_token(demo, monkeypatch):
     predicted = ask(prediction={"type": "content", "content": f"{plain.reasoning}\n</think>\n\n{ANSWER}"})
     assert predicted.tokens == ask(prediction="3.12 is bigger than 3.9.").tokens == plain.tokens
     assert predicted.stats.accepted > plain.stats.accepted + len(plain.tokens) / 4
-    with pytest.raises(InputError, match="prediction"):
-        ask(prediction=5)
+    for wrong in (5, {"type": "content", "text": ANSWER}):
+        with pytest.raises(InputError, match="prediction"):
+            ask(prediction=wrong)
