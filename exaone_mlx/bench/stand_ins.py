@@ -42,8 +42,12 @@ def _answer(llm: LLM, question: str, tokens: int) -> Text:
 def _replay(llm: LLM, texts: list[Text]) -> Replay:
     assert llm.expert_traffic
     before, started = replace(llm.expert_traffic), time.perf_counter()
-    logits = [llm.logits(text.prompt + text.reply[:-1])[len(text.prompt) - 1 :] for text in texts]
-    seconds, passes = time.perf_counter() - started, sum(len(text.prompt) + len(text.reply) - 1 for text in texts)
+    logits, passes = [], 0
+    for prompt, reply in texts:
+        inputs = prompt + reply[:-1]
+        logits.append(llm.logits(inputs)[len(prompt) - 1 :])
+        passes += len(inputs)
+    seconds = time.perf_counter() - started
     figures = {"miss_rate": 1 - llm.expert_traffic.since(before).hit_rate, "tokens_per_second": passes / seconds}
     return Replay(np.array(nn.log_softmax(mx.concatenate(logits))), figures)
 
