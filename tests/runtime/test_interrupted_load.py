@@ -9,7 +9,7 @@ from tests.support.processes import run
 ENDLESS_LOAD = """
 import os, signal, threading, time
 import mlx.core as mx
-import exaone_mlx.runtime.startup
+import exaone_mlx.runtime.loaded
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 def load_for_a_minute(*_):
@@ -19,7 +19,7 @@ def load_for_a_minute(*_):
         mx.eval(weights + 1)
     print("loaded")
 
-exaone_mlx.runtime.startup.start_engine = load_for_a_minute
+exaone_mlx.runtime.loaded.start_engine = load_for_a_minute
 """
 
 
