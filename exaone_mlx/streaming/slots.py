@@ -129,6 +129,7 @@ def _with_arrays(projection: Any, change: Callable[[mx.array], mx.array]) -> Any
 
 
 def _bytes_of(array: mx.array) -> np.ndarray:
+    """The array's own buffer, which Metal shares with the host. MLX donates no buffer that is still referred to."""
     memory = np.asarray(memoryview(array.view(mx.uint8)))
     assert memory.flags.c_contiguous and memory.flags.writeable
     return memory
