@@ -140,12 +140,14 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
 def build_narrow(root: Path) -> Path:
     folder = root / "0.6"
     build(root, NARROW_LAYERS, {folder.name}, NARROW_WIDTH)
-    retrain_tokenizer(folder, NARROW_WIDTH["vocab_size"])
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    texts = [*topics.values(), *(file.read_text("utf-8") for file in modules)]
+    retrain_tokenizer(folder, NARROW_WIDTH["vocab_size"], texts)
     return folder
 
 
-def retrain_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Gives the demo's tokenizer a vocabulary like a real one's, from Python's standard library and its reference."""
+def retrain_tokenizer(folder: Path, vocab_size: int, texts: list[str]) -> None:
+    """Gives the demo's tokenizer a larger vocabulary, so that a text has about as many tokens as with a real one."""
     path = folder / "tokenizer.json"
     demo = json.loads(path.read_bytes())
     added, vocabulary = demo["added_tokens"], demo["model"]["vocab"]
@@ -156,9 +158,8 @@ def retrain_tokenizer(folder: Path, vocab_size: int) -> None:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     tokenizer = Tokenizer.from_str(json.dumps(demo | {"added_tokens": []}))
-    tokenizer.train_from_iterator([*topics.values(), *(file.read_text("utf-8") for file in modules)], trainer)
+    tokenizer.train_from_iterator(texts, trainer)
     write_file(path, json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": added}))
 
 

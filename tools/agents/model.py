@@ -1,11 +1,9 @@
 """A model so small that a CPU can prefill an agent's prompt in seconds. Its replies are scripted, so it is random."""
 
-import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from tokenizers import Tokenizer, pre_tokenizers, trainers
-
+from exaone_mlx.bench.scale import retrain_tokenizer
 from tools.models import checkpoints
 
 CONTEXT = 65536
@@ -28,22 +26,6 @@ CONFIG = checkpoints.TINY | {
 
 def write_model(folder: Path) -> Path:
     checkpoints.write(folder, CONFIG)
-    _retrain_tokenizer(folder / "tokenizer.json")
+    # The demo's vocabulary is so small that an agent's first prompt would nearly fill the context.
+    retrain_tokenizer(folder, VOCABULARY, list(topics.values()))
     return folder
-
-
-def _retrain_tokenizer(path: Path) -> None:
-    """The demo's vocabulary is so small that an agent's first prompt would nearly fill the context."""
-    demo = json.loads(path.read_text())
-    added = demo["added_tokens"]
-    by_id = sorted(demo["model"]["vocab"], key=demo["model"]["vocab"].get)
-    reserved = by_id[: max(token["id"] for token in added) + 1]  # so that control tokens keep their ids
-    tokenizer = Tokenizer.from_str(json.dumps(demo | {"added_tokens": []}))
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
-        special_tokens=reserved,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(topics.values(), trainer)
-    path.write_text(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": added}))
