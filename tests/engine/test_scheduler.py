@@ -3,13 +3,11 @@
 import pytest
 
 from exaone_mlx.config import Config
-from exaone_mlx.engine.cache.manager import CacheManager
-from exaone_mlx.engine.request import Fork, Priority, Request, Sampling
-from exaone_mlx.engine.scheduler import Scheduler
-from exaone_mlx.engine.sequence import Sequence
+from exaone_mlx.engine.request import Fork, Priority
 from exaone_mlx.machine.plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
 from exaone_mlx.model.synthetic import raw_config
+from tests.support.contexts import prefill_chunks
 from tests.support.toy_engine import Toy, reply_to
 from tools.models.checkpoints import tokens
 
@@ -191,15 +189,7 @@ def test_with_unfused_attention_each_chunk_is_the_largest_multiple_of_64_rows_wh
 def test_a_prompt_of_128k_tokens_takes_64_chunks_at_the_real_shapes():
     config = Config.parse(raw_config({}))
     plan, limit = MemoryPlan(CacheLayout(config, config.layers, itemsize=2), weights=0), 2**36
-    scheduler = Scheduler(plan, plan.attention_budget(limit), CacheManager(plan, limit, 0, frozenset(), None))
-    sequence = Sequence(0, Request([7] * 2**17, 1, Sampling(0)), lambda update: None)
-    scheduler.add(sequence)
-    scheduler.admit(sequence, reusable=0)
-    chunks = []
-    while sequence.uncomputed:
-        (work,) = scheduler.plan({})
-        chunks.append(work.span.rows)
-        sequence.cache.length = work.end
+    chunks = prefill_chunks(plan, limit, 2**17)
     assert chunks == 64 * [2048]
 
 

@@ -7,10 +7,7 @@ import mlx.core as mx
 import pytest
 
 from exaone_mlx.config import Config
-from exaone_mlx.engine.cache.manager import CacheManager
 from exaone_mlx.engine.request import Request
-from exaone_mlx.engine.scheduler import Scheduler
-from exaone_mlx.engine.sequence import Sequence
 from exaone_mlx.machine import memory
 from exaone_mlx.machine.plan import MemoryPlan
 from exaone_mlx.model.cache import CacheLayout
@@ -19,6 +16,7 @@ from exaone_mlx.streaming import plan
 from exaone_mlx.streaming.plan import ExpertSizes, PoolPlan
 from exaone_mlx.streaming.warm_start import record_of
 from exaone_mlx.support.units import GIB
+from tests.support.contexts import prefill_chunks
 from tests.support.mac import pretend_mac
 from tests.support.pools import OPTIONS, limit_for, pool, streamed
 from tests.support.processes import run
@@ -38,15 +36,7 @@ def test_a_64_gb_mac_prefills_20k_tokens_in_three_chunks(wired_gb):
     """A chunk reads an expert at most once, which test_streaming.py shows."""
     limit = memory.usable(wired_gb * GIB)
     planned = PoolPlan.within(RESIDENT, SIZES, limit).memory
-    scheduler = Scheduler(planned, planned.attention_budget(limit), CacheManager(planned, limit, 0, frozenset()))
-    sequence = Sequence(1, Request([200] * 20480, max_tokens=1), lambda _: None)
-    scheduler.add(sequence)
-    scheduler.admit(sequence, reusable=0)
-    chunks = []
-    while sequence.uncomputed:
-        (work,) = scheduler.plan({})
-        chunks.append(work.span.rows)
-        sequence.cache.length = work.end
+    chunks = prefill_chunks(planned, limit, 20480)
     assert chunks == [8192, 8192, 4096]
     assert PoolPlan.within(RESIDENT, SIZES, limit, may_lengthen=False).memory.prefill_rows == 2048
 

@@ -5,6 +5,10 @@ from contextlib import contextmanager
 
 from exaone_mlx import load
 from exaone_mlx.checkpoint.files import DEMO, Folder
+from exaone_mlx.engine.cache.manager import CacheManager
+from exaone_mlx.engine.request import Request
+from exaone_mlx.engine.scheduler import Scheduler
+from exaone_mlx.engine.sequence import Sequence
 from exaone_mlx.runtime.startup import Settings, outline_model
 from tools.demo.conversations import COMMON_WORDS, user
 
@@ -19,6 +23,20 @@ def read_again(result):
 
 def new_message_and_template(llm, text):
     return len(llm.prepare([user(text)]).request.prompt)
+
+
+def prefill_chunks(plan, limit, tokens):
+    """The rows of each pass that the scheduler plans for a lone prompt."""
+    scheduler = Scheduler(plan, plan.attention_budget(limit), CacheManager(plan, limit, 0, frozenset()))
+    sequence = Sequence(0, Request([200] * tokens, max_tokens=1), lambda _: None)
+    scheduler.add(sequence)
+    scheduler.admit(sequence, reusable=0)
+    chunks = []
+    while sequence.uncomputed:
+        (work,) = scheduler.plan({})
+        chunks.append(work.span.rows)
+        sequence.cache.length = work.end
+    return chunks
 
 
 @contextmanager
