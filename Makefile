@@ -56,7 +56,8 @@ kernels: .venv/kernels-installed
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin
+	$(BIN)/mypy --platform linux
 	$(BIN)/lint-imports --no-cache --no-logo
 
 # torch is large and is no dependency, so the comparison with transformers has its own environment.

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 import tempfile
 import time
 from collections import deque
@@ -54,7 +55,7 @@ def forget(folder: Folder) -> None:
 
 def _forget(descriptor: int) -> None:
     os.fsync(descriptor)  # only pages that have been written can go
-    if hasattr(os, "posix_fadvise"):
+    if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 

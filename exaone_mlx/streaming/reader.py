@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -114,10 +115,10 @@ def _read_uncached(descriptor: int, target: np.ndarray, offset: int) -> None:
     """The pool already keeps what is worth keeping. A second copy in the page cache would only crowd other programs."""
     if hasattr(fcntl, "F_NOCACHE"):  # macOS
         fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-        _read_all(descriptor, target, offset)
-    else:
+    if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # or Linux would read on into the next expert
-        _read_all(descriptor, target, offset)
+    _read_all(descriptor, target, offset)
+    if sys.platform == "linux":
         os.posix_fadvise(descriptor, offset, target.nbytes, os.POSIX_FADV_DONTNEED)
 
 
