@@ -10,7 +10,7 @@ from huggingface_hub.utils import _http
 from huggingface_hub.utils._xet import abort_xet_session
 
 from exaone_mlx import CheckpointError
-from exaone_mlx.checkpoint.hub import retries, snapshot
+from exaone_mlx.checkpoint.hub import snapshot
 from exaone_mlx.checkpoint.hub.download import download
 from tests.checkpoint.test_full_disk import files_of_at_most
 from tests.support.conversions import contents
@@ -33,15 +33,8 @@ def hub(request, source, tmp_path):
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock(clock, monkeypatch):
     """Only our own waits move this clock. The client's retries, in Python and in Xet, are used up at once."""
-
-    def sleep(seconds):
-        clock.now += seconds
-        clock.on_tick()
-
-    clock = SimpleNamespace(now=0.0, sleep=sleep, monotonic=lambda: clock.now, on_tick=lambda: None)
-    monkeypatch.setattr(retries, "time", clock)
     for module in (file_download, _http):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(module.time) | {"sleep": lambda seconds: None}))
     monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")

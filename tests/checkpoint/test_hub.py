@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +11,7 @@ from safetensors.numpy import save_file
 
 from exaone_mlx import CapacityError, CheckpointError, InputError, add_mtp, convert, load
 from exaone_mlx.checkpoint.files import DEMO, MTP_FILE, Folder
-from exaone_mlx.checkpoint.hub import remote, retries, spool
+from exaone_mlx.checkpoint.hub import remote, spool
 from exaone_mlx.checkpoint.hub.download import download, open_checkpoint
 from exaone_mlx.converter.mtp import mtp_tensors
 from exaone_mlx.machine import memory
@@ -52,19 +51,6 @@ def plain(source, tmp_path_factory):
 def hub(source, tmp_path):
     with hub_here(source, tmp_path / "home") as mock:
         yield mock
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Retries wait on this clock, and no time passes."""
-
-    def sleep(seconds):
-        clock.now += seconds
-        clock.on_tick()
-
-    clock = SimpleNamespace(now=1.0, sleep=sleep, monotonic=lambda: clock.now, on_tick=lambda: None)
-    monkeypatch.setattr(retries, "time", clock)
-    return clock
 
 
 def size_of(folder):
@@ -163,7 +149,7 @@ def test_a_rate_limit_is_waited_out_as_told(hub, source, clock, caplog):
     hub.limit_every, hub.limit_seconds = 1, 280
     clock.on_tick = lambda: setattr(hub, "limit_every", 0)
     assert repo.raw_config == TINY
-    assert clock.now == 281 and hub.counts["429"] == 1 and "rate limit is reached; waiting 5 min" in caplog.text
+    assert clock.now == 280 and hub.counts["429"] == 1 and "rate limit is reached; waiting 5 min" in caplog.text
 
 
 def test_a_long_read_is_shared_between_connections(hub, source, monkeypatch):
