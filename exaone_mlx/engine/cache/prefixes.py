@@ -140,7 +140,8 @@ class PrefixTree:
 
     def trim_older(self, nbytes: int) -> None:
         """Keep at most `nbytes` of the prefixes that no running or idle cache holds."""
-        while sum(node.nbytes for node in self._by_use if not node.holders) > nbytes:
+        held = self.size - sum(node.nbytes for node in self._by_use if not node.holders)
+        while self.size - held > nbytes:
             self._remove(next(node for node in self._by_use if not node.holders))
 
     def _follow(self, tokens: np.ndarray) -> Iterator[tuple[Node, int]]:
