@@ -12,7 +12,7 @@ from exaone_mlx.engine.speculate.costs import CostModel, Prices, Shape
 from exaone_mlx.engine.speculate.draft_head import DraftHead
 from exaone_mlx.engine.speculate.lookup import Lookup
 from exaone_mlx.model.linear import Linear
-from tests.support.toy_engine import SURE, Toy, checksum, reply_to
+from tests.support.toy_engine import SURE, Network, Toy, checksum, reply_to
 from tools.models.checkpoints import tokens
 
 WRONG, UNSURE = 1, 5.0  # a token that no reply has, and a logit that gives a confidence of about 0.07
@@ -116,6 +116,18 @@ def test_the_mtp_layer_drafts_the_step_after_a_copy_breaks():
     steps = drafts_of(job)
     broken = max(i for i, (drafted, accepted) in enumerate(steps) if drafted > max(accepted, 6))
     assert steps[broken + 1][1] == 1
+
+
+def test_a_layer_that_barely_pays_sits_out_most_of_a_long_copy(monkeypatch):
+    def draft(text, depth):
+        is_right = depth == 1 and text[-1] % 2
+        return int(text[-1]) + 1 if is_right else WRONG, SURE
+
+    toy = Toy(next_token=lambda text: int(text[-1]) + 1, draft=draft, row_cost=0.45, drafter_row_cost=0.05)
+    rows, run_layer = [], Network.mtp
+    monkeypatch.setattr(Network, "mtp", lambda *arguments: rows.append(len(arguments[1])) or run_layer(*arguments))
+    assert toy.run([*range(100, 500), 5, 100], 390, depth=None).tokens == list(range(101, 491))
+    assert 0 < sum(rows) < 390 / 2
 
 
 def test_a_short_match_is_copied_if_the_mtp_layer_agrees_and_not_if_it_expects_another_token():

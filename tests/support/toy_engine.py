@@ -121,6 +121,7 @@ class Toy:
         next_token=checksum,
         draft=None,
         row_cost=0.3,
+        drafter_row_cost=0.0,
         fused_attention=False,
     ):
         network = Network(next_token, draft or (lambda text, depth: (next_token(text), SURE)))
@@ -135,7 +136,7 @@ class Toy:
         stepper = Stepper(SimpleNamespace(head=network, config=CONFIG), network, speculator, [])
         self._launch, stepper.launch = stepper.launch, self._record
         self.engine = Engine(stepper, self.scheduler, room, None)
-        self.row_cost, self.clock = row_cost, 0.0  # in plain steps
+        self.row_cost, self.drafter_row_cost, self.clock = row_cost, drafter_row_cost, 0.0  # in plain steps
         self.jobs, self.passes = [], []  # a pass is the rows of each job, by id
 
     def submit(self, prompt, max_tokens=1, **fields):
@@ -167,4 +168,5 @@ class Toy:
         assert len(self.passes[-1]) == len(works)
         current = self._launch(works)
         self.clock += 1 + self.row_cost * (sum(self.passes[-1].values()) - 1) + 0.04 * len(current.drafter_rows)
+        self.clock += self.drafter_row_cost * sum(current.drafter_rows)
         return current

@@ -18,6 +18,7 @@ class Prices(NamedTuple):
 
     row: float  # one more row each
     drafter: float  # one pass of a drafter's network
+    drafter_row: float = 0.0  # one more row each, in that pass
 
 
 # The cost of each count, in plain steps. On the cheap side for an MoE, so that drafting is tried before it is dropped.
@@ -55,7 +56,8 @@ class CostModel:
         cost = Shape(*self._costs)
         disk = self._disk_cost / self._disk_rows if self._disk_rows else 0.0
         plain = 1 + (batch - 1) * (cost.sequences + cost.rows) + batch * disk
-        return Prices(batch * (cost.rows + disk) / plain, (cost.drafter_passes + batch * cost.drafter_rows) / plain)
+        drafter_row = batch * cost.drafter_rows / plain
+        return Prices(batch * (cost.rows + disk) / plain, cost.drafter_passes / plain + drafter_row, drafter_row)
 
     def observe(self, shape: Shape, seconds: float, waited: float = 0.0) -> None:
         """`waited` is the part of `seconds` that went to the disk."""

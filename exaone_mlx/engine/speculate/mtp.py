@@ -65,12 +65,13 @@ class DepthPolicy:
         self._tokens, self._cost = 1.3, 1.0  # moving averages of what a step with a first draft yields and costs
         self._steps = 0
 
-    def wants_first_drafts(self, batch: int, prices: Prices) -> bool:
-        """Asked once a step."""
+    def wants_first_drafts(self, batch: int, prices: Prices, copied_rows: int = 0) -> bool:
+        """Asked once a step. The layer would run on the `copied_rows` too, since any may be the last accepted."""
         self._steps += 1
         if batch >= ALWAYS_WIDE_ROWS and prices.row >= MAX_PRICE_IN_FULL_BATCH:
             return False
-        return self._tokens > self._cost or self._steps % PROBE_STEPS == 0
+        cost = self._cost + prices.drafter_row * copied_rows / batch
+        return self._tokens > cost or self._steps % PROBE_STEPS == 0
 
     def choose(self, sequence: Sequence, confidence: float, prices: Prices) -> tuple[int, float]:
         """The depth, and the tokens that it is expected to yield in the time of a plain step."""
@@ -218,7 +219,8 @@ class MTPDrafter(Drafter):
     def _wants_first_drafts(self, current: Pass, prices: Prices) -> bool:
         if not current.only_decodes:
             return False
-        may_pay = self.policy.wants_first_drafts(len(current.works), prices)
+        copied_rows = sum(work.draft.length for work in current.works if work.draft.drafter is not self)
+        may_pay = self.policy.wants_first_drafts(len(current.works), prices, copied_rows)
         depths = [work.sequence.request.depth for work in current.works]
         return any(depths) or (may_pay and None in depths)
 
