@@ -26,6 +26,7 @@ NEW_SHORTLIST = (WHOLE_HEAD + 2 * SHORTLIST) / PASSES_BETWEEN_LISTS  # for each 
 # For each token of context: reading its 48 KiB of keys and values, and one row's 0.39 MFLOP on them at prefill's rate.
 KV_READ, KV_ARITHMETIC = 6.8e-5, 2.7e-5
 ROWS_PER_KV_READ = 8
+GLOBAL_LAYERS = 12  # the last layer is one of them
 
 # Assumed: the share of each draft's experts that an earlier row chose too, and how much of their time is saved.
 OVERLAPS = (0.35, 0.47, 0.55)
@@ -50,7 +51,7 @@ class Setup:
 
     def seconds(self, computed: Computed) -> float:
         if computed.kind != "decode":
-            return _prefill_seconds(computed, OUR_PREFILL)
+            return _prefill_seconds(computed, OUR_PREFILL, GLOBAL_LAYERS)
         rows, drafter_passes = computed.rows, computed.drafter_passes
         fixed = FIXED + DISPATCH * (self.dispatches - FIXED_DISPATCHES) - COMMITS
         other = max(OTHER_WEIGHTS, OTHER_ARITHMETIC + OTHER_ARITHMETIC_A_ROW * rows)
@@ -59,7 +60,7 @@ class Setup:
             expert_sets -= OVERLAP_SAVING * sum(map(_overlap, range(1, rows)))
         drafting = READ_BACK if rows > 1 or drafter_passes else 0.0
         if drafter_passes:
-            mtp_attention = computed.position * KV_READ / 12  # one more global layer, beside the trunk's twelve
+            mtp_attention = computed.position * KV_READ / GLOBAL_LAYERS  # the MTP layer is one more
             drafting += NEW_SHORTLIST + drafter_passes * (MTP_LAYER + SHORTLIST + mtp_attention)
         return (fixed + other + EXPERTS * expert_sets + drafting + _attention(computed)) / 1000
 
@@ -70,7 +71,8 @@ NO_KERNEL = Setup(FIXED_DISPATCHES, experts_read_once=False)
 
 def mlx_lm_seconds(computed: Computed) -> float:
     if computed.kind != "decode":
-        return _prefill_seconds(computed, MLX_LM_PREFILL)
+        # mlx-lm has no MTP layer to read the last layer's output, so that layer's attention is never computed.
+        return _prefill_seconds(computed, MLX_LM_PREFILL, GLOBAL_LAYERS - 1)
     return 1 / MLX_LM_DECODE + _attention(computed) / 1000
 
 
@@ -92,10 +94,11 @@ def _attention(computed: Computed) -> float:
     return computed.position * max(reads * KV_READ, computed.rows * KV_ARITHMETIC)
 
 
-def _prefill_seconds(computed: Computed, tokens_a_second: float) -> float:
+def _prefill_seconds(computed: Computed, tokens_a_second: float, global_layers: int) -> float:
     """A long chunk is bound by arithmetic, and a short one by reading the experts that its rows choose."""
     expert_sets = (1 - (1 - CHOSEN_SHARE) ** computed.rows) / CHOSEN_SHARE
     reading = FIXED + OTHER_WEIGHTS + EXPERTS * expert_sets
     arithmetic = 1000 * computed.rows / tokens_a_second
-    attention = computed.rows * (computed.position + computed.rows / 2) * KV_ARITHMETIC
+    mean_context = computed.position + computed.rows / 2
+    attention = computed.rows * mean_context * KV_ARITHMETIC * global_layers / GLOBAL_LAYERS
     return (max(reading, arithmetic) + attention) / 1000
