@@ -99,7 +99,8 @@ class Prose:
 def conversation(repository: Path, turns: int) -> list[Json]:
     """The whole task, as the messages of OpenAI's chat API."""
     changes = list(islice(changes_in(repository), turns))
-    require(changes, f"no commit in {repository} modifies a source file ({', '.join(SOURCE_FILES)})")
+    wanted = f"an existing source file ({', '.join(SOURCE_FILES)}) of up to {MAX_FILE_LINES} lines"
+    require(changes, f"no commit in --repository {repository.absolute()} changes {wanted}")
     prose = Prose()
     messages: list[Json] = [{"role": "system", "content": prose.take(SYSTEM_PROMPT)}]
 

@@ -71,6 +71,15 @@ def test_an_agents_task_needs_a_repository(tmp_path):
         agent_task.conversation(tmp_path, 1)
 
 
+def test_an_agents_task_needs_an_edit_to_make_again(tmp_path):
+    (tmp_path / "new.py").write_text("added = True\n")
+    agent_task.git(tmp_path, "init")
+    agent_task.git(tmp_path, "add", ".")
+    agent_task.git(tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "Add a file")
+    with pytest.raises(InputError, match="changes an existing source file"):
+        agent_task.conversation(tmp_path, 1)
+
+
 def test_an_agents_task_is_refused_if_mlx_lm_could_not_hold_the_model(monkeypatch):
     monkeypatch.setattr(memory, "device_memory", lambda: 2**20)
     with pytest.raises(SystemExit, match="compares with mlx-lm.*streamed experts"):
