@@ -149,7 +149,8 @@ def sections(replays: list[Json]) -> list[str]:
             projected.append([f"{each['engine']}, {name}", *cells])
     return [
         f"Measured: a coding agent's {theirs['requests']} requests, which generate {theirs['generated']} "
-        f"dictated tokens and reach a context of {theirs['context']}. Prose is reasoning and answers.",
+        f"dictated tokens and reach a context of {theirs['context']}. Prose is reasoning and answers, and "
+        "prefetching is prefill while the user types.",
         table(["", "Seconds", "Prefilled", "Prefetched", "Passes for prose", "Passes for calls"], measured),
         f"Projected from those passes, in seconds, for the 236B model on an M3 Ultra. {ACCEPTANCE:.0%} of the MTP "
         f"layer's drafts are right, and the user pauses for {USER_PAUSE} s before each message.",

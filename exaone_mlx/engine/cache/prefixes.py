@@ -140,7 +140,7 @@ class PrefixTree:
 
     def trim_older(self, nbytes: int) -> None:
         """Keep at most `nbytes` of the prefixes that no running or idle cache holds."""
-        held = self.size - sum(node.nbytes for node in self._by_use if not node.holders)
+        held = self.size - sum(node.nbytes for node in self._by_use if not node.holders)  # with the idle caches
         while self.size - held > nbytes:
             self._remove(next(node for node in self._by_use if not node.holders))
 

@@ -17,7 +17,7 @@ class Prices(NamedTuple):
     """In plain steps of a batch, when every sequence of the batch drafts."""
 
     row: float  # one more row each
-    drafter: float  # one pass of a drafter's network
+    drafter: float  # one pass of a drafter's network, with one row each
     drafter_row: float = 0.0  # one more row each, in that pass
 
 
