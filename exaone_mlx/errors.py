@@ -32,6 +32,10 @@ class CapacityError(ExaoneError):
     """The machine lacks the memory or disk space for the job."""
 
 
+class ClosedError(ExaoneError):
+    """The model has been closed, and takes no more requests."""
+
+
 def require(condition: object, message: str, error: type[ExaoneError] = InputError) -> None:
     if not condition:
         raise error(message)

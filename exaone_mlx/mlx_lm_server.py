@@ -26,11 +26,11 @@ from .engine.request import Logprob, Update
 from .errors import require
 from .llm import LLM
 from .runtime.events import Job
-from .server.access import Access, parse_body, status_of
+from .server.access import SHUTTING_DOWN, Access, Refusal, parse_body, status_of
 from .server.app import model_card
 from .server.fields import answer_formats, common_options, refuse_system_field
 from .server.monitoring import Activity, Health
-from .server.protocol import loop_field, openai_message
+from .server.protocol import Exchange, loop_field, openai_message, sse
 from .support.process import plain_errors
 
 # The handler sorts text by tags. Ours is sorted already, so it gets tags that no reply can contain.
@@ -95,6 +95,8 @@ class Generator:
             while not job.reply.done and not self._client_left():
                 sent = len(result.tokens)
                 events = job.events(updates.get())
+                if result.finish_reason == "cancelled":  # the handler would report it as a finished reply
+                    raise Refusal(503, SHUTTING_DOWN)
                 context.prompt_cache_count = result.stats.cached_tokens
                 for event in events:
                     if isinstance(event, Progress):
@@ -198,6 +200,20 @@ class Handler(mlx_lm.APIHandler):
         self.rfile = io.BytesIO(data)
         del self.headers["Content-Length"]
         self.headers["Content-Length"] = str(len(data))
+
+    def handle_completion(self, *arguments: Any) -> None:
+        """When a reply fails, the handler only drops the connection, which a client takes for the stream's end."""
+        try:
+            super().handle_completion(*arguments)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            self.response_generator.activity.fail(error)
+            if self.stream:  # the status has been sent, so the error goes in the stream
+                self.wfile.write(sse(Exchange.error(error)).encode())
+            else:
+                self._headers_buffer: list[bytes] = []  # it holds a 200 that is not sent yet
+                self._answer(status_of(error), Exchange.error(error))
 
     def generate_response(self, *arguments: Any, **options: Any) -> Json:
         """The handler repeats the role in every chunk, which the OpenAI SDK would join into one long role."""

@@ -21,7 +21,7 @@ import mlx.core as mx
 from ..engine.engine import Engine
 from ..engine.request import Priority, Request
 from ..engine.sequence import Listener
-from ..errors import ExaoneError, require
+from ..errors import ClosedError, ExaoneError, require
 from ..machine.holders import Claim
 from ..support.process import Wakefulness, launched_rank
 from ..support.threads import Interruptible, own_mlx_streams
@@ -170,7 +170,7 @@ class Worker:
     def _send(self, verb: Verb, payload: Any, listener: Callable[[Any], None]) -> int:
         self._require_this_process()
         with self._lock:
-            require(not self._closing, "the model has been closed", ExaoneError)
+            require(not self._closing, "the model has been closed", ClosedError)
             id = next(self._ids)
             self._listeners[id] = listener
             self._commands.put(EngineCommand(verb, id, payload))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from urllib.parse import quote
 
 from ..config import Json
-from ..errors import CapacityError, ExaoneError, InputError, require
+from ..errors import CapacityError, ClosedError, ExaoneError, InputError, require
 
 KEY_VARIABLE = "EXAONE_MLX_API_KEY"
 MAX_BODY_BYTES = 32 * 2**20
@@ -34,6 +34,8 @@ class Refusal(ExaoneError):
 def status_of(error: BaseException) -> int:
     if isinstance(error, Refusal):
         return error.status
+    if isinstance(error, ClosedError):
+        return 503
     return 400 if isinstance(error, InputError | CapacityError) else 500
 
 
